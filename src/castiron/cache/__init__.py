@@ -1,0 +1,1 @@
+"""Keeps what was compiled, for later processes and other machines."""

@@ -1,0 +1,5 @@
+import sys
+
+from castiron.cli import main
+
+sys.exit(main())

@@ -1,0 +1,173 @@
+"""AOTAutograd, which turns a Dynamo graph into functional ATen graphs and wraps what they compile to."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd import aot_autograd_result, autograd_cache, runtime_wrappers
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
+from torch._inductor.output_code import OutputCode
+from torch.fx import GraphModule
+
+from castiron.compat.faithful import traced_faithfully
+from castiron.compat.wrapping import Boxed, Wrapping
+
+# Tells Dynamo that these dimensions of a result vary, so that the graph after a break is dynamic from the start.
+mark_varying: Callable[[torch.Tensor, set[int]], None] = (
+    getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
+    or runtime_wrappers.__dict__["maybe_mark_dynamic_helper"]
+)
+
+
+def _metadata() -> Any:
+    return TracingContext.get().fw_metadata
+
+
+def current_wrapping(gm: GraphModule, role: str, arguments: int) -> Wrapping:
+    """Ask this inside the compiler of `gm`. `arguments` is how many the Dynamo graph has."""
+    meta = _metadata()
+    inputs = [node.meta.get("desc") for node in gm.graph.find_nodes(op="placeholder")]
+    outputs = list(gm.graph.output_node().meta.get("desc", ()))
+    only_this = (
+        role == "inference"
+        and inputs == [PlainAOTInput(n) for n in range(arguments)]
+        and outputs == [PlainAOTOutput(n) for n in range(len(meta.output_info))]
+        and not (meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.num_intermediate_bases)
+        and meta.grad_enabled_mutation is None
+    )
+    return Wrapping(
+        only_this,
+        tuple(meta.mutated_graph_handled_indices_seen_by_autograd),
+        tuple((n, info.dynamic_dims) for n, info in enumerate(meta.output_info) if info.dynamic_dims),
+        bool(meta.num_mutated_inp_runtime_indices) or any("BaseAOTInput" in repr(described) for described in inputs),
+    )
+
+
+def autocast_is_on() -> bool:
+    return bool(torch._C._is_any_autocast_enabled())
+
+
+class _Output(OutputCode):
+    """A compiled graph, in the form that AOTAutograd can save."""
+
+    _boxed_call = True
+    _time_taken_ns = 0
+
+    def __init__(self, run: Boxed) -> None:
+        self.run = run
+        self._boxed_call = True  # functools.wraps copies only what the instance has
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        return self.run(args)
+
+    def __deepcopy__(self, memo: object) -> "_Output":
+        return self
+
+    def prepare_for_serialization(self) -> None:
+        pass
+
+    def post_compile(self, *_: object) -> None:
+        pass
+
+    def set_triton_bundle(self, _: object) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _making_an_entry() -> Iterator[None]:
+    """AOTAutograd then builds an entry of its cache, but neither looks in that cache nor writes to it.
+
+    That cache is in a folder that isn't private, has no checksums, and its keys cost more than a warm start may.
+    """
+    key, save = os.urandom(16).hex(), autograd_cache.AOTAutogradCache.save
+
+    def save_others(under: str, *args: Any, **kwargs: Any) -> None:
+        if under != key:  # another backend's backward, compiled on another thread
+            save(under, *args, **kwargs)
+
+    with (
+        torch._functorch.config.patch(
+            enable_autograd_cache=True,
+            enable_remote_autograd_cache=False,
+            bundled_autograd_cache=True,
+            force_non_lazy_backward_lowering=True,
+        ),
+        patch.object(autograd_cache, "autograd_cache_key", lambda *_, **__: (key, [])),
+        patch.object(autograd_cache.AOTAutogradCache, "save", staticmethod(save_others)),
+    ):
+        yield
+
+
+def keeping_unused_random() -> contextlib.AbstractContextManager[None]:
+    """A random operator whose result is unused still moves the generator on. FX reads this setting to know that."""
+    patched: contextlib.AbstractContextManager[None] = torch._inductor.config.patch(fallback_random=True)
+    return patched
+
+
+def through_autograd(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    compile_aten: Callable[[GraphModule, Sequence[Any], str], Boxed],
+    partition: Callable[..., tuple[GraphModule, GraphModule]],
+    keep: bool = False,
+    decompositions: dict[Any, Callable[..., Any]] | None = None,
+) -> Callable[..., Any]:
+    """`compile_aten` is told whether its graph is an "inference", a "forward" or a "backward".
+
+    With `keep`, the backward is handed over at once, and the result has an `entry_of`.
+    """
+
+    def compiler(role: str) -> Callable[[GraphModule, Sequence[Any]], Boxed]:
+        def compile_one(aten_gm: GraphModule, inputs: Sequence[Any]) -> Boxed:
+            if role == "forward":
+                # No backward of ours overwrites what was saved, and saying so allows retain_graph.
+                _metadata().bw_donated_idxs = []
+            return _Output(compile_aten(aten_gm, inputs, role))
+
+        return SerializableAOTDispatchCompiler(_Output, compile_one) if keep else compile_one
+
+    with _making_an_entry() if keep else contextlib.nullcontext(), traced_faithfully(gm):
+        wrapped: Callable[..., Any] = aot_autograd(
+            fw_compiler=compiler("forward"),
+            bw_compiler=compiler("backward"),
+            inference_compiler=compiler("inference"),
+            partition_fn=partition,
+            decompositions=decompositions,
+            keep_inference_input_mutations=True,
+        )(gm, example_inputs)
+    return wrapped
+
+
+def entry_of(wrapped: Any) -> Any:
+    """All that `from_entry` needs to wrap the same graphs again, or None. It pickles if they do."""
+    entry = wrapped.serialize() if getattr(wrapped, "serialize", None) else None
+    if entry is not None:
+        entry.aot_joint_graph_str = entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
+    return entry
+
+
+def from_entry(entry: Any) -> Callable[..., Any]:
+    if entry.compiled_bw is not None:
+        backward = entry.compiled_bw.result
+        backward.run = _Untraced(backward.run)
+    wrapped: Callable[..., Any] = aot_autograd_result.deserialize_bundled_cache_entry(entry)
+    return wrapped
+
+
+class _Untraced:
+    """A backward may be run from inside a compiled function, where Dynamo would trace its Python."""
+
+    def __init__(self, run: Boxed) -> None:
+        self._run, self._untraced = run, torch.compiler.disable(lambda args: run(args))
+
+    def __call__(self, args: list[Any]) -> Any:
+        return self._untraced(args)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Untraced, (self._run,)

@@ -1,0 +1,216 @@
+"""What castiron reads of a torch.export.ExportedProgram."""
+
+import copy
+import logging
+import operator
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export._trace import _ignore_backend_decomps
+from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
+
+from castiron.compat import symbolic
+from castiron.compat.operators import is_composite
+
+# As torch.export traces. Otherwise the choice of a vendor's convolution would depend on the size of the batch.
+without_vendors = _ignore_backend_decomps
+
+
+@contextmanager
+def quietly(*loggers: str) -> Iterator[None]:
+    """Without PyTorch's warnings about its own deprecated calls, nor what these of its loggers say."""
+    silence = logging.Filter("nothing")
+    for name in loggers:
+        logging.getLogger(name).addFilter(silence)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        for name in loggers:
+            logging.getLogger(name).removeFilter(silence)
+
+
+def _shape_env(program: ExportedProgram) -> Any:
+    values = (leaf for node in program.graph.nodes for leaf in pytree.tree_leaves(node.meta.get("val")))
+    return next((x.fake_mode.shape_env for x in values if isinstance(x, FakeTensor)), None)
+
+
+def composite_decompositions() -> dict[Any, Any]:
+    """For all that torch.compile would take apart while tracing, but for attention."""
+    table = torch.export.default_decompositions()
+    return {op: table[op] for op in table if is_composite(op) and "attention" not in str(op)}
+
+
+def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
+    """A copy with no operator that writes, whose graph may be edited. It may add to the original's `guards`."""
+    if shape_env := _shape_env(program):
+        vars(shape_env).setdefault("guards_of_the_export", len(shape_env.guards))
+    with quietly():
+        program = program.run_decompositions(decompositions)
+        return program if all(tensor.is_cpu for tensor in traced_tensors(program)) else on_device(program, "cpu")
+
+
+def on_device(program: ExportedProgram, device: str) -> ExportedProgram:
+    """It changes the program, but none of the tensors that were its weights."""
+    from torch.export.passes import move_to_device_pass
+
+    program._state_dict, program._constants = copy.copy(program.state_dict), copy.copy(program.constants)
+    return move_to_device_pass(program, device)
+
+
+def traced_tensors(program: ExportedProgram) -> list[torch.Tensor]:
+    values = (leaf for node in program.graph.nodes for leaf in pytree.tree_leaves(node.meta.get("val")))
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def user_inputs(program: ExportedProgram) -> list[Any]:
+    """For each leaf of the arguments: a fake tensor, a SymInt, or the constant that it was fixed at."""
+    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    return [getattr(spec.arg, "value", node.meta.get("val")) for spec, node in pairs if spec.kind.name == "USER_INPUT"]
+
+
+def arguments_for(program: ExportedProgram, tensors: Sequence[torch.Tensor] | None) -> Any:
+    """The args and kwargs that have these for what isn't constant, or else the program's example."""
+    given = iter(leaves(program.example_inputs) if tensors is None else tensors)
+
+    def leaf(traced: Any) -> Any:
+        if tensors is not None and not isinstance(traced, torch.Tensor | torch.SymInt):
+            return traced
+        value = next(given)
+        if not isinstance(traced, torch.Tensor):
+            return value if tensors is None else operator.index(value)
+        if (value.dtype, value.ndim) != (traced.dtype, traced.ndim):
+            raise TypeError(
+                f"one is {value.dtype} of rank {value.ndim}, and must be {traced.dtype} of rank {traced.ndim}"
+            )
+        return value.detach().to(traced.device)
+
+    return pytree.tree_unflatten([*map(leaf, user_inputs(program))], program.call_spec.in_spec)
+
+
+def module_of(program: ExportedProgram, checked: bool = False) -> torch.nn.Module:
+    """It has buffers of its own. Unless `checked`, it spends no time on checking its inputs."""
+    with quietly():
+        module = program.module(check_guards=checked)
+    for name, buffer in list(module.named_buffers()):
+        owner, _, last = name.rpartition(".")
+        setattr(module.get_submodule(owner), last, buffer.clone())
+    if not checked:
+        module._forward_pre_hooks.clear()
+        module._forward_pre_hooks_with_kwargs.clear()
+    return module
+
+
+def guards(program: ExportedProgram) -> list[str]:
+    """Conditions on the inputs that tracing came upon, as Python such as `L['x'].size()[0] % 2 == 0`."""
+    shape_env = _shape_env(program)
+    later = shape_env.guards[getattr(shape_env, "guards_of_the_export", len(shape_env.guards)) :] if shape_env else ()
+    return [*(program._guards_code or ()), *(PythonPrinter().doprint(guard.expr) for guard in later)]
+
+
+def argument_names(program: ExportedProgram) -> list[str]:
+    signature = program.module_call_graph[0].signature
+    return list(signature.forward_arg_names or ()) if signature else []
+
+
+def children(spec: Any) -> list[Any] | None:
+    """The parts of a TreeSpec, or None for a leaf."""
+    return None if spec.is_leaf() else list(spec.children())
+
+
+def keys(spec: Any) -> list[Any] | None:
+    """What the parts of a TreeSpec are called, if they have names."""
+    context = getattr(spec.context, "_fields", spec.context)
+    # A dataclass lists its fields first, and a defaultdict its keys last.
+    for names in (context, *(context if isinstance(context, list | tuple) else ())):
+        if isinstance(names, list | tuple) and len(names) == spec.num_children:
+            if all(isinstance(name, str | int) for name in names):
+                return list(names)
+    return None
+
+
+def serialized_specs(program: ExportedProgram) -> tuple[str, str]:
+    return pytree.treespec_dumps(program.call_spec.in_spec), pytree.treespec_dumps(program.call_spec.out_spec)
+
+
+def leaves(tree: Any) -> list[Any]:
+    return pytree.tree_leaves(tree)
+
+
+def with_contiguous_tensors(tree: Any) -> Any:
+    """Also separates one tensor that is given twice, which torch.export would take for one input."""
+    seen: set[int] = set()
+
+    def fresh(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in seen or not (tensor.layout is not torch.strided or tensor.is_contiguous()):
+            return tensor.clone(memory_format=torch.contiguous_format)
+        seen.add(id(tensor))
+        return tensor
+
+    return pytree.tree_map_only(torch.Tensor, fresh, tree)
+
+
+def least_sizes(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[tuple[int, int], int]:
+    """The `min` of each Dim, by input and dimension. An ExportedProgram says 2 for any that is less."""
+    if not isinstance(dynamic_shapes, dict | tuple | list):
+        return {}
+    numbers = {id(leaf): n for n, leaf in enumerate(leaves((args, kwargs)))}
+    least = {}
+
+    def note(path: Any, leaf: Any, dims: Any) -> None:
+        for dim, size in (
+            dims.items() if isinstance(dims, dict) else enumerate(dims if isinstance(dims, tuple | list) else ())
+        ):
+            if isinstance(leaf, torch.Tensor) and getattr(size, "min", None):
+                least[numbers[id(leaf)], dim] = size.min
+
+    combined = _combine_args(model, args, kwargs)
+    inputs = combined if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(combined.values())
+    _tree_map_with_path(note, inputs, dynamic_shapes, tree_name="inputs")
+    return least
+
+
+def contiguous_like(fake: Any) -> torch.Tensor:
+    with fake.fake_mode:
+        return torch.empty(fake.shape, dtype=fake.dtype, device="cpu")
+
+
+def holds_at(module: torch.fx.GraphModule, sizes: Mapping[Any, int]) -> bool:
+    """Whether every tensor has the shape that the trace says, when its symbols have these values."""
+
+    def at(value: Any) -> Any:
+        if not isinstance(value, torch.SymInt):
+            return value
+        number = symbolic.expression(value).subs(sizes)
+        return int(number) if number.is_number else None
+
+    class Checker(torch.fx.Interpreter):
+        def run_node(self, node: torch.fx.Node) -> Any:
+            result = super().run_node(node)
+            # Not what nothing reads: the shapes of batch norm's spare results depend on the device that was traced.
+            if node.users and isinstance(traced := node.meta.get("val"), torch.Tensor):
+                for size, actual in zip(map(at, traced.shape), result.shape, strict=True):
+                    if size is not None and isinstance(actual, int) and size != actual:
+                        raise ValueError(node.name)
+            return result
+
+    def example(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return at(value)
+        return torch.empty_strided([*map(at, value.shape)], [*map(at, value.stride())], dtype=value.dtype, device="cpu")
+
+    with quietly("torch._subclasses.fake_tensor"), FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+        try:
+            Checker(module).run(*(example(node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")))
+        except Exception:  # each operator has its own way to refuse a shape
+            return False
+    return True

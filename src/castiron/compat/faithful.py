@@ -1,0 +1,145 @@
+"""Calls in a Dynamo graph that AOTAutograd would trace into something that a program can tell from eager."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch._subclasses import fake_impls
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+# Common, and their functional forms lay a dense tensor out as it was.
+_HARMLESS = ("add_", "iadd", "sub_", "isub", "mul_", "imul", "relu", "relu_", "silu", "hardtanh", "hardswish")
+_ASSIGNING = {getattr(operator, f"i{name}") for name in "add sub mul truediv floordiv mod pow and or xor".split()}
+
+
+class _KeepingStrides(TorchDispatchMode):
+    """Made functional, a write leaves its tensor with the strides of the operator's result. Only `copy_` doesn't."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = [arg for arg in op._schema.arguments if arg.is_write]
+        if len(written) != 1 or op is torch.ops.aten.copy_.default or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        if isinstance(out := kwargs.get(written[0].name), torch.Tensor):
+            return out.copy_(op(*args, **kwargs | {written[0].name: out.clone()}))
+        if op._schema.name.endswith("_") and isinstance(args[0], torch.Tensor) and len(op._schema.returns) == 1:
+            return args[0].copy_(op(args[0].clone(), *args[1:], **kwargs))
+        return op(*args, **kwargs)
+
+
+def _keeping_strides(call: Callable[..., Any] | str) -> Callable[..., Any]:
+    def in_place(*args: Any, **kwargs: Any) -> Any:
+        with _KeepingStrides():
+            return getattr(args[0], call)(*args[1:], **kwargs) if isinstance(call, str) else call(*args, **kwargs)
+
+    return functools.wraps(call, ("__name__",), ())(in_place)  # type: ignore[arg-type]
+
+
+def _example(node: Any) -> torch.Tensor | None:
+    value = node.meta.get("example_value") if isinstance(node, Node) else None
+    return value if isinstance(value, torch._subclasses.FakeTensor) and value.layout is torch.strided else None
+
+
+def _may_lose_strides(node: Node) -> bool:
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    first, result, out = _example(next(iter(node.args), None)), _example(node), _example(node.kwargs.get("out"))
+    if out is not None:
+        operands = map(_example, node.all_input_nodes)
+        same_shape = result is not None and str(result.shape) == str(out.shape) and "0" not in map(str, out.shape)
+        return same_shape and not all(x is None or _is_contiguous(x) for x in operands)
+    if first is None or _is_contiguous(first) or (name in _HARMLESS and _is_dense(first)):
+        return False
+    return node.target in _ASSIGNING or node.target is operator.setitem or result is first
+
+
+def _is_contiguous(x: torch.Tensor) -> bool:
+    return _follows(x, range(x.ndim))
+
+
+def _is_dense(x: torch.Tensor) -> bool:
+    return x.ndim > 2 and _follows(x, [0, *range(2, x.ndim), 1])
+
+
+def _follows(x: torch.Tensor, order: Any) -> bool:
+    """Whether it has no gaps, with its dimensions in this order. Asking adds no guard."""
+    known, step = torch.fx.experimental.symbolic_shapes.statically_known_true, 1
+    for dim in reversed(order):
+        if not known(x.shape[dim] == 1) and not known(x.stride(dim) == step):
+            return False
+        step = step * x.shape[dim]
+    return True
+
+
+def _drops_nothing(node: Node) -> bool:
+    given: dict[str, Any] = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+    return node.target in _DROPOUTS and bool(node.args) and (given.get("training") is False or given.get("p") == 0)
+
+
+def _itself(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return x
+
+
+def _bincount(input: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> torch.Tensor:
+    """PyTorch 2.11 traces the result with the dtype of the input."""
+    bins = input if input.is_floating_point() else input.long()
+    counts = torch.bincount(bins, None, minlength)
+    if weights is None:
+        return counts
+    weights = weights if weights.dtype is torch.float32 else weights.double()
+    return weights.new_zeros(counts.shape).index_add(0, bins, weights.detach())
+
+
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """PyTorch 2.11 traces it as a comparison, which gives a row of zeros for a class that is out of range."""
+    result = F.one_hot(tensor, num_classes)
+    known = ((tensor >= 0) & (tensor < result.shape[-1])).all()
+    torch.ops.aten._assert_async.msg(known, "one_hot: a class is negative, or not below num_classes")
+    return result
+
+
+_BEFORE_2_13: dict[object, Callable[..., Any]] = {torch.bincount: _bincount, "bincount": _bincount, F.one_hot: _one_hot}
+
+
+def _fake_unique(traced: Any, mode: Any, op: Any, x: torch.Tensor, dim: int | None, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch misreads a negative `dim` here, and 2.11 gives the inverse and the counts the dtype of the input."""
+    dim = dim and dim % max(x.ndim, 1)
+    values, *numbers = traced(mode, op, x, dim, *args, **kwargs)
+    if dim and values.fake_device.type == "cpu":  # where the kernel stacks the slices
+        strides = list(values.new_empty(values.shape[dim], *values.shape[:dim], *values.shape[dim + 1 :]).stride())
+        values = values.new_empty_strided(values.shape, [*strides[1 : dim + 1], strides[0], *strides[dim + 1 :]])
+    return values, *(part.new_empty(part.shape, dtype=torch.int64) for part in numbers)
+
+
+def _stand_in(node: Node) -> Callable[..., Any] | None:
+    if _drops_nothing(node):
+        return _itself
+    if node.target in _BEFORE_2_13 and torch.__version__ < "2.13":
+        return _BEFORE_2_13[node.target]
+    return _keeping_strides(node.target) if _may_lose_strides(node) else None
+
+
+@contextlib.contextmanager
+def traced_faithfully(gm: GraphModule) -> Iterator[None]:
+    """Meanwhile, writes keep their tensors' strides, and a dropout that is off returns its input and not a copy."""
+    changed: list[tuple[Node, str, Any]] = []
+    for node in gm.graph.nodes:
+        if node.op in ("call_function", "call_method") and (stand_in := _stand_in(node)):
+            changed.append((node, node.op, node.target))
+            node.op, node.target = "call_function", stand_in
+    try:
+        if changed:
+            gm.recompile()
+        with patch.object(fake_impls, "_unique", functools.partial(_fake_unique, fake_impls._unique)):
+            yield
+    finally:
+        for node, op, target in changed:
+            node.op, node.target = op, target
+        if changed:
+            gm.recompile()

@@ -1,0 +1,89 @@
+"""Fake tensors, and the tracing of a small function into ATen operators."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
+
+from castiron.compat.operators import writes_arguments
+from castiron.compat.symbolic import hint
+
+
+class NeedsGuard(BaseException):
+    """What was traced is right only for some values of a symbolic size. PyTorch would log a mere Exception."""
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device  # `device` goes through Python
+
+
+def contents(tensor: torch.Tensor) -> bytes:
+    """The elements of a real tensor, in order, even while fake tensors are being made."""
+    with _disable_current_modes():
+        flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach()).view(-1)
+        return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+
+
+def typical(size: int | torch.SymInt) -> int | None:
+    """The value in the example that is being traced, or None if it comes from data."""
+    return size if isinstance(size, int) else hint(size)
+
+
+def run_on_blanks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: int) -> Any:
+    """An operator's result for real tensors like the traced ones, all full of `value`. None if it can't be run."""
+
+    def real(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return typical(x) if isinstance(x, torch.SymInt) else x
+        shape, strides = (tree_map(typical, list(sizes)) for sizes in (x.shape, x.stride()))
+        reach = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+        return torch.full([reach], value, dtype=x.dtype, device=device_of(x)).as_strided(shape, strides)
+
+    with _disable_current_modes(), suppress(RuntimeError, TypeError, AssertionError):  # such as a GPU that isn't here
+        return op(*tree_map(real, args), **tree_map(real, kwargs))
+    return None
+
+
+@contextmanager
+def _refusing_guards(shape_env: Any) -> Iterator[None]:
+    """A guard that is added once a backward or an exported graph exists would never be checked."""
+
+    def refuse(condition: object, value: object) -> None:
+        raise NeedsGuard(str(condition))
+
+    if shape_env is None:
+        yield
+        return
+    shape_env._check_frozen = refuse  # called just before each new guard is kept
+    try:
+        yield
+    finally:
+        del shape_env._check_frozen
+
+
+def trace(function: Callable[..., Any], examples: Sequence[Any], related: Sequence[Any]) -> torch.fx.GraphModule:
+    """A functional graph of `function(*examples)`. `related` are other fake values of the same compile."""
+    fakes = (value for value in (*examples, *related) if isinstance(value, FakeTensor))
+    mode = next((fake.fake_mode for fake in fakes), None) or FakeTensorMode()
+
+    def own_copy(example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return example
+        return (example if isinstance(example, FakeTensor) else mode.from_tensor(example)).detach()
+
+    def functional(*arguments: Any) -> Any:
+        return torch.func.functionalize(function)(*arguments)
+
+    with mode, torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher():
+        with _refusing_guards(mode.shape_env):
+            traced = make_fx(function)(*map(own_copy, examples))
+            if any(writes_arguments(node.target) for node in traced.graph.nodes):
+                traced = make_fx(functional)(*map(own_copy, examples))
+    traced.graph.eliminate_dead_code()
+    return traced

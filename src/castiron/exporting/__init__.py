@@ -1,0 +1,1 @@
+"""A model as a small C library: writing one, and running one from Python."""

@@ -1,0 +1,69 @@
+"""`castiron.export` and `castiron.load`. Loading needs no PyTorch, so this imports none."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from castiron.exporting.loading import Model
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Python would search PyTorch's millions of objects for cycles again and again, for a quarter of the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 500_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+def export(
+    model: Any,
+    args: Sequence[Any] | None,
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    target: str = "cpu",
+    archs: Sequence[str] | None = None,
+    platform: str | None = None,
+    name: str = "model",
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    embed_weights: bool = False,
+    cublaslt: bool = False,
+) -> Path:
+    """Compiles a model into a C library that needs no PyTorch, and returns `path`.
+
+    `model` is a module, with example `args` and `kwargs` and torch.export's `dynamic_shapes`; or an ExportedProgram; or
+    a dict of those by name, for several entry points over one set of weights. `path` is a folder, a .zip or a .pt2.
+    `target` is "cpu" or "cuda", `archs` a list such as ["x86-64-v3"] or ["sm_90"], and `platform` "linux" or "windows".
+    With `cublaslt`, a CUDA library loads cuBLASLt and leaves large plain matrix products to it.
+    """
+    from castiron.cache.store import open_store
+    from castiron.exporting.compiler import started_compiler
+    from castiron.exporting.machines import choose_machine
+    from castiron.exporting.placing import check_request
+
+    machine = choose_machine(target, archs, platform, cublaslt)
+    check_request(Path(path), name, machine)
+    with started_compiler(machine, open_store()) as compiler, _collecting_rarely():
+        from castiron.jit.backend import check_torch  # these imports take seconds
+
+        check_torch()
+        from castiron.exporting.capture import trace
+        from castiron.exporting.writing import write_export
+
+        write_export(trace(model, args, kwargs, dynamic_shapes), Path(path), name, compiler, embed_weights)
+    return Path(path)
+
+
+def load(
+    path: str | os.PathLike[str], *, threads: int | None = None, device: int = 0, cuda_graphs: bool = False
+) -> Model:
+    """An exported folder or .zip, as a function of torch tensors or NumPy arrays. It runs the library's native code."""
+    return Model(Path(path), threads or 0, device, cuda_graphs)

@@ -1,0 +1,143 @@
+"""Compiles a model's entry points for one architecture, as far as tables and the text or images of kernels."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from castiron.errors import FallbackError
+from castiron.exporting import cublaslt
+from castiron.exporting.capture import Entry, host_calls
+from castiron.exporting.machines import Arch
+from castiron.exporting.weights import Weights
+from castiron.ir.graph import Origin
+from castiron.ir.kernel import Kernel
+from castiron.ir.operators import Region
+from castiron.ir.program import Failure, Invoke, Launch, Program, Require, all_steps
+from castiron.options import Options
+from castiron.pipeline import compile_frozen
+from castiron.plan.refusals import despite_refusals
+from castiron.runtime.encode import Tables, encode
+from castiron.targets.binary import Binary, Store
+from castiron.targets.cpu.printer import print_function
+
+_RANDOM = ("dropout", "rand", "bernoulli")
+
+
+@dataclass(frozen=True)
+class Routine:
+    """An entry's program, or one that prepares weights for it. Prepared tensors are numbered within their build."""
+
+    tables: Tables
+    sources: tuple[int, ...]  # as in Entry
+    products: tuple[tuple[int, ...], ...]  # a ci_product for each of its calls
+    takes: range = range(0)  # as further arguments
+    gives: range = range(0)
+
+
+@dataclass
+class Build:
+    arch: Arch
+    routines: list[Routine] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    prepared: int = 0
+    codes: list[Binary] = field(default_factory=list)  # distinct kernels; on a CPU, each is source with no image
+    kernels: list[int] = field(default_factory=list)  # the code of each routine's kernels in turn
+
+    @property
+    def uses_cublaslt(self) -> bool:
+        return any(routine.products for routine in self.routines)
+
+
+def _refuse(calls: Sequence[tuple[str, Origin | None]]) -> None:
+    if calls:
+        places = dict.fromkeys(str(origin or name) for name, origin in calls)
+        is_random = any(word in place for place in places for word in _RANDOM)
+        raise FallbackError(
+            f"castiron can't export this model, because only PyTorch can run {'; '.join(places)}"
+            + ". If that is dropout, call model.eval() first." * is_random
+        )
+
+
+def refuse_host_calls(entries: Sequence[Entry]) -> None:
+    _refuse([call for entry in entries for call in host_calls(entry.graph)])
+
+
+def _checked(program: Program, entry: Entry) -> Program:
+    found = entry.conditions.found.items()
+    checks = (Require(index, Failure("value", f"the inputs must satisfy {words}")) for words, index in found)
+    return replace(program, bindings=(*program.bindings, *entry.conditions.bindings), steps=(*checks, *program.steps))
+
+
+def _calls(program: Program | None) -> list[Invoke]:
+    steps = all_steps(program) if program else ()
+    return [step for step in steps if isinstance(step, Invoke) and not isinstance(step.operator, Region)]
+
+
+def _compile(entry: Entry, weights: Weights, arch: Arch, options: Options) -> tuple[Program | None, Program]:
+    frozen = {n for n, source in enumerate(entry.sources) if source >= 0 and not weights.all[source].is_state}
+    programs = compile_frozen(entry.graph, frozen, options, {"cpu": arch.target})
+    others = [step for program in programs for step in _calls(program) if not cublaslt.can_multiply(step)]
+    if others and options.libraries:
+        place = others[0].origin or others[0].operator.name
+        warnings.warn(f"cuBLASLt can't compute {place}, so {entry.signature.name} uses none of it.", stacklevel=1)
+        return _compile(entry, weights, arch, replace(options, libraries=False))
+    _refuse([(step.operator.name, step.origin) for step in others])
+    return programs
+
+
+def make_build(entries: Sequence[Entry], weights: Weights, arch: Arch, options: Options, store: Store | None) -> Build:
+    """With `options.libraries`, plain products may go to cuBLASLt."""
+    build, preparing = Build(arch), []
+    binaries: dict[Kernel, Binary] = {}
+
+    def generate(program: Program) -> Program:
+        launches = (step for step in all_steps(program) if isinstance(step, Launch))
+        new = list(dict.fromkeys(x.kernel for step in launches for x in step.variants if x.kernel not in binaries))
+        binaries.update(zip(new, _binaries(new, arch, store), strict=True))
+        return program
+
+    def routine(program: Program, entry: Entry, **prepared: range) -> Routine:
+        products = tuple(cublaslt.product_of(step, options) for step in _calls(program))
+        tables = encode(despite_refusals(program, generate), build.failures, arch.target.is_gpu)
+        return Routine(tables, entry.sources, products, **prepared)
+
+    for entry in entries:
+        prepare, program = _compile(entry, weights, arch, options)
+        prepared = range(build.prepared, build.prepared + (len(prepare.returns) if prepare else 0))
+        build.prepared = prepared.stop
+        build.routines.append(routine(_checked(program, entry), entry, takes=prepared))
+        if prepare:
+            preparing.append(routine(prepare, entry, gives=prepared))
+    build.routines += preparing
+
+    numbers: dict[str, int] = {}
+    for binary in (binaries[kernel] for each in build.routines for kernel, _ in each.tables.kernels):
+        if binary.source not in numbers:
+            numbers[binary.source] = len(build.codes)
+            build.codes.append(binary if binary.image else _named(binary, f"{identifier(arch)}_{len(build.codes)}"))
+        build.kernels.append(numbers[binary.source])
+    return build
+
+
+def identifier(arch: Arch) -> str:
+    return arch.name.replace("-", "_").replace("+", "_")
+
+
+def _binaries(kernels: Sequence[Kernel], arch: Arch, store: Store | None) -> list[Binary]:
+    if not arch.target.is_gpu:
+        return [Binary(print_function(kernel, arch.target, kernel.name), b"", kernel.name) for kernel in kernels]
+    from castiron.targets.cuda.toolchain import compile_kernels
+
+    return compile_kernels(kernels, arch.target, store)
+
+
+def _named(binary: Binary, tag: str) -> Binary:
+    symbol = f"ci_{tag}_{binary.symbol}"
+    return Binary(binary.source.replace(f"void {binary.symbol}(", f"void {symbol}(", 1), b"", symbol)
+
+
+def describe_failure(failure: Failure) -> str:
+    """With the name of the user's file, but nothing of where it was."""
+    origin = failure.origin and replace(failure.origin, file=os.path.basename(failure.origin.file))
+    return str(replace(failure, origin=origin))

@@ -1,0 +1,179 @@
+"""The sizes that an exported graph is right for: a range for each, and conditions between them."""
+
+import ast
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from castiron.compat import exported, symbolic
+from castiron.exporting.signature import UNLIMITED
+from castiron.ir.graph import Binding
+from castiron.ir.index import Index, Symbol, floordiv, maximum, minimum, modulo, nonnegative, product
+
+_ARITHMETIC: dict[type, Callable[[Index, Index], Index]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: floordiv,
+    ast.Mod: modulo,
+}
+_FUNCTIONS = {"min": minimum, "max": maximum, "mod": modulo, "pythonmod": modulo}
+# From the difference of the two sides, an index that is at least zero exactly where the comparison holds.
+_COMPARISONS: dict[type, Callable[[Index], Index]] = {
+    ast.GtE: lambda d: d,
+    ast.Gt: lambda d: d - 1,
+    ast.LtE: lambda d: -d,
+    ast.Lt: lambda d: -d - 1,
+    ast.Eq: lambda d: minimum(d, -d),
+    ast.NotEq: lambda d: maximum(d, -d) - 1,
+}
+
+
+def limits(bounds: Any) -> tuple[int, int]:
+    """The ends of one of an ExportedProgram's range_constraints."""
+    low, high = (int(end) if end.is_Integer and abs(end) < 1 << 62 else None for end in (bounds.lower, bounds.upper))
+    return -UNLIMITED if low is None else low, UNLIMITED if high is None else high
+
+
+def symbol_ranges(program: Any, examples: Sequence[Any]) -> dict[Any, tuple[int, int]]:
+    """Tracing takes every size to be at least 2. One may be 1 as well, if the graph's shapes bear that out."""
+    sizes = [size for x in examples if isinstance(x, torch.Tensor) for size in x.shape]
+    numbers = [x for x in (*sizes, *examples) if isinstance(x, torch.SymInt)]
+    of_tensors = {s for size in sizes if isinstance(size, torch.SymInt) for s in symbolic.expression(size).free_symbols}
+    ranges: dict[Any, tuple[int, int]] = {}
+    typical = {}
+    for number in numbers:
+        for symbol in symbolic.expression(number).free_symbols - ranges.keys():
+            low, high = symbolic.bounds(number, symbol)
+            traced = -UNLIMITED if low is None else low, UNLIMITED if high is None else high
+            ranges[symbol] = (
+                limits(program.range_constraints[symbol]) if symbol in program.range_constraints else traced
+            )
+        if symbolic.expression(number).is_Symbol and symbolic.hint(number) is not None:
+            typical[symbolic.expression(number)] = symbolic.hint(number)
+    usual = {symbol: typical.get(symbol) or min(max(low, 2), high) for symbol, (low, high) in ranges.items()}
+    ones = [symbol for symbol in of_tensors if ranges[symbol][0] <= 2]
+    if ones and not exported.holds_at(program.graph_module, usual | dict.fromkeys(ones, 1)):
+        ones = [s for s in ones if len(ones) > 1 and exported.holds_at(program.graph_module, usual | {s: 1})]
+    for symbol in of_tensors:
+        ranges[symbol] = 1 if symbol in ones else max(ranges[symbol][0], 2), ranges[symbol][1]
+    return ranges
+
+
+def _linear(expression: Any) -> tuple[Any, int, int] | None:
+    """The symbol, step and start of step*symbol + start."""
+    start, term = expression.as_coeff_Add()
+    step, symbol = term.as_coeff_Mul()
+    return (symbol, int(step), int(start)) if symbol.is_Symbol and step.is_Integer and step > 0 else None
+
+
+def size_range(size: int | torch.SymInt, ranges: Mapping[Any, tuple[int, int]]) -> tuple[int, int]:
+    expression = size if isinstance(size, int) else symbolic.expression(size)
+    if isinstance(expression, int) or expression.is_number:
+        return int(expression), int(expression)
+    if not (found := _linear(expression)) or found[0] not in ranges:
+        return 0, UNLIMITED
+    symbol, step, start = found
+    low, high = ranges[symbol]
+    return max(step * low + start, 0), UNLIMITED if high == UNLIMITED else min(step * high + start, UNLIMITED)
+
+
+class Conditions:
+    """`found` has each condition in words, with an index that is at least zero if it holds."""
+
+    def __init__(self, ranges: Mapping[Any, tuple[int, int]]) -> None:
+        self.bindings: list[Binding] = []
+        self.found: dict[str, Index] = {}
+        self._ranges = ranges
+        self._values: dict[str, tuple[Index, str]] = {}  # by the text that stands for one in a guard or an expression
+        self._sizes: list[tuple[Any, Symbol, str]] = []
+
+    def add_input(self, argument: int, name: str, spellings: Sequence[str], example: Any) -> None:
+        is_tensor = isinstance(example, torch.Tensor)
+        for dim, size in enumerate(example.shape if is_tensor else [example]):
+            value: Index = size
+            words = f"{name}.shape[{dim}]" if is_tensor else name
+            if not isinstance(size, int):
+                value = Symbol(f"given{argument}_{dim}", 0 if is_tensor else None)
+                self.bindings.append(Binding(value, argument, "size" if is_tensor else "value", dim))
+                self._sizes.append((symbolic.expression(size), value, words))
+                if not is_tensor:
+                    self._limit(symbolic.expression(size), value, words)
+            for spelling in spellings:
+                self._values[f"{spelling}.size()[{dim}]" if is_tensor else spelling] = value, words
+
+    def _limit(self, expression: Any, value: Symbol, words: str) -> None:
+        low, high = self._ranges.get(expression, (-UNLIMITED, UNLIMITED))
+        if low > -UNLIMITED:
+            self.found[f"{words} >= {low}"] = value - low
+        if high < UNLIMITED:
+            self.found[f"{words} <= {high}"] = high - value
+
+    def finish(self, guards: Sequence[str]) -> None:
+        for expression, value, words in sorted(self._sizes, key=lambda size: not size[0].is_Symbol):
+            if (found := _linear(expression)) and str(found[0]) not in self._values:
+                symbol, step, start = found
+                if not expression.is_Symbol:
+                    words = f"(({words} - {start}) // {step})"
+                self._values[str(symbol)] = floordiv(value - start, step), words
+            self._values[value.name] = value, next(text for _, v, text in self._sizes if v is value)
+        for expression, value, _ in self._sizes:
+            self._add(f"{value.name} == {expression}")
+        for guard in guards:
+            if ".stride()" not in guard and ".storage_offset()" not in guard:  # the library chooses those itself
+                self._add(guard)
+
+    def _add(self, text: str) -> None:
+        try:
+            tree = ast.parse(text, mode="eval").body
+            condition = self._condition(tree)
+        except (SyntaxError, NotImplementedError):
+            warnings.warn(f"The exported model is right only if {text}, and it can't check that.", stacklevel=1)
+            return
+        if not nonnegative(condition) and condition not in self.found.values():
+            self.found[self._words(tree)] = condition
+
+    def _words(self, tree: ast.expr) -> str:
+        values = self._values
+
+        class Rename(ast.NodeTransformer):
+            def visit(self, node: ast.AST) -> Any:
+                known = values.get(ast.unparse(node)) if isinstance(node, ast.expr) else None
+                return ast.Name(known[1]) if known else self.generic_visit(node)
+
+        return ast.unparse(Rename().visit(tree))
+
+    def _condition(self, node: ast.expr) -> Index:
+        match node:
+            case ast.Constant(bool() as truth):
+                return truth - 1
+            case ast.BoolOp(op, parts):
+                return reduce(minimum if isinstance(op, ast.And) else maximum, map(self._condition, parts))
+            case ast.UnaryOp(ast.Not(), operand):
+                return -1 - self._condition(operand)
+            case ast.Compare(left, ops, rest) if all(type(op) in _COMPARISONS for op in ops):
+                sides = [self._index(side) for side in (left, *rest)]
+                return reduce(minimum, (_COMPARISONS[type(op)](sides[n] - sides[n + 1]) for n, op in enumerate(ops)))
+        raise NotImplementedError
+
+    def _index(self, node: ast.expr) -> Index:
+        if known := self._values.get(ast.unparse(node)):
+            return known[0]
+        match node:
+            case ast.Constant(int() as number) if abs(number) <= UNLIMITED:
+                return int(number)
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self._index(operand)
+            case ast.BinOp(left, ast.Pow(), ast.Constant(int() as power)) if 0 <= power < 64:
+                return product([self._index(left)] * power)
+            case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+                return _ARITHMETIC[type(op)](self._index(left), self._index(right))
+            case ast.Call(function, [_, *_] as arguments):
+                name = ast.unparse(function).rpartition(".")[2].removeprefix("sym_").lower()
+                if name in _FUNCTIONS:
+                    return reduce(_FUNCTIONS[name], map(self._index, arguments))
+        raise NotImplementedError

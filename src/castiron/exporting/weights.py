@@ -1,0 +1,85 @@
+"""The tensors that a library holds between runs, and the safetensors file of those that are in state_dict."""
+
+import json
+import zlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from castiron.errors import CastironError
+from castiron.exporting.signature import DTYPES, MAX_RANK
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+@dataclass(eq=False)
+class Weight:
+    tensor: torch.Tensor
+    names: list[str] = field(default_factory=list)  # in state_dict; with none, it is embedded in the library
+    is_state: bool = False
+
+    @cached_property
+    def data(self) -> memoryview:
+        plain = self.tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy().data
+
+    @cached_property
+    def checksum(self) -> int:
+        return zlib.crc32(self.data)
+
+
+class Weights:
+    """One list for all entry points. Tensors are the same weight if they are the same memory, or have one name."""
+
+    def __init__(self) -> None:
+        self.all: list[Weight] = []
+        self._by_memory: dict[object, int] = {}
+        self._by_name: dict[str, int] = {}
+
+    def add(self, tensor: torch.Tensor, name: str | None, is_stored: bool) -> int:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
+            raise CastironError(f"castiron can't export {name or 'a constant'}, which is not a plain tensor with data.")
+        if is_stored and (dtype_name(tensor) not in DTYPES or tensor.dim() > MAX_RANK):
+            raise CastironError(f"castiron can't store the weight {name}, of {tensor.dtype} and rank {tensor.dim()}.")
+        memory = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+        number = self._by_memory.get(memory)
+        if name in self._by_name and self._by_name[name] != number:
+            number, given = self._by_name[name], Weight(tensor)
+            known = self.all[number]
+            if (known.tensor.dtype, known.tensor.shape) != (tensor.dtype, tensor.shape) or known.data != given.data:
+                raise CastironError(f"Two entry points have different tensors called {name}. They must share weights.")
+        elif number is None:
+            number = self._by_memory[memory] = len(self.all)
+            self.all.append(Weight(tensor))
+        if name is not None:
+            self._by_name[name] = number
+            if is_stored and name not in self.all[number].names:
+                self.all[number].names.append(name)
+        return number
+
+    def add_bytes(self, data: bytes) -> int:
+        if data not in self._by_memory:
+            self._by_memory[data] = len(self.all)
+            tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+            self.all.append(Weight(tensor))
+        return self._by_memory[data]
+
+    def write(self, path: Path) -> None:
+        """Like safetensors' own save_model, it notes each further name of a tied weight in the metadata."""
+        stored = sorted((w for w in self.all if w.names), key=lambda weight: -weight.tensor.element_size())  # aligned
+        metadata = {"format": "pt"}
+        header: dict[str, object] = {"__metadata__": metadata}
+        offset = 0
+        for weight in stored:
+            name, *others = weight.names
+            metadata |= {f"castiron.crc32.{name}": f"{weight.checksum:08x}", **dict.fromkeys(others, name)}
+            dtype, offsets = DTYPES[dtype_name(weight.tensor)][1], [offset, offset := offset + len(weight.data)]
+            header[name] = {"dtype": dtype, "shape": list(weight.tensor.shape), "data_offsets": offsets}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        with path.open("wb") as file:
+            file.writelines([len(text).to_bytes(8, "little"), text, *(weight.data for weight in stored)])

@@ -1,0 +1,186 @@
+"""Sums, extremes, variances and norms."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from castiron.frontend.context import Context
+from castiron.frontend.lowerings.pointwise import is_infinite, is_nan
+from castiron.frontend.lowerings.views import reshaped
+from castiron.frontend.registry import lowers
+from castiron.frontend.values import At, Operand, Value, element
+from castiron.ir.dtype import DType
+from castiron.ir.index import Index, interval, product
+from castiron.ir.layout import dense_strides, offset
+from castiron.ir.scalar import Scalar, apply, position, select
+
+Dims = Sequence[int] | int | None
+
+
+def dims_of(x: Value, dims: Dims) -> list[int]:
+    """None and an empty list mean all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
+    return sorted({x.dim(dim) for dim in listed}) if x.shape else []
+
+
+def count_of(shape: Sequence[Index], dims: Sequence[int], dtype: DType) -> Scalar:
+    return position(product(shape[dim] for dim in dims)).to(dtype)
+
+
+def mean_of(ctx: Context, shape: Sequence[Index], dims: Sequence[int], body: Callable[[At], Scalar]) -> Value:
+    total = ctx.reduce("add", shape, dims, body)
+    return ctx.map(total.shape, lambda at: total[at] / count_of(shape, dims, total.dtype))
+
+
+def moments(ctx: Context, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """The mean, and the sum of squares around it. Two passes keep a small spread around a large mean."""
+    mean = mean_of(ctx, x.shape, dims, x.wide)
+
+    def square(at: At) -> Scalar:
+        centred = x.wide(at) - mean.at(at)
+        return centred * centred
+
+    return mean, ctx.reduce("add", x.shape, dims, square)
+
+
+def _finished(ctx: Context, kept: Value) -> Value:
+    return reshaped(ctx, kept, ctx.out.shape)
+
+
+def _require_some(ctx: Context, op: str, x: Value, dims: Sequence[int]) -> None:
+    for dim in dims:
+        ctx.require(x.shape[dim] - 1, f"{op}(): the dimension to reduce is empty")
+
+
+def _reduce(op: str, ctx: Context, x: Value, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Value:
+    out, over = ctx.out.dtype, dims_of(x, dims)
+    if op in ("max", "min"):
+        _require_some(ctx, op, x, over)
+    return _finished(ctx, ctx.reduce(op, x.shape, over, lambda at: x[at].to(out).to(out.widened)))
+
+
+def _truth(op: str, ctx: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    over = [] if dims is not None and not isinstance(dims, int) and not dims else dims_of(x, dims)
+    return _finished(ctx, ctx.reduce(op, x.shape, over, lambda at: x[at].to(DType.BOOL)))
+
+
+def _prims_reduce(op: str, ctx: Context, x: Value, dims: Sequence[int] | None, **dtype: Any) -> Value:
+    return x if dims is not None and not dims else _reduce(op, ctx, x, dims)
+
+
+for _op, _name in {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.items():
+    lowers(_name)(functools.partial(_reduce, _op))
+    lowers(f"prims::{_name}")(functools.partial(_prims_reduce, _op))
+lowers("max.default")(functools.partial(_reduce, "max"))
+lowers("min.default")(functools.partial(_reduce, "min"))
+lowers("any _is_any_true")(functools.partial(_truth, "max"))
+lowers("all _is_all_true")(functools.partial(_truth, "min"))
+
+
+@lowers("aminmax")
+def aminmax(ctx: Context, x: Value, *, dim: Dims = None, keepdim: bool = False) -> tuple[Value, Value]:
+    return _reduce("min", ctx, x, dim), _reduce("max", ctx, x, dim)
+
+
+@lowers("mean")
+def mean(ctx: Context, x: Value, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return _finished(ctx, mean_of(ctx, x.shape, dims_of(x, dims), lambda at: x[at].to(ctx.out.dtype.widened)))
+
+
+@lowers("count_nonzero")
+def count_nonzero(ctx: Context, x: Value, dims: Dims = None) -> Value:
+    return _finished(ctx, ctx.reduce("add", x.shape, dims_of(x, dims), lambda at: x[at].to(DType.BOOL).to(DType.I64)))
+
+
+def first_extreme(
+    ctx: Context,
+    op: str,
+    shape: Sequence[Index],
+    dims: Sequence[int],
+    body: Callable[[At], Scalar],
+) -> tuple[Value, Value]:
+    """The largest or smallest of `body` along `dims`, and the first place at which it is. NaN wins."""
+    extreme = ctx.reduce(op, shape, dims, body)
+    extents = [shape[dim] for dim in dims]
+    narrow = DType.I32 if interval(product(extents))[1] < 2**31 else DType.I64
+
+    def place(at: At) -> Scalar:
+        value, flat = body(at), offset([at[dim] for dim in dims], dense_strides(extents))
+        return select(value.eq(extreme.at(at)) | is_nan(value), position(flat).to(narrow), narrow.highest)
+
+    return extreme, ctx.reduce("min", shape, dims, place)
+
+
+def _extreme_and_place(op: str, ctx: Context, x: Value, dim: Dims = None, keepdim: bool = False) -> list[Value]:
+    dims = dims_of(x, dim)
+    _require_some(ctx, op, x, dims)
+    return [_finished(ctx, part) for part in first_extreme(ctx, op, x.shape, dims, x.wide)]
+
+
+def _place(op: str, ctx: Context, *args: Any) -> Value:
+    return _extreme_and_place(op, ctx, *args)[1]
+
+
+for _op in ("max", "min"):
+    lowers(f"{_op}.dim")(functools.partial(_extreme_and_place, _op))
+    lowers(f"arg{_op}")(functools.partial(_place, _op))
+
+
+def _spread(
+    root: bool,
+    with_mean: bool,
+    ctx: Context,
+    x: Value,
+    dims: Dims = None,
+    correction: Operand | None = 1,
+    **kwargs: Any,
+) -> Any:
+    over = dims_of(x, dims)
+    centre, squares = moments(ctx, x, over)
+    wide = squares.dtype
+
+    def body(at: At) -> Scalar:
+        freedom = count_of(x.shape, over, wide) - element(1 if correction is None else correction, (), wide)
+        variance = squares[at] / apply("max", freedom, 0)
+        return apply("sqrt", variance) if root else variance
+
+    spread = _finished(ctx, ctx.map(squares.shape, body))
+    return (spread, _finished(ctx, centre)) if with_mean else spread
+
+
+lowers("var.correction prims::var")(functools.partial(_spread, False, False))
+lowers("std.correction")(functools.partial(_spread, True, False))
+lowers("var_mean.correction")(functools.partial(_spread, False, True))
+lowers("std_mean.correction")(functools.partial(_spread, True, True))
+
+
+@lowers("logsumexp")
+def logsumexp(ctx: Context, x: Value, dims: Dims, keepdim: bool = False) -> Value:
+    over, wide = dims_of(x, dims), ctx.out.dtype.widened
+    top = ctx.reduce("max", x.shape, over, lambda at: x[at].to(wide))
+    shift = ctx.map(top.shape, lambda at: select(is_infinite(top[at]), 0, top[at]))
+    total = ctx.reduce("add", x.shape, over, lambda at: apply("exp", x[at].to(wide) - shift.at(at)))
+    return _finished(ctx, ctx.map(total.shape, lambda at: apply("log", total[at]) + shift[at]))
+
+
+def norm_of(ctx: Context, shape: Sequence[Index], dims: Sequence[int], body: Callable[[At], Scalar], p: float) -> Value:
+    def term(at: At) -> Scalar:
+        value = body(at)
+        if p in (0, 2):
+            return value * value if p else value.ne(0).to(value.dtype)
+        return apply("abs", value) if p == 1 or math.isinf(p) else apply("pow", apply("abs", value), p)
+
+    total = ctx.reduce({math.inf: "max", -math.inf: "min"}.get(p, "add"), shape, dims, term)
+    if p == math.inf:
+        return ctx.map(total.shape, lambda at: apply("max", total[at], 0))
+    if p in (0, 1, -math.inf):
+        return total
+    return ctx.map(total.shape, lambda at: apply("sqrt", total[at]) if p == 2 else apply("pow", total[at], 1 / p))
+
+
+@lowers("linalg_vector_norm")
+def vector_norm(ctx: Context, x: Value, p: Any = 2, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Value:
+    if not isinstance(p, int | float):
+        return NotImplemented
+    return _finished(ctx, norm_of(ctx, x.shape, dims_of(x, dims), lambda at: x[at].to(ctx.out.dtype.widened), p))

@@ -1,0 +1,27 @@
+"""The user's line behind a node."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from castiron.ir.graph import Origin
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)')
+_PYTORCH = os.path.dirname(torch.__file__) + os.sep
+_REPORTS = str(Path(__file__).parents[1] / "reports") + os.sep  # they call the user's function from one of their own
+
+
+@functools.lru_cache(4096)
+def _innermost(stack: str) -> tuple[str, int, str]:
+    frames = [frame for frame in _FRAME.findall(stack) if not frame[0].startswith(_REPORTS)]
+    if not frames:
+        return "", 0, ""
+    file, line, code = next((frame for frame in reversed(frames) if not frame[0].startswith(_PYTORCH)), frames[-1])
+    return file, int(line), code.strip()
+
+
+def origin_of(node: torch.fx.Node) -> Origin:
+    return Origin(str(node.target), *_innermost(node.meta.get("stack_trace") or ""))

@@ -1,0 +1,71 @@
+"""Operators whose fake versions lay out their results differently from their kernels, if an input is permuted.
+
+A program can tell, by `as_strided` or by the strides of what it returns. So while it is traced, each of these is run
+once for real, and its result is given the order that the kernel gave it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from castiron.compat.operators import find_operator
+from castiron.compat.tracing import run_on_blanks, typical
+from castiron.frontend.values import flatten, map_leaves
+
+_MISREPORTED = """
+    all.dims any.dims channel_shuffle.default copysign.Tensor copysign.Scalar floor_divide.default heaviside.default
+    ldexp.Tensor log_sigmoid_forward.default logaddexp.default logical_and.default logical_or.default
+    logical_xor.default max_unpool2d.default native_dropout_backward.default nll_loss2d_forward.default
+    reflection_pad3d.default replication_pad3d.default roll.default _native_batch_norm_legit.no_stats
+    _native_batch_norm_legit_functional.default _native_batch_norm_legit_no_training.default
+    div.Tensor_mode binary_cross_entropy.default xlogy.Tensor special_xlog1py.default
+"""
+
+
+def _order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions that matter to the layout, from outermost to innermost."""
+    strides = {dim: typical(stride) for dim, stride in enumerate(tensor.stride()) if typical(tensor.shape[dim]) != 1}
+    return sorted((dim for dim, stride in strides.items() if stride), key=lambda dim: -(strides[dim] or 0))
+
+
+def _is_permuted(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and (order := _order(x)) != sorted(order)
+
+
+def _like(result: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    if not _is_permuted(real):
+        return result
+    order = sorted(range(real.ndim), key=lambda dim: (-real.stride()[dim], -real.shape[dim]))
+    blank = torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
+    return torch.ops.aten.copy.default(blank, result)
+
+
+def _corrected(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(_is_permuted, args)):
+        return NotImplemented
+    if "batch_norm" in str(op) and args[0].ndim > 3 and _order(args[0])[-1] == 1:
+        return NotImplemented  # channels last, which is common and reported rightly
+    real = run_on_blanks(op, args, kwargs, 1 if "div" in str(op) else 0)
+    if real is None:
+        return NotImplemented
+    plain = (x.clone(memory_format=torch.contiguous_format) if _is_permuted(x) else x for x in args)
+    reals = flatten(real)
+    return map_leaves(lambda result: _like(result, next(reals)), op(*plain, **kwargs))
+
+
+def _unbroadcast(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch 2.11 says that a write into a copy of a broadcast tensor leaves it broadcast."""
+    if not any(typical(stride) == 0 and typical(size) != 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
+        return NotImplemented
+    return op(x.clone(), *args, **kwargs)
+
+
+@functools.cache
+def stride_corrections() -> dict[Any, Callable[..., Any]]:
+    """A table of decompositions, for AOTAutograd and torch.export."""
+    operators = (find_operator(f"aten.{name}") for name in _MISREPORTED.split())
+    scatters = (find_operator(f"aten.{name}_scatter.default") for name in ("slice", "select", "diagonal"))
+    table = {op: functools.partial(_corrected, op) for op in operators}
+    return table | {op: functools.partial(_unbroadcast, op) for op in scatters}

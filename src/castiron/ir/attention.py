@@ -1,0 +1,147 @@
+"""Attention, as a node whose kernel never stores the scores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from castiron.ir.builder import Builder, bind_axes, load
+from castiron.ir.dtype import DType
+from castiron.ir.graph import Contract, Node, Template
+from castiron.ir.index import Index, Var, estimate, interval, product
+from castiron.ir.layout import Shape, axes
+from castiron.ir.scalar import Scalar, apply, guard, holds, position, rewrite, select
+
+_TINY = 1 << 14  # multiplications; so few are done as a reduction, which fuses with its neighbours
+
+
+@dataclass(frozen=True, eq=False)
+class Score(Scalar):
+    """In the `score` of an Attention, the sum of queries[number] * keys[number]."""
+
+    number: int
+    dtype: DType
+
+    @property
+    def label(self) -> object:
+        return self.number, self.dtype
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Template):
+    """Each row of the result is a weighted sum of the values of the keys from `start` to below `stop`.
+
+    The space is the shape, then an axis that counts the keys, one along a value, and one along each pair of a query
+    and a key. No scalar mentions the last axis of the shape. Each may be computed for keys that are out of
+    a row's range too. A kernel may round the weights to the dtype of the values.
+
+    With `softmax`, the weights are the softmax of `score`, and a row whose scores are all -inf is filled with `empty`.
+    Without, the weights are the scores. If the result is two columns wider than a value, it ends with the row's largest
+    score and with the sum of exp(score - largest).
+    """
+
+    length: Index
+    width: Index
+    depths: Shape
+    queries: tuple[Scalar, ...]
+    keys: tuple[Scalar, ...]
+    value: Scalar
+    score: Scalar
+    start: Scalar  # both int64, and the same all along a row; either may be out of range
+    stop: Scalar
+    softmax: bool = True
+    empty: float = 0.0
+
+    @property
+    def space(self) -> Shape:
+        return (*self.shape, self.length, self.width, *self.depths)
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return (self.score, self.value, self.start, self.stop, *self.queries, *self.keys)
+
+    @property
+    def has_statistics(self) -> bool:
+        return self.shape[-1] != self.width
+
+    @property
+    def sees_all(self) -> bool:
+        return self.start == position(0) and self.stop == position(self.length)
+
+    @cached_property
+    def row_axes(self) -> tuple[int, ...]:
+        """Axes of the shape along which rows have the same keys and values: the last such, and more if it is short."""
+        found = enumerate(axes(self.shape)[:-1])
+        shared = tuple(n for n, axis in found if axis != 0 and not mentions(axis, self.value, *self.keys))
+        return shared[-1:] if shared and estimate(self.shape[shared[-1]]) >= 32 else shared
+
+    def at(self, row: Shape, key: Index = 0, along: Index = 0) -> Shape:
+        """A position in the space. `along` runs along a value, a query or a key, whichever is asked for."""
+        return (*row, 0, key, *[along] * (1 + len(self.depths)))
+
+    def meaning(self, builder: Builder) -> Node:
+        builder.device = self.device
+        rows, dtype = self.shape[:-1], self.dtype
+        lowest = dtype.lowest
+
+        def moved(scalar: Scalar, row: Shape, key: Index = 0, along: Index = 0) -> Scalar:
+            return rewrite(scalar, bind_axes(self.space, self.at(row, key, along)))
+
+        def dots(query: Scalar, key: Scalar, depth: Index) -> Node:
+            def factors(at: Shape, along: Index) -> tuple[Scalar, Scalar]:
+                return moved(query, at[:-1], at[-1], along), moved(key, at[:-1], at[-1], along)
+
+            return _sum_of_products(builder, (*rows, self.length), dtype, depth, factors)
+
+        products = list(map(dots, self.queries, self.keys, self.depths))
+
+        def score(at: Shape) -> Scalar:
+            seen = (moved(self.start, at[:-1]) <= position(at[-1])) & (position(at[-1]) < moved(self.stop, at[:-1]))
+            value = with_scores(moved(self.score, at[:-1], at[-1]), lambda number: load(products[number], at))
+            return value if self.sees_all else select(seen, value, lowest if self.softmax else 0)
+
+        def weighted(weights: Node) -> Node:
+            def factors(at: Shape, key: Index) -> tuple[Scalar, Scalar]:
+                return load(weights, (*at[:-1], key)), moved(self.value, at[:-1], key, at[-1])
+
+            return _sum_of_products(builder, (*rows, self.width), dtype, self.length, factors)
+
+        scores = builder.map((*rows, self.length), score)
+        if not self.softmax:
+            return weighted(scores)
+        top = builder.reduce("max", rows, [self.length], lambda row, key: load(scores, row + key))
+        shift = builder.map(rows, lambda row: select(load(top, row).eq(lowest), 0, load(top, row)))
+        powers = builder.map(scores.shape, lambda at: apply("exp", load(scores, at) - load(shift, at[:-1])))
+        total = builder.reduce("add", rows, [self.length], lambda row, key: load(powers, row + key))
+        sums = weighted(powers)
+
+        def result(at: Shape) -> Scalar:
+            divisor = load(total, at[:-1])
+            value = select(divisor.eq(0), self.empty, load(sums, at) / divisor)
+            if not self.has_statistics:
+                return value
+            statistic = select(holds(self.width - at[-1]), load(top, at[:-1]), divisor)
+            return guard(holds(self.width - 1 - at[-1]), value, statistic)
+
+        return builder.map(self.shape, result)
+
+
+def mentions(axis: Index, *scalars: Scalar) -> bool:
+    return isinstance(axis, Var) and any(rewrite(scalar, {axis: 0}) != scalar for scalar in scalars)
+
+
+def with_scores(scalar: Scalar, score: Callable[[int], Scalar]) -> Scalar:
+    return rewrite(scalar, rule=lambda part: score(part.number) if isinstance(part, Score) else part)
+
+
+def _sum_of_products(
+    builder: Builder,
+    shape: Shape,
+    dtype: DType,
+    depth: Index,
+    factors: Callable[[Shape, Index], tuple[Scalar, Scalar]],
+) -> Node:
+    *at, along = axes((*shape, depth))
+    left, right = factors(tuple(at), along)
+    if 1 in (depth, product(shape)) or interval(product(shape) * depth)[1] <= _TINY:
+        return builder.reduce("add", shape, [depth], lambda *_: left.to(dtype) * right.to(dtype))
+    return builder.add(Contract(shape, dtype, builder.device, (depth,), left, right))

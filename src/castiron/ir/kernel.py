@@ -1,0 +1,295 @@
+"""Kernel: how one group is computed, as loops over tiles. The same form is printed as C and as Triton.
+
+A kernel's body runs once for each value of `task`, in any order or at once. Some variables are *lanes*: a statement
+that mentions a lane acts for all its values together, so a register is a tile with one dimension for each of its lanes.
+On a GPU a task is a block of threads, and lanes have powers of two as their extents. On a CPU a kernel has at most one
+lane, which is the SIMD vector.
+
+Registers and variables are visible from their definition to the end of the block that holds it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from castiron.ir.dtype import DType
+from castiron.ir.index import Index, Symbol, Var
+from castiron.ir.scalar import Const
+
+
+@dataclass(frozen=True)
+class Register:
+    number: int
+    dtype: DType
+    lanes: tuple[Var, ...] = ()  # in the order of `Kernel.lanes`
+
+    def __repr__(self) -> str:
+        return f"v{self.number}"
+
+
+Value: TypeAlias = Register | Const
+
+
+@dataclass(frozen=True)
+class Argument:
+    """Memory that the launch provides. Two may be the same memory, so loads and stores keep their order."""
+
+    slot: int  # which of the launch's buffers
+    dtype: DType
+    aligned: bool = False  # the kernel may only be run if the address is a multiple of 16
+
+    def __repr__(self) -> str:
+        return f"b{self.slot}"
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """CPU only: memory that is private to a task, starts on a cache line, and holds anything at first."""
+
+    number: int
+    dtype: DType
+    size: Index  # in elements; depends on sizes alone
+
+    def __repr__(self) -> str:
+        return f"t{self.number}"
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The argument that a Choose picked."""
+
+    number: int
+    dtype: DType
+
+    def __repr__(self) -> str:
+        return f"p{self.number}"
+
+
+Memory: TypeAlias = Argument | Scratch | Chosen
+
+
+@dataclass(frozen=True)
+class Mask:
+    """True where every bound is at least zero and the flag, if there is one, is set."""
+
+    bounds: tuple[Index, ...] = ()
+    flag: Register | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.bounds) or self.flag is not None
+
+
+@dataclass(frozen=True)
+class Compute:
+    """An operation of `scalar.OPERATIONS`, or another that `result_dtype` knows. Operands broadcast to its lanes."""
+
+    result: Register
+    op: str
+    operands: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Number:
+    """An index as an integer, of the result's dtype. It is exact even in a kernel that isn't `wide`."""
+
+    result: Register
+    index: Index
+
+
+@dataclass(frozen=True)
+class Test:
+    """A mask as a bool."""
+
+    result: Register
+    mask: Mask
+
+
+@dataclass(frozen=True)
+class Bind:
+    """Names an index, or an integer register, as a variable. It has the lanes of its value, and is below its extent."""
+
+    var: Var
+    value: Index | Register
+
+
+@dataclass(frozen=True)
+class Choose:
+    """`result` is options[index] from here on. The index has no lanes, and is in range."""
+
+    result: Chosen
+    options: tuple[Argument, ...]
+    index: Index
+
+
+@dataclass(frozen=True)
+class Read:
+    """Zero where the mask is false, and memory isn't touched there. The result has the lanes of offset and mask."""
+
+    result: Register
+    memory: Memory
+    offset: Index
+    mask: Mask = Mask()
+    reuse: bool | None = None  # a hint for caches: will this be read again soon?
+
+
+@dataclass(frozen=True)
+class Write:
+    """Stores, or with `op` ("add", "mul", "max", "min") combines with what is there, for each lane of offset and mask.
+
+    The value has no other lanes. Lanes that hit one address all take effect, in order on a CPU. On a GPU they may only
+    collide if the write is `atomic`, which also makes it safe among tasks, or if it doesn't matter which wins.
+    """
+
+    memory: Memory
+    offset: Index
+    value: Value
+    mask: Mask = Mask()
+    op: str | None = None
+    atomic: bool = False
+    streaming: bool = False  # a hint: nothing will read this while it could still be in a cache
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """CPU only: a hint that this will be read soon. The offset has no lanes, and may be out of range."""
+
+    memory: Memory
+    offset: Index
+
+
+@dataclass(frozen=True)
+class Declare:
+    """Starts a register that Assign may change. The value broadcasts to its lanes."""
+
+    result: Register
+    value: Value
+
+
+@dataclass(frozen=True)
+class Assign:
+    register: Register
+    value: Value
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Combines along a lane by "add", "mul", "max" or "min". A `running` fold keeps the lane: an inclusive scan.
+
+    That may also be by "logaddexp".
+    """
+
+    result: Register
+    op: str
+    value: Register
+    lane: Var
+    running: bool = False
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """CPU only: lane j of results[i] is lane i of values[j]. There are as many of each as the lane's extent."""
+
+    results: tuple[Register, ...]
+    values: tuple[Register, ...]
+
+
+@dataclass(frozen=True)
+class Deal:
+    """GPU only: results[j] has the lane `part` in place of `lane`, and at i it is the value at i * len(results) + j."""
+
+    results: tuple[Register, ...]
+    value: Register
+    lane: Var
+    part: Var
+    in_runs: bool = False  # it is the value at j * part.extent + i instead
+
+
+@dataclass(frozen=True)
+class Dot:
+    """GPU only: `total` plus the sum along `lane` of left * right. Each operand has that lane and one other."""
+
+    result: Register
+    left: Register
+    right: Register
+    total: Register
+    lane: Var
+    exact: bool = True  # false allows TF32 for float32 operands
+
+
+@dataclass(frozen=True)
+class For:
+    """Runs the body for var = start, start + 1, ... below stop. The limits have no lanes."""
+
+    var: Var
+    start: Index
+    stop: Index
+    body: tuple[Statement, ...]
+    stages: int = 1  # a hint for GPUs: how many rounds of reads to keep in flight
+
+
+@dataclass(frozen=True)
+class If:
+    mask: Mask  # has no lanes
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Fail:
+    """Reports the launch's error number `code` if the mask is true in any lane. The kernel carries on."""
+
+    code: int
+    mask: Mask
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Orders a task's reads and writes among its own threads. It does nothing on a CPU."""
+
+
+Statement: TypeAlias = (
+    Compute
+    | Number
+    | Test
+    | Bind
+    | Choose
+    | Read
+    | Write
+    | Prefetch
+    | Declare
+    | Assign
+    | Fold
+    | Transpose
+    | Deal
+    | Dot
+    | For
+    | If
+    | Fail
+    | Barrier
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str  # a C identifier, for people; two kernels may share one
+    arguments: tuple[Argument, ...]
+    sizes: tuple[Symbol, ...]  # int64 parameters: every symbol that the kernel mentions
+    task: Var  # its extent is the number of tasks, which may be zero
+    lanes: tuple[Var, ...]  # the last one is the one that runs along memory
+    body: tuple[Statement, ...]
+    scratch: tuple[Scratch, ...] = ()
+    wide: bool = True  # false promises that offsets and bounds fit in 32 bits wherever they matter
+    warps: int = 4
+
+
+def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, those inside loops and conditions too."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from statements(statement.body)
+
+
+def can_fail(kernel: Kernel) -> bool:
+    return any(isinstance(statement, Fail) for statement in statements(kernel.body))

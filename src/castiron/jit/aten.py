@@ -1,0 +1,65 @@
+"""Compiles one ATen graph."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from castiron.cache.store import open_store
+from castiron.compat.dynamo import tracing_alone
+from castiron.compat.symbolic import SYMBOLIC
+from castiron.frontend.border import border_of
+from castiron.frontend.lower import UnsupportedGraph, lower_graph
+from castiron.jit.building import Builds
+from castiron.jit.code import Code
+from castiron.jit.machine import devices_of, target_for
+from castiron.jit.objects import Handed
+from castiron.options import Options
+from castiron.pipeline import compile_frozen, compile_graph
+
+
+def compile_aten(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    weights: Set[int] = frozenset(),
+    say: Callable[[str], None] = lambda stage: None,
+) -> Code:
+    """`weights` are the arguments that may be taken as constants, and `say` is told when each stage begins."""
+    border = border_of(gm)
+    options = replace(options, freeze=options.freeze and bool(weights) and border is None)
+    with tracing_alone(), _without_objects(gm) as handed:
+        graph = lower_graph(gm, example_inputs, options)
+    targets = {device: target_for(device) for device in sorted({"cpu", *devices_of(graph)})}
+    builds = Builds(open_store())
+    with builds.finishing():
+        say("optimising and writing kernels")
+        if options.freeze:
+            prepare, program = compile_frozen(graph, weights, options, targets, builds.add)
+        else:
+            prepare, program = None, compile_graph(graph, options, targets, builds.add)
+        say("building kernels")
+    return Code(program, border, options, targets, handed, prepare, builds.binaries)
+
+
+@contextlib.contextmanager
+def _without_objects(gm: GraphModule) -> Iterator[Handed]:
+    """Meanwhile the graph returns None in the place of each argument that it only hands on."""
+    output, objects = gm.graph.output_node(), {}
+    for n, node in enumerate(gm.graph.find_nodes(op="placeholder")):
+        if not isinstance(value := node.meta.get("val"), (torch.Tensor, *SYMBOLIC, int, float, type(None))):
+            if any(user is not output for user in node.users):
+                raise UnsupportedGraph(f"castiron can't pass a {type(value).__name__} to an operator")
+            objects[node] = n
+    before: Any = output.args
+    results = list(enumerate(before[0])) if objects else []
+    handed = tuple((n, objects[node]) for n, node in results if isinstance(node, Node) and node in objects)
+    if handed:
+        output.args = (tuple(None if n in dict(handed) else node for n, node in results),)
+    try:
+        yield handed
+    finally:
+        output.args = before

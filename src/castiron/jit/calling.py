@@ -1,0 +1,99 @@
+"""The function that Dynamo calls: the least Python that is right between it and the compiled graphs."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from castiron.compat.wrapping import Boxed, Wrapping, form_of_base
+from castiron.errors import FallbackError
+from castiron.jit.code import Code, Runner
+from castiron.runtime.executable import OverlapError
+
+# Gets a graph's role, the graph, its code (None if PyTorch runs it) and what runs it. Gives what is to be run.
+Watcher = Callable[[str, torch.fx.GraphModule, Code | None, Boxed], Boxed]
+Sharing = list[tuple[int, int, object]]
+_SHARED = (
+    "A tensor that the compiled graph writes shares memory with another argument, in a way that it wasn't compiled for"
+)
+
+
+def sharing(args: Sequence[Any]) -> Sharing:
+    """For each tensor whose storage meets another's: its position, that of the first of them, and where it lies."""
+    tensors = [(n, arg) for n, arg in enumerate(args) if type(arg) in (torch.Tensor, torch.nn.Parameter)]
+    storages = [
+        (arg.untyped_storage(), n, arg) for n, arg in tensors if arg.layout is torch.strided and not arg.is_meta
+    ]
+    groups: list[list[tuple[int, object]]] = []
+    origin = end = 0
+    for storage, n, arg in sorted(storages, key=lambda item: item[0].data_ptr()):
+        if storage.nbytes() and arg.numel():
+            if storage.data_ptr() >= end:
+                groups.append([])
+                origin = storage.data_ptr()
+            groups[-1].append((n, (arg.data_ptr() - origin, storage.nbytes(), form_of_base(arg))))
+            end = max(end, storage.data_ptr() + storage.nbytes())
+    return sorted((n, min(group)[0], place) for group in groups if len(group) > 1 for n, place in group)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A Dynamo graph, compiled. It can be pickled, if it is `direct` or has an `entry`."""
+
+    first: Runner  # the forward or the inference graph
+    wrapping: Wrapping
+    direct: bool  # whether AOTAutograd's wrappers can be left out
+    sharing: Sharing | None  # of the traced arguments, where later ones must be the same
+    entry: Any = None
+
+    def function(
+        self, eager: Callable[..., Any] | None, wrapped: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """`eager` is the graph in PyTorch, for arguments that overlap. `wrapped` is AOTAutograd's function."""
+        code = self.first.ready().code
+        call = _direct(self.first.run, self.wrapping) if self.direct else wrapped or _wrapped(self.entry)
+        if code is None or (self.sharing is None and not code.program.written):
+            return call
+        expected = self.sharing
+
+        def checked(*args: Any) -> Any:
+            try:
+                if expected is None or sharing(args) == expected:
+                    return call(*args)
+            except OverlapError:
+                pass
+            if eager is None or code.options.strict:
+                raise FallbackError(f"{_SHARED}. Pass a copy of one of them.")
+            warnings.warn(f"{_SHARED}. castiron leaves such calls to PyTorch.", RuntimeWarning, stacklevel=1)
+            return eager(*args)
+
+        return checked
+
+
+def _wrapped(entry: Any) -> Callable[..., Any]:
+    from castiron.compat.autograd import from_entry
+
+    return from_entry(entry)
+
+
+def _direct(run: Callable[[list[Any]], Any], wrapping: Wrapping) -> Callable[..., Any]:
+    written, varying = wrapping.written, wrapping.varying
+    increment_version = torch.autograd.graph.increment_version
+
+    if varying:
+        from castiron.compat.autograd import mark_varying
+
+    def plain(*args: Any) -> Any:
+        return run([*args])
+
+    def noting(*args: Any) -> Any:
+        if written:
+            increment_version([args[n] for n in written])
+        results = run([*args])
+        for n, dims in varying:
+            mark_varying(results[n], dims)
+        return results
+
+    return noting if written or varying else plain

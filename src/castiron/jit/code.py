@@ -1,0 +1,109 @@
+"""One ATen graph, compiled."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from castiron.cache.store import open_store
+from castiron.compat.wrapping import Boxed
+from castiron.errors import SetupError
+from castiron.ir.kernel import Kernel
+from castiron.ir.program import Program
+from castiron.ir.target import Target
+from castiron.jit.frozen import Frozen
+from castiron.jit.machine import build, target_for
+from castiron.jit.objects import Handed, handing_on
+from castiron.jit.sized import BySize
+from castiron.options import Options
+from castiron.plan.refusals import despite_refusals
+from castiron.runtime.executable import Executable
+from castiron.targets.binary import Binary, Store
+
+if TYPE_CHECKING:  # a warm start imports this module, and none of the compiler
+    from castiron.frontend.border import Border
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """A program, with those of its kernels that have been built. It can be pickled."""
+
+    program: Program
+    border: "Border | None"
+    options: Options
+    targets: dict[str, Target]
+    handed: Handed = ()
+    prepare: Program | None = None  # under `freeze`, the work on the weights, whose results `program` takes as well
+    binaries: dict[Kernel, Binary] = field(default_factory=dict)
+    by_size: "BySize[Code] | None" = None
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return self.options.cuda_graphs and any(target.is_gpu for target in self.targets.values())
+
+    def _build(self, store: Store | None, kernels: Sequence[Kernel], device: str) -> list[Binary]:
+        if missing := [kernel for kernel in kernels if kernel not in self.binaries]:
+            self.binaries.update(zip(missing, build(missing, device, store), strict=True))
+        return [self.binaries[kernel] for kernel in kernels]
+
+    def load_all(self, store: Store | None, watch: Callable[["Code", Boxed], Boxed] | None = None) -> Boxed:
+        """Like `load`, but each of `compile_sizes` runs its own code."""
+
+        def load(code: Code) -> Boxed:
+            return watch(code, code.load(store)) if watch else code.load(store)
+
+        return self.by_size.dispatch(load, load(self)) if self.by_size else load(self)
+
+    def load(self, store: Store | None) -> Boxed:
+        for device, wanted in self.targets.items():
+            here = target_for(device)
+            if not wanted.features <= here.features or (
+                here.arch != wanted.arch and (here.is_gpu or not wanted.features)
+            ):
+                raise SetupError(
+                    f"This was compiled for {wanted.arch}, which {device} ({here.arch}) can't run. Compile it here."
+                )
+        plain = partial(Executable, build=partial(self._build, store), store=store)
+        start: Callable[[Program], Any] = plain
+        if self.uses_cuda_graphs:
+            from castiron.serving.graphs import Graphed
+
+            start = partial(Graphed, options=self.options, targets=self.targets, **plain.keywords)
+        run: Boxed = despite_refusals(self.program, start).run
+        if self.prepare:
+            run = Frozen(self.prepare, despite_refusals(self.prepare, plain).run, run)
+        run = partial(self.border.call, run) if self.border else run
+        return partial(handing_on, self.handed, run) if self.handed else run
+
+
+class Runner:
+    """Runs a graph, and compiles it first if nobody has. A backward that never runs is never compiled."""
+
+    def __init__(self, make: Callable[[], tuple[Code | None, Boxed]], then: Callable[[], None] = lambda: None) -> None:
+        self._pending: tuple[Callable[[], tuple[Code | None, Boxed]], Callable[[], None]] | None = make, then
+        self._lock = threading.Lock()
+        self.code: Code | None = None  # stays None if PyTorch runs the graph
+        self.run: Boxed = lambda args: self.ready().run(args)
+
+    def ready(self) -> "Runner":
+        with self._lock:
+            if self._pending is None:
+                return self
+            make, then = self._pending
+            self.code, self.run = make()
+            self._pending = None
+        then()
+        return self
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        return self.run(args)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if self.ready().code is None:
+            raise TypeError("a graph that castiron leaves to PyTorch can't be saved")
+        return _restored, (self.code,)
+
+
+def _restored(code: Code) -> Runner:
+    return Runner(lambda: (code, code.load_all(open_store())))

@@ -1,0 +1,52 @@
+"""From the graph that Dynamo captured to something that runs."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from castiron.cache.store import open_store
+from castiron.compat import dynamo
+from castiron.jit.ahead import Saveable
+from castiron.jit.calling import Watcher
+from castiron.jit.machine import check_tools
+from castiron.jit.warm import place_of
+from castiron.options import Options
+from castiron.runtime.native import start_build
+
+
+def with_torch_settings(options: Options) -> Options:
+    """Dynamo guards these settings, so that a change compiles again."""
+    try:
+        precision = torch.get_float32_matmul_precision()
+    except RuntimeError:  # it was set for each of PyTorch's backends separately
+        precision = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+    return replace(options, deterministic=torch.are_deterministic_algorithms_enabled(), matmul_precision=precision)
+
+
+def compile_captured(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    watch: Watcher | None = None,
+    spent: dict[str, float] | None = None,
+) -> Callable[..., Any]:
+    """The seconds of each stage are added to `spent`, those of a backward when it first runs."""
+    check_tools({str(value.device) for value in example_inputs if isinstance(value, torch.Tensor)})
+    options, store = with_torch_settings(options), open_store()
+    start_build(store)
+    if watch is None and (folder := os.environ.get("CASTIRON_DUMP")):
+        from castiron.jit.dump import dumping
+
+        watch = dumping(folder)
+    place = None if watch else place_of(gm, example_inputs, options, store)
+    wrapped, compiled = None, place.load(example_inputs) if place else None
+    if compiled is None:
+        from castiron.jit.cold import Compile  # a warm start imports none of the compiler
+
+        compiled, wrapped = Compile(gm, example_inputs, options, store, watch, place, spent).run()
+    function = compiled.function(gm, wrapped)
+    return Saveable(compiled, function) if dynamo.compiling_ahead_of_time() else function

@@ -1,0 +1,199 @@
+"""Chooses what a forward saves for its backward, and what the backward computes again.
+
+The choice is a minimum cut, on bytes of memory traffic. Each forward value has two vertices, "made" and "had". The
+cut saves a value where it parts them, and recomputes it where both fall on the backward's side.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from castiron.compat import joint as tags
+from castiron.frontend.rewriting import insert_before
+from castiron.jit import costs
+from castiron.jit.cut import UNCUTTABLE, Network
+from castiron.jit.joint import expose
+
+aten = torch.ops.aten
+
+_LAST_RESORT = 1 << 100  # more than all real costs together
+
+
+def _ancestors(roots: Iterable[Node], stop: Collection[Node] = ()) -> set[Node]:
+    """The roots and all that they depend on, looking no further than `stop`."""
+    found, pending = set(), list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending.extend(() if node in stop else node.all_input_nodes)
+    return found
+
+
+def _has_effect(node: Node) -> bool:
+    return node.op == "call_function" and (costs.is_random(node) or (node.is_impure() and not _is_attention(node)))
+
+
+def _is_attention(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())  # is_random knows better
+
+
+class _Halves:
+    """A joint graph, and what is known of its nodes before any choice is made."""
+
+    def __init__(self, joint: GraphModule, outputs: int, static: Collection[int]) -> None:
+        *self.nodes, output = joint.graph.nodes
+        results = output.args[0]
+        self.returned = {node for node in results[:outputs] if isinstance(node, Node)}
+        self.gradients = [node for node in results[outputs:] if isinstance(node, Node)]
+        self.static = {node for n, node in enumerate(joint.graph.find_nodes(op="placeholder")) if n in static}
+        self.changed = {tags.storage_of(node) for node in tags.changed_by_forward(joint)} - {None}
+        self.effects = {node for node in self.nodes if _has_effect(node)}
+        self.fusing = {node for node in self.nodes if costs.fuses(node)}
+        self.backward: set[Node] = set()  # these can run nowhere else
+        early = _ancestors(self.returned)
+        for node in self.nodes:
+            belongs = tags.traced_in_backward(node) and node.op == "call_function"
+            belongs = belongs and (node in self.effects or (node not in early and not costs.is_size_arithmetic(node)))
+            if belongs or tags.is_tangent(node) or not self.backward.isdisjoint(node.all_input_nodes):
+                self.backward.add(node)
+        self.stage = self._stages()
+        self.compared = self._compared()
+
+    def _compared(self) -> set[Node]:
+        """Values that backward tests for equality, as to find a maximum. Another kernel may round them otherwise."""
+        pending = [source for node in self.backward if costs.compares_floats(node) for source in node.all_input_nodes]
+        found = set()
+        while pending:
+            node = pending.pop()
+            if costs.is_exact(node):
+                pending.extend(node.all_input_nodes)
+            elif self.is_tensor(node):
+                found.add(node)
+        return found
+
+    def _stages(self) -> dict[Node, int]:
+        """The most kernel boundaries on any path to each node. A value that crosses one is in memory anyway."""
+        stage: dict[Node, int] = {}
+        for node in self.nodes:
+            stage[node] = max((stage[source] for source in node.all_input_nodes), default=0)
+            stage[node] += node.op == "call_function" and node not in self.fusing
+        return stage
+
+    def readers(self, node: Node) -> list[Node]:
+        """The nodes that read the elements of a value, directly or through views."""
+        found, pending = [], list(node.users)
+        while pending:
+            user = pending.pop()
+            if costs.is_view(user):
+                pending.extend(user.users)
+            elif not costs.is_size_arithmetic(user):
+                found.append(user)
+        return found
+
+    def stored_by_forward(self, node: Node) -> bool:
+        if costs.producer(node) not in self.fusing or node in self.returned:
+            return True
+        readers = (reader for reader in self.readers(node) if reader not in self.backward and reader.op != "output")
+        return any(self.stage[reader] > self.stage[node] for reader in readers)
+
+    def cost_to_save(self, node: Node, recomputable: bool) -> int:
+        value = node.meta.get("val")
+        if isinstance(value, tuple | list) or (value is None and node.op != "placeholder"):
+            return UNCUTTABLE
+        if not isinstance(value, torch.Tensor):
+            return _LAST_RESORT if isinstance(value, torch.SymFloat | torch.SymBool | int) else 1
+        if recomputable and (tags.checkpointed(node) or costs.is_view(node)):
+            return _LAST_RESORT
+        size = 2 + costs.size_in_bytes(node)
+        if self.changed and tags.storage_of(node) in self.changed:
+            return 3 * size  # it has to be copied first
+        if node in self.static:
+            return size // 2  # it is read, but takes no memory
+        return size if self.stored_by_forward(node) else 2 * size
+
+    def cost_to_recompute(self, node: Node) -> int | None:
+        if node.op == "get_attr":
+            return 0
+        if node.op == "placeholder" or node in self.effects or node.meta.get("unbacked_bindings"):
+            return None
+        if tags.checkpointed(node) or node is not costs.producer(node) and tags.checkpointed(costs.producer(node)):
+            return None if tags.must_save(node) and self.is_tensor(node) else 0
+        if node not in self.fusing or node in self.compared or (tags.must_save(node) and self.is_tensor(node)):
+            return None
+        cost = costs.recompute_cost(node)
+        if cost is None or costs.is_view(node):
+            return cost
+        stored_again = any(user in self.backward and user not in self.fusing for user in self.readers(node))
+        return cost + 2 * costs.size_in_bytes(node) * stored_again
+
+    @staticmethod
+    def is_tensor(node: Node) -> bool:
+        return isinstance(node.meta.get("val"), torch.Tensor)
+
+    def saved(self) -> list[Node]:
+        read = [source for node in self.nodes if node in self.backward for source in node.all_input_nodes]
+        needed = [node for node in dict.fromkeys(read + self.gradients) if node not in self.backward]
+        network, candidates = Network(), set(needed)
+        for node in needed:
+            network.to_sink((node, "had"))
+        for node in reversed(self.nodes):
+            if node in candidates:
+                cost = self.cost_to_recompute(node)
+                network.connect((node, "made"), (node, "had"), self.cost_to_save(node, cost is not None))
+                network.from_source((node, "made"), UNCUTTABLE if cost is None else cost)
+                for source in () if cost is None else node.all_input_nodes:
+                    candidates.add(source)
+                    network.connect((source, "had"), (node, "made"))
+        forward = network.source_side()
+        cut = {node for node in candidates if (node, "made") in forward and (node, "had") not in forward}
+        used = _ancestors(needed, stop=cut)
+        return [node for node in self.nodes if node in cut and node in used]
+
+    def snapshots(self, saved: Sequence[Node]) -> list[Node]:
+        """Copies of the saved values that the forward goes on to overwrite. Backward reads these instead."""
+        in_backward = _ancestors([*self.backward, *self.gradients], stop=set(saved)) - set(saved)
+        copies = []
+        for node in saved:
+            readers = [user for user in node.users if user in in_backward and not _writes(user, node)]
+            if readers and self.changed and tags.storage_of(node) in self.changed:
+                anchor = next(other for other in self.nodes if other > node and other.op != "placeholder")
+                copies.append(insert_before(anchor, aten.clone.default, node))
+                tags.pin(copies[-1], backward=False)
+                for reader in readers:
+                    reader.replace_input_with(node, copies[-1])
+        return copies
+
+
+def _writes(user: Node, node: Node) -> bool:
+    return user.target is aten.copy_.default and user.args[0] is node
+
+
+def _delay(backward: GraphModule, recomputed: Collection[str]) -> None:
+    """Recompute each value just before it is first needed, or else all of them would be alive at once."""
+    for node in reversed(list(backward.graph.nodes)):
+        if node.op == "call_function" and node.name in recomputed and node.users:
+            min(node.users).prepend(node)
+
+
+def partition(
+    joint: GraphModule,
+    _inputs: Any,
+    *,
+    num_fwd_outputs: int,
+    static_lifetime_input_indices: Sequence[int] | None = None,
+    **_: Any,
+) -> tuple[GraphModule, GraphModule]:
+    expose(joint)
+    joint.graph.eliminate_dead_code()
+    halves = _Halves(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()))
+    saved = halves.saved()
+    saved += halves.snapshots(saved)
+    for node in halves.nodes:
+        if node in halves.effects or (_is_attention(node) and not tags.checkpointed(node)):
+            tags.pin(node, backward=node in halves.backward)
+    forward, backward = tags.split(joint, saved, num_fwd_outputs)
+    _delay(backward, {node.name for node in halves.nodes if node not in halves.backward})
+    return forward, backward

@@ -1,0 +1,27 @@
+"""Picks the kind of kernel for a job."""
+
+from castiron.ir.graph import Contract
+from castiron.ir.target import Target
+from castiron.kernels.attention import build as attention
+from castiron.kernels.grouped import build as grouped
+from castiron.kernels.jagged import templates as jagged
+from castiron.kernels.jagged.sweeps import SWEEPS
+from castiron.kernels.products import cpu as cpu_products
+from castiron.kernels.products import gpu_variants
+from castiron.kernels.routine import Routine
+from castiron.kernels.rows import Shared
+from castiron.kernels.rows_cpu import cpu_rows
+from castiron.kernels.rows_gpu import gpu_rows
+from castiron.options import Options
+from castiron.schedule.jobs import Job
+
+
+def build_routine(job: Job, target: Target, options: Options, name: str) -> Routine:
+    if any(isinstance(member.node, Contract) for member in job.members):
+        return gpu_variants.build(job, target, name) if target.is_gpu else cpu_products.build(job, target, name)
+    for templates in (attention, grouped, jagged):
+        if routine := templates.build(job, target, name):
+            return routine
+    shared = Shared(job, target, options.deterministic, name, SWEEPS)
+    variants = gpu_rows(shared) if target.is_gpu else cpu_rows(shared)
+    return Routine((variants,), tuple(shared.failures), tuple(shared.temporaries.values()))

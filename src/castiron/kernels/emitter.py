@@ -1,0 +1,237 @@
+"""Turns the scalar expressions of a Job into statements. Every kind of kernel loads and stores through this.
+
+Positions are written over *logical* variables, which range over exactly the elements that exist, so that the index
+algebra can simplify freely. A Point says where those variables stand in the kernel's loops and lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from castiron.ir.builder import bind_axes
+from castiron.ir.dtype import DType
+from castiron.ir.graph import Computed, Empty, Input, Map, Node, Update
+from castiron.ir.index import Atom, Index, Var, leaves, maximum, nonnegative, recombine, substitute
+from castiron.ir.kernel import Argument, Mask, Memory, Register, Value
+from castiron.ir.layout import Shape, offset
+from castiron.ir.program import Failure
+from castiron.ir.scalar import Apply, Const, Ensure, Guard, Holds, Load, Position, Scalar
+from castiron.kernels.writer import Writer
+from castiron.schedule.jobs import Job
+from castiron.schedule.members import Member, Role
+
+
+@dataclass(frozen=True)
+class Point:
+    """Make one inside the loop whose variables it mentions: it remembers values, which end with that loop."""
+
+    places: Mapping[Atom, Index] = field(default_factory=dict)  # logical variable -> loop variables and lanes
+    limits: Mapping[Var, tuple[Index, ...]] = field(default_factory=dict)  # where it is real: the tails of tiles
+    bounds: tuple[Index, ...] = ()  # guards, over logical variables, on every load and check
+    flag: Value | None = None  # a guard that comes from data
+    repeats: tuple[Index, ...] = ()  # at least zero in the lanes that an earlier tile has already counted
+    members: dict[Node, Value] = field(default_factory=dict)  # the members' values at this very point
+    _loaded: dict[object, Value] = field(default_factory=dict)
+
+    def place(self, index: Index) -> Index:
+        return recombine(substitute(index, self.places))
+
+    def inside(self, places: Mapping[Atom, Index], limits: Mapping[Var, tuple[Index, ...]] | None = None) -> Point:
+        """A point of an inner loop."""
+        return Point({**self.places, **places}, {**self.limits, **(limits or {})}, self.bounds, self.flag)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """One node, being computed at one position under one guard."""
+
+    node: Node
+    axes: Mapping[Atom, Index]
+    point: Point
+    values: dict[Scalar, Value] = field(default_factory=dict)
+
+
+class Emitter:
+    """`failures` is shared by all the kernels of one Routine."""
+
+    def __init__(
+        self, job: Job, writer: Writer, failures: list[tuple[Node, Failure]], aligned: bool = False, gpu: bool = False
+    ) -> None:
+        self.job, self.writer, self.failures = job, writer, failures
+        self._aligned, self._gpu = aligned, gpu
+        # Gives the value of a member that isn't in `Point.members`, or None to have it computed again.
+        self.recall: Callable[[Node, Shape, Point], Value | None] = lambda node, position, point: None
+        self.reuse: Callable[[Node], bool | None] = lambda node: None
+
+    def argument(self, slot: int) -> Argument:
+        return Argument(slot, self.job.slots[slot].dtype, self._aligned)
+
+    def mask(self, point: Point, variables: Iterable[Atom] | None = None) -> Mask:
+        """The point's guards, and the limits of some logical variables or else of all."""
+        chosen = point.limits if variables is None else [var for var in point.limits if var in variables]
+        limits = [bound for var in chosen for bound in point.limits[var]]
+        return self.writer.mask([*limits, *map(point.place, point.bounds)], point.flag)
+
+    def scalar(self, node: Computed, scalar: Scalar, position: Sequence[Index], point: Point) -> Value:
+        """One of a node's scalars, at a position in its space. Beyond a limit the value may be anything."""
+        return self._emit(scalar, _Frame(node, bind_axes(node.space, position), point))
+
+    def element(self, node: Node, position: Shape, point: Point) -> Value:
+        if node in point.members:
+            return point.members[node]
+        key = (node, position, point.bounds, point.flag)
+        if key not in point._loaded:
+            if isinstance(node, Input):
+                at = offset(position, node.strides)
+                found: Value | None = self.read(self.argument(node.argument), at, point, reuse=self.reuse(node))
+            elif isinstance(node, Empty):
+                found = self.writer.constant(0, node.dtype)
+            else:
+                found = self.recall(node, position, point)
+            if found is None:
+                assert isinstance(node, Map)
+                found = self.scalar(node, node.body, position, point)
+            point._loaded[key] = found
+        return point._loaded[key]
+
+    def read(self, memory: Memory, at: Index, point: Point, stable: bool = True, reuse: bool | None = None) -> Value:
+        return self.writer.read(memory, point.place(at), self.mask(point, leaves(at)), stable=stable, reuse=reuse)
+
+    def destination(self, node: Computed, position: Shape, point: Point) -> tuple[Shape, Point]:
+        """Where in its node a member's value at `position` goes, and the point with the guards on that write."""
+        if not isinstance(node, Update):
+            return position[: len(node.shape)], point
+        frame = _Frame(node, bind_axes(node.space, position), point)
+        if node.mask is not None:
+            frame = _Frame(node, frame.axes, self._guarded(node.mask, frame, True))
+        return self._locate(node.target, node.shape, frame, writing=True)
+
+    def body(self, node: Computed, position: Shape, point: Point) -> Value:
+        """The value that a member computes, combines or writes at one point."""
+        if isinstance(node, Update) and node.mask is not None:
+            point = self._guarded(node.mask, _Frame(node, bind_axes(node.space, position), point), True)
+        return self.scalar(node, node.scalars[0], position, point)
+
+    def write(
+        self, member: Member, memory: Memory, at: Index, value: Value, point: Point, streaming: bool = False
+    ) -> None:
+        node = member.node
+        op = node.op if isinstance(node, Update) else None
+        collides = isinstance(node, Update) and node.may_collide
+        mask = self.mask(point)
+        if collides:  # every point writes, even those that differ in nothing that the address mentions
+            present = self.writer.lanes_of(point.place(at), mask)
+            wanted = self.writer.lanes_of(value, *point.places.values())
+            mask = replace(mask, bounds=(*mask.bounds, *(lane for lane in wanted if lane not in present)))
+        atomic = self._gpu and collides and op is not None
+        self.writer.write(memory, point.place(at), value, mask, op=op, atomic=atomic, streaming=streaming)
+
+    def finish(self, position: Shape, value: Value, point: Point, *partner: Value) -> None:
+        """A template's epilogue: given its result at a position, computes the other members and stores them all."""
+        anchor, *others = (member for member in self.job.members if member.role is Role.TEMPLATE)
+        flat = anchor.number(position)
+        point = point.inside({})
+        point.members.update(zip((member.node for member in (anchor, *others)), (value, *partner), strict=True))
+        stores = []
+        for member, slot in zip(self.job.members, self.job.stores, strict=True):
+            same_axes = (member.extents, member.order) == (anchor.extents, anchor.order)
+            at = position if same_axes else member.position(flat)
+            if member.role is not Role.TEMPLATE:
+                point.members[member.node] = self.body(member.node, at, point)
+            if slot is not None:
+                stores.append((member, slot, *self.destination(member.node, at, point)))
+        if self.job.in_place:
+            self.writer.barrier()
+        for member, slot, where, guarded in stores:
+            at_slot = offset(where, self.job.slots[slot].strides)
+            self.write(member, self.argument(slot), at_slot, point.members[member.node], guarded)
+
+    def _emit(self, scalar: Scalar, frame: _Frame) -> Value:
+        if isinstance(scalar, Const):
+            return scalar
+        if scalar in frame.values:
+            return frame.values[scalar]
+        writer, point = self.writer, frame.point
+        value: Value
+        if isinstance(scalar, Apply):
+            first = scalar.operands[0]
+            if scalar.op == "cast" and isinstance(first, Position) and scalar.dtype is DType.I32:
+                value = writer.number(point.place(substitute(first.index, frame.axes)), DType.I32)
+            elif scalar.op in ("cast", "bitcast"):
+                value = writer.cast(self._emit(first, frame), scalar.dtype, scalar.op)
+            else:
+                value = writer.compute(scalar.op, *[self._emit(operand, frame) for operand in scalar.operands])
+        elif isinstance(scalar, Load):
+            position, guarded = self._locate(scalar.position, scalar.node.shape, frame)
+            value = self.element(scalar.node, position, guarded)
+        elif isinstance(scalar, Position):
+            value = writer.number(point.place(substitute(scalar.index, frame.axes)))
+        elif isinstance(scalar, Holds):
+            value = writer.test(writer.mask([point.place(substitute(scalar.index, frame.axes))]))
+        elif isinstance(scalar, Guard):
+            value = self._choose(scalar, frame)
+        else:
+            assert isinstance(scalar, Ensure)
+            self._check(self._emit(scalar.condition, frame), Failure("value", scalar.message), frame)
+            value = self._emit(scalar.value, frame)
+        frame.values[scalar] = value
+        return value
+
+    def _choose(self, guard: Guard, frame: _Frame) -> Value:
+        condition = self._emit(guard.condition, frame)
+        if isinstance(condition, Const):
+            return self._emit(guard.then if condition.value else guard.otherwise, frame)
+        branches = [
+            self._emit(
+                branch, _Frame(frame.node, frame.axes, self._guarded(guard.condition, frame, taken), dict(frame.values))
+            )
+            for branch, taken in ((guard.then, True), (guard.otherwise, False))
+        ]
+        return self.writer.compute("select", condition, *branches)
+
+    def _guarded(self, condition: Scalar, frame: _Frame, taken: bool, point: Point | None = None) -> Point:
+        """The point, where the condition is `taken`. Conditions on indices stay indices, which targets handle best."""
+        point = point or frame.point
+        if isinstance(condition, Holds):
+            bound = substitute(condition.index, frame.axes)
+            return replace(point, bounds=(*point.bounds, bound if taken else -1 - bound))
+        if taken and isinstance(condition, Apply) and condition.op == "and":
+            first, second = condition.operands
+            return self._guarded(second, frame, True, self._guarded(first, frame, True, point))
+        flag = self._emit(condition, frame)
+        return self._flagged(point, flag if taken else self.writer.compute("not", flag))
+
+    def _flagged(self, point: Point, flag: Value) -> Point:
+        return replace(point, flag=flag if point.flag is None else self.writer.compute("and", point.flag, flag))
+
+    def _locate(
+        self, position: Sequence[Index | Scalar], shape: Shape, frame: _Frame, writing: bool = False
+    ) -> tuple[Shape, Point]:
+        """A position over logical variables. An index from data is checked, and is 0 wherever it is out of range."""
+        writer, point = self.writer, frame.point
+        found: list[Index] = []
+        for index, size in zip(position, shape, strict=True):
+            if not isinstance(index, Scalar):
+                found.append(substitute(index, frame.axes))
+                continue
+            value, zero = self._emit(index, frame), writer.constant(0, DType.I64)
+            below = writer.compute("lt", value, writer.number(point.place(size)))
+            valid = writer.compute("and", writer.compute("le", zero, value), below)
+            self._check(valid, Failure("index", "index out of range"), frame)
+            safe = writer.compute("select", valid, value, zero)
+            assert isinstance(safe, Register)
+            found.append(writer.bind("j", maximum(point.place(size), 1), safe))
+            if writing or not nonnegative(size - 1):
+                point = self._flagged(point, valid)
+        return tuple(found), point
+
+    def _check(self, valid: Value, failure: Failure, frame: _Frame) -> None:
+        if (frame.node, failure) not in self.failures:
+            self.failures.append((frame.node, failure))
+        point = self._flagged(frame.point, self.writer.compute("not", valid))
+        # Leaving out limits along lanes that the check doesn't have lets it move out of their loops.
+        ours = set(self.writer.lanes_of(point.flag, *map(point.place, point.bounds)))
+        theirs = {var: self.writer.lanes_of(bounds) for var, bounds in point.limits.items()}
+        relevant = [var for var, lanes in theirs.items() if not lanes or ours.intersection(lanes)]
+        self.writer.fail(self.failures.index((frame.node, failure)), self.mask(point, relevant))

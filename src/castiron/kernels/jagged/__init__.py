@@ -1,0 +1,1 @@
+"""Kernels for scans, sorts, searches and segments."""

@@ -1,0 +1,151 @@
+"""Finds the fewest loops over which a job's offsets need no division."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from castiron.ir.builder import bind_axes
+from castiron.ir.graph import Input, Node, Update
+from castiron.ir.index import (
+    Atom,
+    Index,
+    Var,
+    calls,
+    coefficient,
+    estimate,
+    exact_quotient,
+    leaves,
+    product,
+    recombine,
+    substitute,
+)
+from castiron.ir.layout import Shape, axes, dense_strides, offset, unflatten
+from castiron.schedule.fusion import rows_of
+from castiron.schedule.jobs import Job
+from castiron.schedule.layouts import steps
+from castiron.schedule.members import Member, Role
+from castiron.schedule.reads import Footprints, plain_position
+
+Loops = tuple[Var, ...]
+_Use = tuple[Index, int | None, bool]  # an index that is computed, the slot that it addresses, and whether to write
+
+
+def count(loops: Sequence[Var]) -> Index:
+    return product(loop.extent for loop in loops)
+
+
+def flatten(loops: Sequence[Var]) -> Index:
+    return offset(loops, dense_strides([loop.extent for loop in loops]))
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One read or write of memory."""
+
+    slot: int
+    offset: Index
+    bytes: int  # roughly how many it touches in all
+    element_bytes: int
+    is_write: bool
+
+
+@dataclass(frozen=True)
+class Nest:
+    rows: Loops  # outermost first
+    columns: Mapping[Index, Loops]  # by the members' width
+    positions: Mapping[Node, Shape]  # each member's axes, in terms of the loops
+    streams: tuple[Stream, ...]
+
+    def contiguous_bytes(self, loop: Var) -> int:
+        """How much of the traffic runs straight along a loop. Writes count for a little more."""
+        return sum(s.bytes + s.is_write for s in self.streams if coefficient(s.offset, loop) in (1, -1))
+
+    def best_lane(self, loops: Loops) -> Var | None:
+        return max(reversed(loops), key=self.contiguous_bytes, default=None)
+
+    @property
+    def widest(self) -> Loops:
+        return max(self.columns.values(), key=lambda loops: estimate(count(loops)))
+
+    def with_lane(self, lane: Var | None) -> "Nest":
+        """For a job that is all element by element: one loop is the columns, and the others are the rows.
+
+        The rows follow the largest read, since hardware copes better with scattered writes than scattered reads.
+        """
+        ((width, loops),) = self.columns.items()
+        rows = tuple(loop for loop in loops if loop != lane)
+        whole = [stream for stream in self.streams if leaves(stream.offset).issuperset(loops)]
+        if whole:
+            step = dict(zip(rows, steps(max(whole, key=lambda s: (not s.is_write, s.bytes)).offset, rows), strict=True))
+            rows = tuple(sorted(rows, key=lambda loop: -step[loop]))
+        return replace(self, rows=rows, columns={width: (lane,) if lane else ()})
+
+
+def _traffic(member: Member, slot: int | None, job: Job, footprints: Footprints) -> list[_Use]:
+    node, footprint = member.node, footprints[member.node]
+    found: list[_Use] = [(index, None, False) for index in footprint.indices]
+    for access in footprint.accesses:
+        if isinstance(access.node, Input):
+            found.append((offset(access.position, access.node.strides), access.node.argument, False))
+    if slot is not None and member.role not in (Role.COLUMNS, Role.SPLIT):
+        at = plain_position(node.target, node.shape) if isinstance(node, Update) else axes(node.shape)
+        found.append((offset(at, job.slots[slot].strides), slot, True))
+    return found
+
+
+def _find_split(indices: Sequence[Index], loops: Sequence[Var]) -> tuple[Var, Index, Index] | None:
+    for index in indices:
+        for call in calls(index):
+            if call.op in ("//", "%") and isinstance(call.a, Var) and call.a in loops:
+                if (times := exact_quotient(call.a.extent, call.b)) is not None:
+                    return call.a, times, call.b
+    return None
+
+
+def _position(member: Member, rows: Loops, columns: Loops) -> Shape:
+    """Where whole dimensions make up the rows, they mention no column, whether or not the algebra could show that."""
+    extents = member.extents
+    for n in range(1, len(extents)):
+        if (product(extents[:n]), product(extents[n:])) == (count(rows), count(columns)):
+            parts = (*unflatten(flatten(rows), extents[:n]), *unflatten(flatten(columns), extents[n:]))
+            return tuple(parts[member.order.index(axis)] for axis in sorted(member.order))
+    return member.position(flatten(rows + columns))
+
+
+def find_nest(job: Job) -> Nest:
+    members = {member.node for member in job.members}
+    footprints = Footprints(lambda node: isinstance(node, Input) or node in members)
+
+    def single(name: str, extent: Index) -> Loops:
+        return () if extent == 1 else (Var(name, extent),)
+
+    rows = single("r", rows_of(job.members))
+    columns = {width: single(f"c{n}", width) for n, width in enumerate(dict.fromkeys(m.width for m in job.members))}
+
+    def positions() -> dict[Node, Shape]:
+        return {m.node: _position(m, rows, columns[m.width]) for m in job.members}
+
+    first = positions()
+    traffic = [
+        (recombine(substitute(index, bind_axes(member.node.space, first[member.node]))), target, is_write)
+        for member, slot in zip(job.members, job.stores, strict=True)
+        for index, target, is_write in _traffic(member, slot, job, footprints)
+    ]
+    while found := _find_split([index for index, _, _ in traffic], [*rows, *sum(columns.values(), ())]):
+        old, times, size = found
+        new = (Var(old.name + "a", times), Var(old.name + "b", size))
+        values: dict[Atom, Index] = {old: flatten(new)}
+        traffic = [(recombine(substitute(index, values)), slot, is_write) for index, slot, is_write in traffic]
+        rows = _replaced(rows, old, new)
+        columns = {width: _replaced(loops, old, new) for width, loops in columns.items()}
+    streams = [_stream(job, at, slot, is_write) for at, slot, is_write in dict.fromkeys(traffic) if slot is not None]
+    return Nest(rows, columns, positions(), tuple(streams))
+
+
+def _replaced(loops: Loops, old: Var, new: Loops) -> Loops:
+    return tuple(part for loop in loops for part in (new if loop == old else (loop,)))
+
+
+def _stream(job: Job, at: Index, slot: int, is_write: bool) -> Stream:
+    reach = product(leaf.extent for leaf in leaves(at) if isinstance(leaf, Var))
+    size = job.slots[slot].dtype.size
+    return Stream(slot, at, min(estimate(product(job.slots[slot].shape)), estimate(reach)) * size, size, is_write)

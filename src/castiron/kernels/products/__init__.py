@@ -1,0 +1,1 @@
+"""Kernels for Contract nodes: matrix products and convolutions."""

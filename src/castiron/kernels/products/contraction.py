@@ -1,0 +1,94 @@
+"""Sees a Contract as a batch of matrix products, by which of its axes each operand moves along."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from castiron.ir.builder import bind_axes
+from castiron.ir.graph import Contract, Input, Map, Node
+from castiron.ir.index import Index, Var, leaves, product
+from castiron.ir.layout import Shape, axes, offset, unflatten
+from castiron.ir.scalar import Holds, Load, Position, Scalar, rewrite, walk
+from castiron.schedule.layouts import steps
+
+Axes = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Each group lists axes of `node.space`, outermost first. Axes of size one are in none."""
+
+    node: Contract
+    batch: Axes  # both operands move along these
+    rows: Axes  # `left` does, or neither
+    columns: Axes  # `right` does
+    depth: Axes  # summed over
+
+    def extents(self, group: Axes) -> Shape:
+        return tuple(self.node.space[axis] for axis in group)
+
+    @property
+    def sizes(self) -> tuple[Index, Index, Index, Index]:
+        """B, M, N and K."""
+        b, m, n, k = (product(self.extents(group)) for group in (self.batch, self.rows, self.columns, self.depth))
+        return b, m, n, k
+
+    def position(self, b: Index, m: Index, n: Index, k: Index = 0) -> Shape:
+        """In `node.space`. The first `len(node.shape)` entries are the position in the result."""
+        found: dict[int, Index] = {}
+        for group, flat in ((self.batch, b), (self.rows, m), (self.columns, n), (self.depth, k)):
+            found |= zip(group, unflatten(flat, self.extents(group)), strict=True)
+        return tuple(found.get(axis, 0) for axis in range(len(self.node.space)))
+
+    def transposed(self) -> "Contraction":
+        """The same product with its operands exchanged. Its node is a copy, which is not a member of any job."""
+        node = replace(self.node, left=self.node.right, right=self.node.left)
+        return Contraction(node, self.batch, self.columns, self.rows, self.depth)
+
+
+def variables(scalar: Scalar) -> set[Var]:
+    """The axes that a scalar depends on."""
+    indices: list[Index] = []
+    for part in walk(scalar):
+        if isinstance(part, Load):
+            indices += [index for index in part.position if not isinstance(index, Scalar)]
+        elif isinstance(part, Position | Holds):
+            indices.append(part.index)
+    return {leaf for index in indices for leaf in leaves(index) if isinstance(leaf, Var)}
+
+
+def inlined(scalar: Scalar) -> Scalar:
+    """A scalar of a Job, with the bodies of the Maps that it loads in their place."""
+
+    def look_through(part: Scalar) -> Scalar:
+        if isinstance(part, Load) and isinstance(part.node, Map) and not part.children:
+            at = [index for index in part.position if not isinstance(index, Scalar)]
+            return rewrite(inlined(part.node.body), bind_axes(part.node.shape, at))
+        return part
+
+    return rewrite(scalar, rule=look_through)
+
+
+def memory_steps(scalar: Scalar, space: Shape, strides: Mapping[Node, Shape] | None = None) -> list[int]:
+    """Roughly how far the operand's main load moves along each axis. Without `strides`, it is a scalar of a Job."""
+    best: Index = 0
+    for part in walk(inlined(scalar) if strides is None else scalar):
+        if isinstance(part, Load) and (strides is not None or isinstance(part.node, Input)):
+            own = part.node.strides if isinstance(part.node, Input) else (strides or {})[part.node]
+            at = offset([0 if isinstance(index, Scalar) else index for index in part.position], own)
+            best = max(best, at, key=lambda index: sum(isinstance(leaf, Var) for leaf in leaves(index)))
+    return steps(best, axes(space))
+
+
+def sort_axes(node: Contract, order: Sequence[int] | None = None, depth_steps: Sequence[int] = ()) -> Contraction:
+    """`order` is that of the result's dimensions in memory. `depth_steps`, from `memory_steps`, orders the sum."""
+    left, right = variables(node.left), variables(node.right)
+    space = axes(node.space)
+    kept = [axis for axis in order or range(len(node.shape)) if space[axis] != 0]
+    depth = [axis for axis in range(len(node.shape), len(space)) if space[axis] != 0]
+    return Contraction(
+        node,
+        tuple(axis for axis in kept if space[axis] in left and space[axis] in right),
+        tuple(axis for axis in kept if space[axis] not in right),
+        tuple(axis for axis in kept if space[axis] in right and space[axis] not in left),
+        tuple(sorted(depth, key=lambda axis: -depth_steps[axis]) if depth_steps else depth),
+    )

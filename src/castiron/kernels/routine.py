@@ -1,0 +1,16 @@
+"""The code for one Job."""
+
+from dataclasses import dataclass
+
+from castiron.ir.graph import Node
+from castiron.ir.program import Failure, Variant
+from castiron.schedule.jobs import Slot
+
+
+@dataclass(frozen=True)
+class Routine:
+    launches: tuple[tuple[Variant, ...], ...]  # in order, each with its variants
+    failures: tuple[tuple[Node, Failure], ...] = ()  # by code: the job's node at fault, and what to say
+    temporaries: tuple[
+        Slot, ...
+    ] = ()  # more slots, numbered after the job's, that last from the first launch to the last

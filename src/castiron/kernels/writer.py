@@ -1,0 +1,242 @@
+"""Writes Kernel statements. A pure one is made once, and outside every loop that it doesn't depend on."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from castiron.ir import kernel as k
+from castiron.ir.dtype import DType
+from castiron.ir.index import Expr, Index, Symbol, Var, leaves, tighten
+from castiron.ir.kernel import Argument, Chosen, Kernel, Mask, Memory, Register, Scratch, Statement, Value
+from castiron.ir.scalar import Const, const, result_dtype
+
+EVERYWHERE = Mask()
+
+
+@dataclass
+class _Block:
+    statements: list[Statement] = field(default_factory=list)
+    known: dict[object, Any] = field(default_factory=dict)
+    conditional: bool = False
+
+
+def _mentions(thing: Any) -> Iterator[Any]:
+    """The registers, variables, symbols and memories in a statement's fields, but not those in its body."""
+    if isinstance(thing, Expr):
+        yield from leaves(thing)
+    elif isinstance(thing, Register | Argument | Scratch | Chosen):
+        yield thing
+    elif isinstance(thing, tuple):
+        for item in thing:
+            yield from _mentions(item)
+    elif not isinstance(thing, Const) and hasattr(thing, "__dataclass_fields__"):
+        for name, value in vars(thing).items():
+            if name != "body":
+                yield from _mentions(value)
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.lanes: list[Var] = []
+        self._blocks = [_Block()]
+        self._depths: dict[Register | Var, int] = {}
+        self._lanes_of: dict[Var, tuple[Var, ...]] = {}
+        self._mutable: set[Register] = set()
+        self._scratch: list[Scratch] = []
+        self._count = 0
+
+    def lane(self, name: str, extent: int) -> Var:
+        """A new lane. Make the one that runs along memory last."""
+        lane = Var(name, extent)
+        self.lanes.append(lane)
+        self._lanes_of[lane] = (lane,)
+        return lane
+
+    def scratch(self, dtype: DType, size: Index) -> Scratch:
+        self._scratch.append(Scratch(len(self._scratch), dtype, size))
+        return self._scratch[-1]
+
+    def lanes_of(self, *things: Any) -> tuple[Var, ...]:
+        """The lanes that values, indices and masks have between them."""
+        found: set[Var] = set()
+        for thing in _mentions(things):
+            found.update(thing.lanes if isinstance(thing, Register) else self._lanes_of.get(thing, ()))
+        return tuple(lane for lane in self.lanes if lane in found)
+
+    def register(self, dtype: DType, lanes: Sequence[Var] = ()) -> Register:
+        """A new register, for a statement that is about to be appended."""
+        self._count += 1
+        register = Register(self._count, dtype, tuple(lane for lane in self.lanes if lane in lanes))
+        self._depths[register] = len(self._blocks) - 1
+        return register
+
+    def append(self, statement: Statement) -> None:
+        self._blocks[-1].statements.append(statement)
+
+    def _once(self, key: tuple[Any, ...], make: Callable[[], tuple[Any, Statement]], floor: int = 0) -> Any:
+        things = list(_mentions(key))
+        if not self._mutable.isdisjoint(things):
+            result, statement = make()
+            self.append(statement)
+            return result
+        depth = max((floor, *(self._depths.get(thing, 0) for thing in things)))
+        block = self._blocks[depth]
+        if key not in block.known:
+            block.known[key], statement = make()
+            block.statements.append(statement)
+            self._depths[block.known[key]] = depth
+        return block.known[key]
+
+    def _pure(self, kind: Callable[..., Statement], dtype: DType, *fields: Any, floor: int = 0) -> Register:
+        def make() -> tuple[Register, Statement]:
+            result = self.register(dtype, self.lanes_of(*fields))
+            return result, kind(result, *fields)
+
+        return self._once((kind.__name__, dtype, *fields), make, floor)
+
+    def _inside_conditions(self) -> int:
+        return max((depth for depth, block in enumerate(self._blocks) if block.conditional), default=0)
+
+    def constant(self, value: float, dtype: DType) -> Value:
+        found = const(value, dtype)
+        return found if isinstance(found, Const) else self.cast(self.constant(value, DType.F32), dtype)
+
+    def compute(self, op: str, *operands: Value) -> Value:
+        if op == "select" and isinstance(operands[0], Const):
+            return operands[1] if operands[0].value else operands[2]
+        return self._pure(k.Compute, result_dtype(op, tuple(value.dtype for value in operands)), op, operands)
+
+    def cast(self, value: Value, dtype: DType, op: str = "cast") -> Value:
+        return value if value.dtype is dtype else self._pure(k.Compute, dtype, op, (value,))
+
+    def number(self, index: Index, dtype: DType = DType.I64) -> Value:
+        return self.constant(index, dtype) if isinstance(index, int) else self._pure(k.Number, dtype, index)
+
+    def mask(self, bounds: Iterable[Index] = (), flag: Value | None = None) -> Mask:
+        """A mask without the bounds that always hold."""
+        tight = [bound for bound in dict.fromkeys(map(tighten, bounds)) if bound != 0]
+        if -1 in tight or (isinstance(flag, Const) and not flag.value):
+            return Mask((-1,))
+        return Mask(tuple(tight), flag if isinstance(flag, Register) else None)
+
+    def test(self, mask: Mask) -> Value:
+        if not mask.bounds or mask.bounds == (-1,):
+            return mask.flag or Const(not mask.bounds, DType.BOOL)
+        return self._pure(k.Test, DType.BOOL, mask)
+
+    def bind(self, name: str, extent: Index, value: Index | Register) -> Var:
+        def make() -> tuple[Var, Statement]:
+            var = self._variable(name, extent)
+            self._lanes_of[var] = self.lanes_of(value)
+            return var, k.Bind(var, value)
+
+        return self._once(("Bind", extent, value), make, self._inside_conditions())
+
+    def read(
+        self, memory: Memory, offset: Index, mask: Mask = EVERYWHERE, *, stable: bool = True, reuse: bool | None = None
+    ) -> Value:
+        """`stable` says that this kernel doesn't write there first, so the read can be shared and moved up."""
+        if mask.bounds == (-1,):
+            return self.constant(0, memory.dtype)
+
+        def make() -> tuple[Register, Statement]:
+            result = self.register(memory.dtype, self.lanes_of(offset, mask))
+            return result, k.Read(result, memory, offset, mask, reuse)
+
+        if stable:
+            return self._once(("Read", memory, offset, mask), make, self._inside_conditions())
+        result, statement = make()
+        self.append(statement)
+        return result
+
+    def write(self, memory: Memory, offset: Index, value: Value, mask: Mask = EVERYWHERE, **how: Any) -> None:
+        if mask.bounds != (-1,):
+            self.append(k.Write(memory, offset, value, mask, **how))
+
+    def declare(self, value: Value, lanes: Sequence[Var] = ()) -> Register:
+        register = self.register(value.dtype, (*lanes, *self.lanes_of(value)))
+        self._mutable.add(register)
+        self.append(k.Declare(register, value))
+        return register
+
+    def assign(self, register: Register, value: Value) -> None:
+        self.append(k.Assign(register, value))
+
+    def fold(self, op: str, value: Value, lane: Var, running: bool = False) -> Register:
+        if not isinstance(value, Register) or lane not in value.lanes:
+            value = self.declare(value, (lane,))
+        result = self.register(value.dtype, [each for each in value.lanes if running or each != lane])
+        self.append(k.Fold(result, op, value, lane, running))
+        return result
+
+    def fail(self, code: int, mask: Mask) -> None:
+        if mask.bounds != (-1,):
+            self._once(("Fail", code, mask), lambda: (None, k.Fail(code, mask)), self._inside_conditions())
+
+    def barrier(self) -> None:
+        self.append(k.Barrier())
+
+    def _variable(self, name: str, extent: Index) -> Var:
+        self._count += 1
+        var = Var(f"{name}{self._count}", extent)
+        self._depths[var] = len(self._blocks) - 1
+        return var
+
+    @contextmanager
+    def loop(
+        self, name: str, start: Index, stop: Index, extent: Index | None = None, stages: int = 1
+    ) -> Iterator[Index]:
+        """`extent`, which defaults to `stop`, is a limit for the variable that depends on sizes alone."""
+        if stop - start == 1:
+            yield start
+            return
+        self._blocks.append(_Block())
+        var = self._variable(name, stop if extent is None else extent)
+        yield var
+        body = tuple(self._blocks.pop().statements)
+        if stop != start:
+            self.append(k.For(var, start, stop, body, stages))
+
+    @contextmanager
+    def when(self, mask: Mask) -> Iterator[None]:
+        if not mask:
+            yield
+            return
+        self._blocks.append(_Block(conditional=True))
+        yield
+        body = tuple(self._blocks.pop().statements)
+        if mask.bounds != (-1,):
+            self.append(k.If(mask, body))
+
+    def finish(self, name: str, task: Var, **settings: Any) -> Kernel:
+        """The kernel, without statements whose results nothing uses. `settings` are Kernel's other fields."""
+        used: set[Any] = set()
+        body = _prune(self._blocks[0].statements, used)
+        extents = [thing.extent for thing in (task, *used) if isinstance(thing, Var)]
+        used.update(_mentions((*extents, *(scratch.size for scratch in self._scratch if scratch in used))))
+        return Kernel(
+            name,
+            tuple(sorted((thing for thing in used if isinstance(thing, Argument)), key=lambda a: a.slot)),
+            tuple(sorted((thing for thing in used if isinstance(thing, Symbol)), key=lambda s: s.name)),
+            task,
+            tuple(lane for lane in self.lanes if lane in used),
+            body,
+            tuple(scratch for scratch in self._scratch if scratch in used),
+            **settings,
+        )
+
+
+def _prune(statements: Sequence[Statement], used: set[Any]) -> tuple[Statement, ...]:
+    kept: list[Statement] = []
+    for statement in reversed(statements):
+        if isinstance(statement, k.For | k.If):
+            statement = replace(statement, body=_prune(statement.body, used))
+            if not statement.body:
+                continue
+        elif (made := getattr(statement, "result", None) or getattr(statement, "var", None)) and made not in used:
+            continue
+        for thing in _mentions(statement):
+            used.update((thing, *getattr(thing, "lanes", ())))
+        kept.append(statement)
+    return tuple(reversed(kept))

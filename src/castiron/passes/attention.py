@@ -1,0 +1,105 @@
+"""Fits each Attention to its machine."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from castiron.ir.attention import Attention
+from castiron.ir.builder import Builder, bind_axes, load, transform
+from castiron.ir.dtype import DType
+from castiron.ir.graph import Graph, Node
+from castiron.ir.index import ceildiv, estimate, interval, product
+from castiron.ir.layout import Shape, axes, dense_strides
+from castiron.ir.scalar import Scalar, apply, guard, holds, position, rewrite, select
+from castiron.ir.target import Target
+
+_WIDEST = 256  # channels that a GPU's task can keep in registers
+_TINY = 1 << 12  # multiplications; so few are better fused with their neighbours
+
+
+def plan_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:
+    def rule(builder: Builder, node: Node) -> Node | None:
+        if not isinstance(node, Attention):
+            return None
+        if not _has_kernel(node, targets[node.device]):
+            return node.meaning(builder)
+        stretch = _stretch(node, targets[node.device])
+        return _split(builder, node, stretch, targets[node.device]) if stretch else None
+
+    return transform(graph, rule) if any(isinstance(node, Attention) for node in graph.nodes) else graph
+
+
+def _has_kernel(node: Attention, target: Target) -> bool:
+    if node.length == 1 or interval(node.numel * node.length)[1] <= _TINY:
+        return False
+    widest = max(interval(size)[1] for size in (node.width, *node.depths))
+    return not target.is_gpu or (node.dtype is DType.F32 and widest <= _WIDEST)
+
+
+def _stretch(node: Attention, target: Target) -> int | None:
+    """How many keys each task takes, where a task for each tile of rows would leave most of the machine idle."""
+    rows, length = estimate(product(node.shape[axis] for axis in node.row_axes)), estimate(node.length)
+    if not node.softmax or node.has_statistics or not 0 < rows <= 64:
+        return None
+    tasks = max(estimate(product(node.shape[:-1])) // rows, 1)
+    least, wanted = (64, 2 * target.processors) if target.is_gpu else (512, target.processors)
+    if not isinstance(node.length, int) and rows <= 16:  # a cache of keys grows
+        length = max(length, 1024)
+    if 2 * tasks > wanted or length < 4 * least:
+        return None
+    return -(-length * tasks // (wanted * least)) * least
+
+
+def _split(builder: Builder, node: Attention, stretch: int, target: Target) -> Node:
+    """Attends to each stretch of the keys alone, and then weighs the results against each other."""
+    parts, rows, width = ceildiv(node.length, stretch), node.shape[:-1], node.width
+    shape = (parts, *rows, width + 2)
+    part, *at = axes((*shape, stretch, width, *node.depths))
+    first = part * stretch
+    key = first + at[len(rows) + 1]
+    places = bind_axes(node.space, (*at[: len(rows)], 0, key, *at[len(rows) + 2 :]))
+
+    def moved(scalar: Scalar) -> Scalar:
+        return rewrite(scalar, places)
+
+    def guarded(scalar: Scalar) -> Scalar:
+        return guard(holds(node.length - 1 - key), moved(scalar), 0)
+
+    even = node.sees_all and node.length % stretch == 0
+    partial = replace(
+        node,
+        shape=shape,
+        length=stretch,
+        queries=tuple(map(moved, node.queries)),
+        keys=tuple(map(guarded, node.keys)),
+        value=guarded(node.value),
+        score=guarded(node.score),
+        start=node.start if node.start == position(0) else moved(node.start) - position(first),
+        stop=position(stretch) if even else apply("min", moved(node.stop), position(node.length)) - position(first),
+        empty=0.0,
+    )
+    partial = builder.add(partial)
+
+    # On a GPU each channel works the weights out again, since that lets one kernel do all of the rest.
+    each = node.shape if target.is_gpu else rows
+    if target.is_gpu:
+        builder.layouts[partial] = dense_strides(shape, (*range(1, len(rows) + 1), 0, len(rows) + 1))
+
+    def column(at: Shape, part: Shape, number: int) -> Scalar:
+        return load(partial, (*part, *at[: len(rows)], width + number))
+
+    top = builder.reduce("max", each, [parts], lambda at, part: column(at, part, 0))
+
+    def weight(at: Shape, part: Shape) -> Scalar:
+        largest = load(top, at[: len(each)])
+        return apply("exp", column(at, part, 0) - select(largest.eq(node.dtype.lowest), 0, largest)) * column(
+            at, part, 1
+        )
+
+    total = builder.reduce("add", each, [parts], weight)
+    sums = builder.reduce("add", node.shape, [parts], lambda at, part: weight(at, part) * load(partial, part + at))
+
+    def result(at: Shape) -> Scalar:
+        divisor = load(total, at[: len(each)])
+        return select(divisor.eq(0), node.empty, load(sums, at) / divisor)
+
+    return builder.map(node.shape, result)

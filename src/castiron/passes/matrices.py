@@ -1,0 +1,35 @@
+"""Lays a value out so that a GPU's product can read it as a plain matrix, where another order of its dimensions does.
+
+The heads of an attention are the usual case: left in eager's order, they would be copied before the next product.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import permutations
+
+from castiron.ir.graph import Contract, Graph, Map, Node
+from castiron.ir.index import calls
+from castiron.ir.layout import Shape, dense_strides, offset, stride_order
+from castiron.ir.scalar import Load
+from castiron.ir.target import Target
+
+_MOST_DIMENSIONS = 5
+
+
+def _is_strided(load: Load, strides: Shape) -> bool:
+    return not any(calls(offset(load.position, strides)))  # type: ignore[arg-type]
+
+
+def lay_out_operands(graph: Graph, targets: Mapping[str, Target]) -> Graph:
+    found: dict[Node, Shape] = {}
+    for node in graph.nodes:
+        for load in node.scalars if type(node) is Contract and targets[node.device].is_gpu else ():
+            if not isinstance(load, Load) or load.children or type(source := load.node) is not Map or source in found:
+                continue
+            own = stride_order(graph.layouts.get(source, dense_strides(source.shape)))
+            if 2 < len(own) <= _MOST_DIMENSIONS:  # the innermost dimension stays, so that it is still written in runs
+                layouts = (dense_strides(source.shape, (*outer, own[-1])) for outer in permutations(own[:-1]))
+                best = next((strides for strides in layouts if _is_strided(load, strides)), None)
+                if best is not None and not _is_strided(load, dense_strides(source.shape, own)):
+                    found[source] = best
+    return replace(graph, layouts={**graph.layouts, **found}) if found else graph

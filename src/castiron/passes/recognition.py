@@ -1,0 +1,180 @@
+"""Finds attention that is written out as a product, a softmax and another product.
+
+Everything between the first product and the softmax is kept as it is, roundings and masks included. A row of -inf
+still gives NaN, or zeros after a safe softmax. Only the order of the sums differs, and the moment of the division.
+
+Where PyTorch finds no kernel for a scaled_dot_product_attention in 16 bits, it writes one out in float32. On a GPU that
+gets back the tensor cores, with the roundings of PyTorch's own kernels.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+from castiron.ir.attention import Attention, Score, mentions
+from castiron.ir.builder import Builder, bind_axes, transform
+from castiron.ir.dtype import DType
+from castiron.ir.graph import Contract, Graph, Map, Node, Reduce
+from castiron.ir.index import Index, estimate, interval
+from castiron.ir.layout import axes
+from castiron.ir.scalar import Apply, Const, Load, Scalar, position, rewrite, walk
+from castiron.ir.target import Target
+
+_LONGEST = 24  # nodes between the two products
+_HALVES = (DType.F16, DType.BF16)
+
+
+def recognise_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:
+    if not any(isinstance(node, Reduce) and node.op == "max" for node in graph.nodes):
+        return graph
+    readers: dict[Node, set[Node | None]] = defaultdict(set)
+    for node in graph.nodes:
+        for source in node.sources:
+            readers[source].add(node)
+    for node in (*(output.node for output in graph.outputs), *(value for _, value in graph.writes), *graph.effects):
+        readers[node].add(None)
+    found = {}
+    for first in graph.nodes:
+        if _is_matmul(first) and (path := _only_path(first, readers)):
+            second, between = path
+            rounded = all(isinstance(x, Map) and x.dtype in _HALVES for x in readers[second])
+            if _match(first, second, between, rounded, targets[first.device]):
+                found[second] = first, between, rounded
+    moved: dict[Node, Node] = {}
+    upcoming = iter(graph.nodes)
+
+    def rule(builder: Builder, node: Node) -> Node:
+        old, new = next(upcoming), None
+        if old in found:
+            first, between, rounded = found[old]
+            new = _match(moved[first], node, {moved[each] for each in between}, rounded, targets[node.device])
+        moved[old] = builder.add(new or node)
+        return moved[old]
+
+    return transform(graph, rule) if found else graph
+
+
+def _is_matmul(node: Node | None) -> bool:
+    return isinstance(node, Contract) and len(node.extents) == 1 and node.dtype.is_float and bool(node.shape)
+
+
+def _only_path(first: Node, readers: Mapping[Node, set[Node | None]]) -> tuple[Node, set[Node]] | None:
+    """The one product that all uses of `first` end in, and the nodes on the way. Nothing else needs the scores then."""
+    between: set[Node] = set()
+    ends, pending = set(), [first]
+    while pending:
+        for reader in readers[pending.pop()] - between:
+            if isinstance(reader, Map | Reduce) and len(between) < _LONGEST:
+                between.add(reader)
+                pending.append(reader)
+            elif reader is not None and _is_matmul(reader):
+                ends.add(reader)
+            else:
+                return None
+    return (ends.pop(), between) if len(ends) == 1 else None
+
+
+def _opened(scalar: Scalar, between: set[Node]) -> Scalar:
+    """With the Maps among these nodes written out."""
+
+    def look_through(part: Scalar) -> Scalar:
+        if isinstance(part, Load) and isinstance(part.node, Map) and part.node in between and not part.children:
+            return rewrite(_opened(part.node.body, between), bind_axes(part.node.shape, part.position))  # type: ignore[arg-type]
+        return part
+
+    return rewrite(scalar, rule=look_through)
+
+
+def _reduces(load: Scalar, op: str, term: Scalar, key: Index, between: set[Node]) -> bool:
+    """Whether this is `term` combined over all the keys."""
+    if not isinstance(load, Load) or not isinstance(load.node, Reduce) or load.children or mentions(key, load):
+        return False
+    node = load.node
+    if node.op != op or node.extents != (getattr(key, "extent", 1),):
+        return False
+    return rewrite(_opened(node.body, between), bind_axes(node.space, (*load.position, key))) == term  # type: ignore[arg-type]
+
+
+def _softmax(weight: Scalar, key: Index, between: set[Node]) -> tuple[Scalar, float] | None:
+    """The scores of which `weight` is the softmax, and what a row of -inf gives."""
+    while isinstance(weight, Apply) and weight.op == "cast" and weight.dtype.is_float and weight.dtype.size > 1:
+        (weight,) = weight.operands
+    tested, empty = None, math.nan
+    match weight:
+        case Apply("select", (Apply("eq", (largest, Const(lowest))), Const(0), inner)) if lowest == -math.inf:
+            weight, tested, empty = inner, largest, 0.0
+    match weight:
+        case Apply("mul", (Apply("exp", (Apply("sub", (score, top)),)) as power, Apply("div", (Const(1), total)))):
+            if _reduces(top, "max", score, key, between) and _reduces(total, "add", power, key, between):
+                return (score, empty) if tested is None or tested == top else None
+    return None
+
+
+def _narrowed(scalar: Scalar) -> tuple[Scalar, float]:
+    """The 16-bit value that was widened to make this one, if there is any, and the number that it was multiplied by."""
+    inner, factor = scalar, 1.0
+    while inner.dtype is DType.F32:
+        match inner:
+            case Load(Map() as node) if not inner.children:
+                inner = _opened(inner, {node})
+            case Apply("mul", (inner, Const(number))) if 1e-9 < abs(number) < 1e9:
+                factor *= number
+            case Apply("cast", (source,)) if source.dtype in _HALVES:
+                return source, factor
+            case _:
+                break
+    return scalar, 1.0
+
+
+def _match(first: Node, second: Node, between: set[Node], rounded: bool, target: Target) -> Attention | None:
+    """`rounded` says that the result is only ever seen in 16 bits."""
+    assert isinstance(first, Contract) and isinstance(second, Contract)
+    *_, column, key = axes(second.space)
+    weight, value = _opened(second.left, between), second.right
+    if first.numel * second.shape[-1] != second.numel * second.extents[0] or mentions(column, weight):
+        return None
+    softmax = _softmax(weight, key, between)
+    if softmax is None or not first.dtype is second.dtype is softmax[0].dtype:
+        return None
+    score, empty = softmax
+    loads = [
+        part for part in walk(score, value) if isinstance(part, Load) and (part.node is first or part.node in between)
+    ]
+    if len(loads) != 1 or loads[0].node is not first or loads[0].children or loads[0] in walk(value):
+        return None
+
+    width, (length,), (depth,) = second.shape[-1], second.extents, first.extents
+    *_, key_axis, channel, along = axes((*second.shape, length, width, depth))
+    assert key_axis == key
+    at = bind_axes(first.space, (*loads[0].position, along))  # type: ignore[arg-type]
+    query, keys = sorted((rewrite(side, at) for side in first.scalars), key=lambda side: mentions(key, side))
+    product: Scalar = Score(0, first.dtype)
+    if target.is_gpu and rounded and empty == 0 and value.dtype is DType.F32:
+        (query, query_factor), (keys, key_factor), (value, value_factor) = map(_narrowed, (query, keys, value))
+        product *= query_factor * key_factor
+        if value_factor != 1:
+            return None
+    if mentions(key, query) or not _pays(query, keys, value, (width, depth), target):
+        return None
+    return Attention(
+        second.shape,
+        second.dtype,
+        second.device,
+        length,
+        width,
+        (depth,),
+        (query,),
+        (keys,),
+        rewrite(value, bind_axes(second.space, (*axes(second.shape)[:-1], channel, key))),
+        rewrite(score, rule=lambda part: product if part == loads[0] else part),
+        position(0),
+        position(length),
+        empty=empty,
+    )
+
+
+def _pays(query: Scalar, key: Scalar, value: Scalar, widths: tuple[Index, ...], target: Target) -> bool:
+    """With wide heads, or with no tensor cores to use, two plain products are faster."""
+    if any(interval(width)[1] > 128 if target.is_gpu else estimate(width) > 256 for width in widths):
+        return False
+    return not target.is_gpu or {query.dtype, key.dtype, value.dtype} in ({DType.F16}, {DType.BF16})

@@ -1,0 +1,61 @@
+"""The whole compiler on one page: from a Graph to a Program."""
+
+from collections.abc import Container, Mapping
+
+from castiron.ir.graph import Graph
+from castiron.ir.program import Program
+from castiron.ir.target import Target
+from castiron.kernels.grouped.weights import arrange_scales
+from castiron.kernels.products.cpu_weights import prepare_weights
+from castiron.options import Options
+from castiron.passes.attention import plan_attention
+from castiron.passes.channels import pad_channels
+from castiron.passes.ordering import prepare_sorts_and_scans
+from castiron.passes.read_backs import batch_read_backs
+from castiron.passes.recognition import recognise_attention
+from castiron.passes.simplify import simplify
+from castiron.plan.launches import Made
+from castiron.plan.memory import plan_memory
+from castiron.plan.steps import ProgramWriter
+from castiron.schedule.arranging import arrange_layouts
+from castiron.schedule.freezing import split_off_constants
+from castiron.schedule.placement import Placement
+from castiron.schedule.splitting import split_reductions
+from castiron.tune.products import choose_products
+
+
+def compile_graph(graph: Graph, options: Options, targets: Mapping[str, Target], made: Made | None = None) -> Program:
+    """`targets` has the machine for each device that the graph names."""
+    return write_program(optimise(graph, options, targets), options, targets, made)
+
+
+def compile_frozen(
+    graph: Graph, weights: Container[int], options: Options, targets: Mapping[str, Target], made: Made | None = None
+) -> tuple[Program | None, Program]:
+    """A program that runs once for a set of weights, and one that takes its results after the graph's own arguments."""
+    graph = arrange_scales(graph, weights)
+    graph = optimise(prepare_weights(graph, weights, targets), options, targets)
+    prepare, rest = split_off_constants(graph, weights)
+    once = write_program(prepare, options, targets, made) if prepare else None
+    return once, write_program(rest, options, targets, made)
+
+
+def optimise(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Graph:
+    graph = simplify(graph)
+    graph = prepare_sorts_and_scans(graph, targets)
+    graph = batch_read_backs(graph)
+    graph = recognise_attention(graph, targets)
+    graph = plan_attention(graph, targets)
+    graph = pad_channels(graph, targets)
+    graph = arrange_layouts(graph)
+    return choose_products(graph, options, targets, lambda trial: write_program(trial, options, targets))
+
+
+def write_program(graph: Graph, options: Options, targets: Mapping[str, Target], made: Made | None = None) -> Program:
+    """The part of the compiler that makes no more choices about what is computed."""
+    graph = split_reductions(graph, targets)
+    placement = Placement(graph, targets)
+    program = ProgramWriter(
+        graph, placement, targets, options, lambda body: compile_graph(body, options, targets, made), made
+    ).write()
+    return plan_memory(program)

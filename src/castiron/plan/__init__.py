@@ -1,0 +1,1 @@
+"""Groups and kernels -> Program: what happens in place, and where everything lives."""

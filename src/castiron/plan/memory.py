@@ -1,0 +1,103 @@
+"""Gives each buffer its memory, and adds the steps that allocate and release it.
+
+Small intermediates lie at planned offsets in a workspace, which costs one allocation. A large one is a tensor of its
+own: beside its kernels an allocation is free, and its memory goes back at once, to be used by whatever comes next.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from castiron.ir.builder import symbols_in
+from castiron.ir.dtype import DType
+from castiron.ir.index import Index, Symbol, ceildiv, estimate, nonnegative, total
+from castiron.ir.layout import span
+from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, ReadBack, Release, Step, View
+
+_LARGEST_PART = {"cpu": 32 << 20, "cuda": 1 << 20}  # bytes; a fresh allocation costs a CPU its page faults too
+
+
+def size_of(buffer: Buffer) -> Index:
+    return span(buffer.shape, buffer.strides) * buffer.dtype.size
+
+
+def buffers_of(step: Step) -> Iterator[int]:
+    if isinstance(step, Launch):
+        yield from step.buffers
+    elif isinstance(step, ReadBack):
+        yield from (view.buffer for view in step.views)
+    elif isinstance(step, Invoke):
+        yield from (view.buffer for view in step.operands)
+        yield from (buffer for buffer in step.results if buffer is not None)
+
+
+@dataclass
+class _Part:
+    size: Index
+    buffers: list[int]
+    free_after: int
+
+
+@dataclass
+class _Workspace:
+    parts: list[_Part] = field(default_factory=list)
+
+    def add(self, buffer: int, size: Index, first: int, last: int) -> None:
+        """Reuses the smallest free part that is large enough, the most recently used first as it may be in cache."""
+        free = [part for part in self.parts if part.free_after < first and nonnegative(part.size - size)]
+        if not free:
+            self.parts.append(_Part(size, [buffer], last))
+            return
+        part = min(free, key=lambda part: (estimate(part.size), -part.free_after))
+        part.buffers.append(buffer)
+        part.free_after = last
+
+
+def _lifetimes(steps: Sequence[Step]) -> dict[int, tuple[int, int]]:
+    lifetimes: dict[int, tuple[int, int]] = {}
+    for number, step in enumerate(steps):
+        for buffer in buffers_of(step):
+            lifetimes[buffer] = (lifetimes.get(buffer, (number, 0))[0], number)
+    return lifetimes
+
+
+def _definitions(steps: Sequence[Step]) -> dict[Symbol, int]:
+    found: dict[Symbol, int] = {}
+    for number, step in enumerate(steps):
+        found |= dict.fromkeys(step.symbols if isinstance(step, ReadBack) else getattr(step, "defines", ()), number)
+    return found
+
+
+def plan_memory(program: Program) -> Program:
+    steps, buffers = program.steps, list(program.buffers)
+    lifetimes, defined = _lifetimes(steps), _definitions(steps)
+    returned = {view.buffer for view in program.returns if isinstance(view, View)}
+    invokes = [step for step in steps if isinstance(step, Invoke)]
+    given = {*program.inputs.values(), *program.constants, *(buffer for step in invokes for buffer in step.results)}
+    lent = {view.buffer for step in invokes for view in step.operands}  # an operator may keep these
+    for buffer in returned - set(lifetimes):
+        lifetimes[buffer] = (len(steps), len(steps))
+
+    workspaces: dict[tuple[str, int], _Workspace] = {}  # one for each device and each read-back that sizes depend on
+    for buffer, (first, last) in lifetimes.items():
+        device, size = buffers[buffer].device, ceildiv(size_of(buffers[buffer]), 64) * 64
+        if buffer not in given | returned | lent and estimate(size) <= _LARGEST_PART[device.partition(":")[0]]:
+            epoch = max((defined.get(symbol, -1) for symbol in symbols_in(size)), default=-1)
+            workspaces.setdefault((device, epoch), _Workspace()).add(buffer, size, first, last)
+    for (device, _), workspace in workspaces.items():
+        start: Index = 0
+        spans = [lifetimes.pop(buffer) for part in workspace.parts for buffer in part.buffers]
+        for part in workspace.parts:
+            for buffer in part.buffers:
+                buffers[buffer] = replace(buffers[buffer], within=(len(buffers), start))
+            start = total((start, part.size))
+        lifetimes[len(buffers)] = (min(first for first, _ in spans), max(last for _, last in spans))
+        buffers.append(Buffer(DType.U8, (start,), (1,), device))
+
+    around: list[tuple[list[Step], list[Step]]] = [([], []) for _ in range(len(steps) + 1)]
+    for buffer, (first, last) in lifetimes.items():
+        if buffer not in given:
+            around[first][0].append(Allocate(buffer))
+        if buffer not in returned and buffer not in program.constants:
+            around[last][1].append(Release(buffer))
+    planned = [each for n, (before, after) in enumerate(around) for each in (*before, *steps[n : n + 1], *after)]
+    return replace(program, buffers=tuple(buffers), steps=tuple(planned))

@@ -1,0 +1,165 @@
+"""Decides which nodes share memory: where an update happens in place, and where a value goes straight into an input.
+
+Everything is functional until here. Memory is shared only where it is shown that nothing reads the old value later, nor
+at another index in the same kernel. Anywhere else there is a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from castiron.ir.graph import Computed, Constant, Empty, Input, Map, Node, Reduce, Result, Update
+from castiron.ir.layout import same_strides
+from castiron.ir.scalar import Scalar
+from castiron.schedule.groups import Group, Grouper
+from castiron.schedule.inlining import size_in_bytes
+from castiron.schedule.members import Member, Role
+from castiron.schedule.placement import Placement
+
+_LARGE = 1 << 24  # bytes
+
+
+@dataclass(eq=False)
+class Storage:
+    """Memory that its nodes use one after another."""
+
+    nodes: list[Node]
+    last: int  # the step that last touches it
+    ends_in: Node | int | None = None  # the input or the output that it must finally be
+
+
+@dataclass
+class Sharing:
+    storages: dict[Node, Storage] = field(default_factory=dict)
+    copies: dict[int, list[tuple[Node, Node]]] = field(default_factory=dict)  # before each step: (to, from)
+    in_place: set[Group] = field(default_factory=set)  # kernels that write over something that they read
+
+
+def share_storage(groups: Sequence[Group], placement: Placement, grouper: Grouper) -> Sharing:
+    return _Sharer(groups, placement, grouper).sharing
+
+
+class _Sharer:
+    def __init__(self, groups: Sequence[Group], placement: Placement, grouper: Grouper) -> None:
+        self._groups, self._placement, self._grouper = groups, placement, grouper
+        self.sharing = Sharing()
+        self._storages = self.sharing.storages
+        self._steps: dict[Node, int] = {}
+        self._find_lifetimes()
+        for node in placement.nodes:
+            if isinstance(node, Update):
+                self._overwrite(node, placement.bases[node])
+            elif isinstance(node, Result) and node.overwrites is not None:
+                self._overwrite(node, placement.operands[node.call][node.overwrites].node)
+        for target, value in placement.writes:
+            self._write_back(target, value)
+        for node in placement.outputs:
+            self._take_over(node)
+
+    def _find_lifetimes(self) -> None:
+        placement, end = self._placement, len(self._groups)
+        for step, group in enumerate(self._groups):
+            self._steps |= dict.fromkeys([group.host] if group.host else [m.node for m in group.members], step)
+        for node in placement.nodes:
+            step = self._steps.setdefault(node, self._steps[node.call] if isinstance(node, Result) else -1)
+            self._storages[node] = Storage([node], step)
+        for step, group in enumerate(self._groups):
+            for node in [group.host] if group.host else [member.node for member in group.members]:
+                for source in self._grouper.sources(node):
+                    self._storages[source].last = step
+        for number, node in enumerate(placement.outputs):
+            self._storages[node].last, self._storages[node].ends_in = end, number
+        for target, value in placement.writes:
+            self._storages[target].ends_in = self._storages[value].ends_in = target
+            self._storages[value].last = end
+
+    def _merge(self, old: Storage, new: Storage) -> None:
+        old.nodes += new.nodes
+        old.last = max(old.last, new.last)
+        old.ends_in = new.ends_in if old.ends_in is None else old.ends_in
+        self._storages |= dict.fromkeys(new.nodes, old)
+
+    def _overwrite(self, node: Node, base: Node) -> None:
+        old, new, step = self._storages[base], self._storages[node], self._steps[node]
+        owner = old.nodes[0]
+        if isinstance(owner, Input):
+            allowed = old.ends_in is owner and new.ends_in in (None, owner)
+        else:
+            allowed = not isinstance(owner, Constant)
+        if base in self._placement.private or (
+            allowed and old.last == step and self._alike(node, base) and self._reads_only_what_it_writes(node, old)
+        ):
+            self._merge(old, new)
+        else:
+            self.sharing.copies.setdefault(step, []).append((node, base))
+
+    def _alike(self, a: Node, b: Node) -> bool:
+        return a.shape == b.shape and same_strides(a.shape, self._placement.strides[a], self._placement.strides[b])
+
+    def _reads_only_what_it_writes(self, node: Node, old: Storage) -> bool:
+        group = self._groups[self._steps[node]]
+        if group.host:
+            return sum(self._storages[source] is old for source in self._grouper.sources(group.host)) == 1
+        assert isinstance(node, Update)
+        others = [member.node for member in group.members if member.node is not node]
+        if any(self._storages[source] is old for other in others for source in self._grouper.sources(other)):
+            return False
+        reads = [a for a in self._grouper.footprints[node].accesses if self._storages[a.node] is old]
+        if any(isinstance(index, Scalar) for index in node.target) and reads:
+            return False
+        if any(access.position != node.target for access in reads):
+            return False
+        if reads:
+            self.sharing.in_place.add(group)
+        return True
+
+    def _write_back(self, target: Input, value: Node) -> None:
+        old, new = self._storages[target], self._storages[value]
+        if old is new:
+            return
+        first = new.nodes[0]
+        step = self._steps[first]
+        made_by_a_call = isinstance(first, Result) and first.overwrites is None
+        if not made_by_a_call and (old.last < step or (old.last == step >= 0 and self._replaces(first, old))):
+            if old.last == step:
+                self.sharing.in_place.add(self._groups[step])
+            self._merge(old, new)
+        else:
+            self.sharing.copies.setdefault(len(self._groups), []).append((target, value))
+
+    def _take_over(self, output: Node) -> None:
+        """A large result of an epilogue may replace what it adds to, as the gradient of tied weights does."""
+        new, step = self._storages[output], self._steps[output]
+        if not isinstance(output, Map) or new.nodes != [output] or size_in_bytes(output) < _LARGE:
+            return
+        if all(member.role is not Role.TEMPLATE for member in self._groups[step].members):
+            return  # other kernels lose speed when they work in place
+        for source in self._grouper.sources(output):
+            old = self._storages[source]
+            is_spent = old.last == step > self._steps[source] and old.ends_in is None
+            is_ours = isinstance(old.nodes[0], Computed | Empty) and source.dtype is output.dtype
+            if is_spent and is_ours and self._alike(output, source) and self._replaces(output, old):
+                self.sharing.in_place.add(self._groups[step])
+                self._merge(old, new)
+                return
+
+    def _replaces(self, node: Node, old: Storage) -> bool:
+        """Whether a kernel reads each element of `old` only at the point where it writes `node` over it."""
+        group = self._groups[self._steps[node]]
+        if not isinstance(node, Map | Reduce):
+            return False
+        writer = next(member for member in group.members if member.node is node)
+        if not writer.is_row_value and (writer.gathered or any(m.stage > writer.stage for m in group.members)):
+            return False
+        return all(self._reads_in_step(member, writer, old) for member in group.members)
+
+    def _reads_in_step(self, reader: Member, writer: Member, old: Storage) -> bool:
+        if self._storages[reader.node] is old:
+            return False
+        reads = [a for a in self._grouper.footprints[reader.node].accesses if self._storages[a.node] is old]
+        if reads and reader.role is Role.TEMPLATE:
+            return False
+        point = reader.flat // reader.width if writer.is_row_value else reader.flat
+        in_step = writer.is_row_value or reader.width == writer.width
+        return all(in_step and writer.number(access.position) == point for access in reads)

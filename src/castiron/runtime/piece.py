@@ -1,0 +1,39 @@
+"""What the runtime needs from its caller to replay parts of a Program as CUDA graphs."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from castiron.ir.index import Index
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The steps from `start` up to `stop`. They only queue work on one GPU, and release all that they allocate.
+
+    Every other buffer that they use is `pinned` if a library sees its address, and a graph is kept for each set of
+    those addresses. The rest are `movable`: only our kernels use them, so the graph can be given new addresses.
+    """
+
+    start: int
+    stop: int
+    device: str
+    pinned: tuple[int, ...]
+    movable: tuple[int, ...]
+    kept: int  # the most graphs
+    patience: int  # how many new sets of addresses may come with no replay between them before that is reported
+    overlap: bool  # whether the kernels were built to start before the one that they follow has ended
+    size: Index = 0
+    allowed: tuple[int, ...] = ()  # if there are any, graphs are only for these values of `size`
+
+
+class Capturer(Protocol):
+    def begin(self, gpu: int, stream: int) -> int:
+        """Makes PyTorch allocate from a graph pool and launch on another stream. Gives that stream, or 0 to put off."""
+
+    def end(self, size: int, error: BaseException | None, function: int) -> None:
+        """Undoes `begin`. `function` is the number of the last host function that was called, or -1."""
+
+    def moved(self, piece: int, pinned: int, tensor: torch.Tensor) -> None:
+        """Call after call has brought new addresses, and this pinned buffer's is one of them."""

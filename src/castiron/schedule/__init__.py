@@ -1,0 +1,1 @@
+"""Graph -> groups: what is kept in memory, and what is computed together."""

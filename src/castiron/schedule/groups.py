@@ -1,0 +1,160 @@
+"""Forms groups in one pass over the graph. Each new node joins the neighbours with which it saves the most traffic."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from castiron.ir.builder import bind_axes, defined_symbols, symbols_in
+from castiron.ir.graph import Call, Check, Computed, Map, Node, Result, Size, Update
+from castiron.ir.index import Index, Symbol, Var, estimate, recombine, substitute
+from castiron.ir.layout import offset
+from castiron.ir.target import Target
+from castiron.schedule.fusion import arrange, reorderings
+from castiron.schedule.inlining import size_in_bytes
+from castiron.schedule.members import Member, Role, first_member
+from castiron.schedule.placement import Placement
+from castiron.schedule.reads import Footprints
+
+MOST_MEMBERS = 32
+_MOST_ACCESSES = 96
+_NEARBY = 48  # nodes; joining unrelated work from further away would keep its results alive for long
+
+
+@dataclass(eq=False)
+class Group:
+    """One step of the schedule: members that share a kernel, or else a Call, a Size or a Check."""
+
+    position: int
+    members: list[Member] = field(default_factory=list)
+    host: Node | None = None
+    needs: set[Group] = field(default_factory=set)
+    feeds: set[Group] = field(default_factory=set)
+
+
+class Grouper:
+    def __init__(self, placement: Placement, targets: Mapping[str, Target], deterministic: bool) -> None:
+        self._placement, self._targets, self._deterministic = placement, targets, deterministic
+        self._numbers = {node: n for n, node in enumerate(placement.nodes)}
+        self.footprints = Footprints(self._numbers.__contains__)
+        self._private_bases = {u: base for u, base in placement.bases.items() if base in placement.private}
+        self._group_of: dict[Node, Group] = {}
+        self._streams: dict[tuple[Node, Index], list[Node]] = defaultdict(list)  # who reads what, in which order
+        self._settled_by: dict[Symbol, Group] = {}
+        self._symbols: dict[Node, set[Symbol]] = {}
+
+    def form(self) -> list[Group]:
+        for position, node in enumerate(self._placement.nodes):
+            if isinstance(node, Result):
+                self._group_of[node] = self._group_of[node.call]
+            elif isinstance(node, Call | Size | Check):
+                group = self._start(Group(position, host=node), node)
+                settled = symbols_in(node) if isinstance(node, Check) else defined_symbols(node)
+                self._settled_by |= dict.fromkeys(settled, group)
+            elif isinstance(node, Computed):
+                target = self._targets[node.device]
+                member = first_member(node, self._placement.strides, target, self._deterministic)
+                members = arrange([member], self.footprints, {}, target)
+                assert members is not None
+                self._start(Group(position, members), node)
+                for neighbour in self._neighbours(member):
+                    self._try_to_join(self._group_of[neighbour], self._group_of[node], target)
+        return sorted(set(self._group_of.values()), key=lambda group: group.position)
+
+    def sources(self, node: Node) -> list[Node]:
+        """The nodes whose memory this one reads, an Update's base among them."""
+        if not isinstance(node, Computed):
+            return [place.node for place in self._placement.operands.get(node, ())]
+        base = [self._placement.bases[node]] if isinstance(node, Update) else []
+        return [*base, *(access.node for access in self.footprints[node].accesses)]
+
+    def symbols(self, node: Node) -> set[Symbol]:
+        """The symbols that must be known to compute a node."""
+        if node not in self._symbols:
+            found = symbols_in(node) | symbols_in(self._placement.strides.get(node, ()))
+            for source in node.sources:
+                inlined = isinstance(source, Map) and source not in self._numbers
+                found |= self.symbols(source) if inlined else symbols_in(source.shape)
+            self._symbols[node] = found
+        return self._symbols[node]
+
+    def _start(self, group: Group, node: Node) -> Group:
+        group.needs = {self._group_of[source] for source in self.sources(node) if source in self._group_of}
+        if self._settled_by:
+            group.needs |= {self._settled_by[s] for s in self.symbols(node) if s in self._settled_by}
+        for needed in group.needs:
+            needed.feeds.add(group)
+        self._group_of[node] = group
+        return group
+
+    def _neighbours(self, member: Member) -> Iterator[Node]:
+        """Nodes worth joining, best first: producers, then other readers of the same data, then small siblings."""
+        node = member.node
+        producers = [s for s in dict.fromkeys(self.sources(node)) if isinstance(s, Computed)]
+        yield from sorted(producers, key=lambda source: -size_in_bytes(source))
+        if member.role is Role.TEMPLATE:
+            return
+        points = estimate(member.points)
+        for access in self.footprints[node].accesses:
+            if 4 * estimate(access.node.numel) >= points:
+                readers = self._streams[access.node, self._stream(member, access.node, access.position)]
+                yield from (reader for reader in reversed(readers[-4:]) if self._is_near(reader, node))
+                readers.append(node)
+        if points <= 1 << 21:
+            for producer in producers:
+                for sibling in sorted(self._group_of[producer].feeds, key=lambda group: -group.position)[:3]:
+                    other = sibling.members[0] if sibling.members else None
+                    if other and (other.role, other.extents) == (member.role, member.extents):
+                        yield from [other.node] if self._is_near(other.node, node) else []
+
+    def _is_near(self, a: Node, b: Node) -> bool:
+        is_epilogue = any(member.role is Role.TEMPLATE for member in self._group_of[a].members)
+        return not is_epilogue and a.device == b.device and abs(self._numbers[a] - self._numbers[b]) <= _NEARBY
+
+    def _stream(self, member: Member, source: Node, position: tuple[Index, ...]) -> Index:
+        """A read's offset in terms of the number of the point, which makes it comparable between members."""
+        at, point = offset(position, self._placement.strides[source]), Var("point", member.points)
+        if at == member.flat:
+            return point
+        return recombine(substitute(at, bind_axes(member.node.space, member.position(point))))
+
+    def _try_to_join(self, a: Group, b: Group, target: Target) -> None:
+        if a is b or not a.members or not b.members or len(a.members) + len(b.members) > MOST_MEMBERS:
+            return
+        early, late = sorted((a, b), key=lambda group: group.position)
+        if all(group.position < early.position for group in late.needs if group is not early):
+            position = early.position
+        elif all(group.position > late.position for group in early.feeds if group is not late):
+            position = late.position
+        else:
+            return
+        members = self._arrangement(early.members, late.members, target)
+        if members is None:
+            return
+        early.position, early.members = position, members
+        for group in late.needs:
+            group.feeds = group.feeds - {late} | {early}
+        for group in late.feeds:
+            group.needs = group.needs - {late} | {early}
+        early.needs = (early.needs | late.needs) - {early, late}
+        early.feeds = (early.feeds | late.feeds) - {early, late}
+        self._group_of |= {member.node: early for member in members}
+
+    def _arrangement(self, a: list[Member], b: list[Member], target: Target) -> list[Member] | None:
+        nodes = {member.node for member in a + b}
+        if len({access for node in nodes for access in self.footprints[node].accesses}) > _MOST_ACCESSES:
+            return None
+        if any(self._placement.bases.get(node) in nodes and node not in self._private_bases for node in nodes):
+            return None  # a shared base may have to be copied between the two
+
+        def candidates() -> Iterator[list[Member]]:
+            yield a + b
+            yield from (a + moved for moved in reorderings(b, a, self.footprints))
+            yield from (moved + b for moved in reorderings(a, b, self.footprints))
+
+        for members in candidates():
+            members.sort(key=lambda member: self._numbers[member.node])
+            if found := arrange(members, self.footprints, self._private_bases, target):
+                return found
+        return None

@@ -1,0 +1,138 @@
+"""Decides which Maps are computed once and kept, and which are computed again wherever they are read."""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+from castiron.ir.attention import Attention
+from castiron.ir.graph import Computed, Constant, Graph, Input, Map, Node, Reduce, Template
+from castiron.ir.index import estimate, product
+from castiron.ir.scalar import OPERATIONS, Apply, Guard, Load, Scalar, walk
+from castiron.ir.target import Target
+
+# Beyond these a kernel is slow to compile, and its expression too deep to walk.
+_MOST_OPERATIONS = 200
+_MOST_LOADS = 32
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """Of one element, with all that would be inlined into it."""
+
+    work: int
+    operations: int
+    loads: int
+    sources: frozenset[Node]
+
+
+def _cost(node: Map, inlined: Mapping[Node, _Cost]) -> _Cost:
+    work = operations = loads = 0
+    sources: set[Node] = set()
+    for part in walk(node.body):
+        if isinstance(part, Apply):
+            operations += 1
+            work += OPERATIONS[part.op].cost if part.op in OPERATIONS else int(part.op == "select")
+        elif isinstance(part, Load):
+            inner = inlined.get(part.node) or _Cost(0, 0, 1, frozenset((part.node,)))
+            work, operations, loads = work + inner.work, operations + inner.operations + 1, loads + inner.loads
+            sources |= inner.sources
+    return _Cost(work, operations, loads, frozenset(sources))
+
+
+def size_in_bytes(node: Node) -> int:
+    return estimate(node.numel) * node.dtype.size
+
+
+def _readers(graph: Graph) -> dict[Node, list[Computed]]:
+    """Who loads each node, once for each distinct load. A view's readers count in its place."""
+    readers: dict[Node, list[Computed]] = defaultdict(list)
+    for node in reversed(graph.nodes):
+        if isinstance(node, Computed):
+            instead = readers[node] if isinstance(node, Map) and node.is_view else None
+            for part in walk(*node.scalars):
+                if isinstance(part, Load):
+                    readers[part.node] += instead or [node]
+    return readers
+
+
+def _is_gathered(node: Map, readers: list[Computed]) -> bool:
+    parts = walk(*(scalar for reader in readers for scalar in reader.scalars))
+    return any(isinstance(part, Load) and part.node is node and isinstance(part.position[-1], Scalar) for part in parts)
+
+
+def _is_swept_again(node: Map, cost: _Cost, readers: list[Computed]) -> bool:
+    """A row that several rows make up, and that is reduced, is cheaper to read from the first cache than to rebuild."""
+    width = node.shape[-1:]
+    reduced = any(isinstance(reader, Reduce) and reader.extents == width for reader in readers)
+    return reduced and 32 <= estimate(width[0]) <= 4096 and sum(s.shape[-1:] == width for s in cost.sources) > 1
+
+
+def _is_few_queries(node: Map, reader: Computed) -> bool:
+    if not isinstance(reader, Attention) or estimate(product(reader.shape[axis] for axis in reader.row_axes)) > 16:
+        return False
+    return any(isinstance(query, Load) and query.node is node for query in reader.queries)
+
+
+def _can_join(node: Map, cost: _Cost) -> bool:
+    """Whether a source is made by a kernel with a point for each of its elements, as a norm's statistic is."""
+    pending = [source for source in cost.sources if isinstance(source, Computed)]
+    for source in pending:
+        if node.numel in (source.numel, product(source.space)):
+            return True
+        if isinstance(source, Map) and len(pending) < 16:
+            pending += [each for each in source.sources if isinstance(each, Computed) and each.numel == source.numel]
+    return False
+
+
+def _worth_keeping(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
+    if cost.operations > _MOST_OPERATIONS or cost.loads > _MOST_LOADS:
+        return True
+    numel = estimate(node.numel)
+    large = [source for source in cost.sources if 4 * estimate(source.numel) > numel]
+    if len(readers) == 1 and target.is_gpu and _is_few_queries(node, readers[0]):
+        return False  # a task reads its queries once, which is quicker than a launch for them
+    if any(isinstance(reader, Template) for reader in readers):
+        # A prologue runs many times for each element, so it only pays for padding, or for expanding small weights.
+        compact = sum(map(size_in_bytes, cost.sources)) < size_in_bytes(node)
+        is_weight = all(isinstance(source, Input | Constant) for source in cost.sources)
+        return not (cost.work == 0 and compact) and not (is_weight and (compact or cost.work == 0))
+    # Keeping what follows a product or a reduction costs no launch, since it joins that kernel.
+    follows = [s for s in cost.sources if isinstance(s, Template | Reduce) and s.numel == node.numel]
+    if any(isinstance(source, Template) and source.dtype.size > node.dtype.size for source in follows):
+        return True
+    repeats = sum(estimate(product(reader.space)) for reader in readers) / max(numel, 1)
+    if (
+        isinstance(node.body, Guard)
+        and node.shape
+        and not target.is_gpu
+        and repeats >= 0.5
+        and _is_gathered(node, readers)
+    ):
+        return True  # which part of a join an element lies in would be a branch that nothing can predict
+    if repeats <= 1.5:
+        return False
+    if repeats >= 16 * len(readers):  # a small broadcast value: keeping it costs a launch, and saves no traffic
+        if target.is_gpu and numel == 1:
+            return cost.work > (0 if follows else 32)
+        if target.is_gpu:  # each reader would pay for it with every task
+            return cost.work * len(readers) > (0 if follows or _can_join(node, cost) else 32)
+        return cost.work > (0 if follows else 8)
+    if not target.is_gpu and _is_swept_again(node, cost, readers):
+        return True
+    return cost.work > 6 or cost.loads > 3 or sum(source.dtype.size for source in large) > node.dtype.size
+
+
+def maps_to_keep(graph: Graph, required: Container[Node], targets: Mapping[str, Target]) -> set[Node]:
+    readers = _readers(graph)
+    inlined: dict[Node, _Cost] = {}
+    kept: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node, Map):
+            cost = _cost(node, inlined)
+            if node in required or (
+                not node.is_view and _worth_keeping(node, cost, readers[node], targets[node.device])
+            ):
+                kept.add(node)
+            else:
+                inlined[node] = cost
+    return kept

@@ -1,0 +1,1 @@
+"""Serving models: CUDA graphs for the pieces of a program, and code for chosen sizes."""

@@ -1,0 +1,223 @@
+"""Cuts a Program into pieces for CUDA graphs.
+
+Whatever outlives a piece is an ordinary tensor, allocated before the piece on every call. Only temporaries are in the
+graphs' own memory, so all graphs can share it, and no call can overwrite what an earlier one returned.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from castiron.ir.builder import Builder, load
+from castiron.ir.graph import Input, Map, Origin
+from castiron.ir.index import Index
+from castiron.ir.layout import axes, span
+from castiron.ir.operators import Host
+from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, Release, Step, View
+from castiron.ir.target import Target
+from castiron.options import Options
+from castiron.plan.launches import Launcher, Request
+from castiron.plan.memory import buffers_of
+from castiron.runtime.piece import Piece
+from castiron.schedule.jobs import Job, Slot
+from castiron.schedule.members import Member, Role
+from castiron.serving.obstacles import Gap, Lessons, can_copy_result, draws_a_seed, gap_at
+
+_KEPT = 128  # graphs for one piece, beyond those that capture_sizes asks for
+_PATIENCE = 64  # in a training loop, PyTorch's allocator can take forty steps to settle on its addresses
+
+
+@dataclass(frozen=True)
+class Cut:
+    program: Program  # does the same as the one that was cut
+    pieces: tuple[Piece, ...]
+    gaps: tuple[Gap, ...]
+
+
+def dynamic_size(program: Program) -> Index | None:
+    """The size that `capture_sizes` and `compile_sizes` speak of: the first that varies among the tensor arguments."""
+    symbols = {binding.symbol for binding in program.bindings}
+    sizes = (size for _, buffer in sorted(program.inputs.items()) for size in program.buffers[buffer].shape)
+    return next((size for size in sizes if size in symbols), None)
+
+
+def cut(program: Program, options: Options, targets: Mapping[str, Target], lessons: Lessons | None = None) -> Cut:
+    return _Cutter(program, options, targets, lessons or Lessons()).cut()
+
+
+@dataclass(frozen=True)
+class _OnDevice:
+    """Outside a capture, some of attention's scalar results are on the CPU."""
+
+    function: Callable[..., Sequence[Any]]
+    device: str
+
+    def __call__(self, *values: Any) -> Sequence[Any]:
+        return [x if x.ndim else x.to(self.device) for x in self.function(*values)]
+
+
+@dataclass
+class _Run:
+    """Steps that follow one another with no gap."""
+
+    device: str | None = None
+    before: list[Step] = field(default_factory=list)  # work of the host's that needs nothing from them
+    steps: list[Step] = field(default_factory=list)
+    touched: set[int] = field(default_factory=set)
+
+
+class _Cutter:
+    def __init__(self, program: Program, options: Options, targets: Mapping[str, Target], lessons: Lessons) -> None:
+        self._program, self._options, self._targets, self._lessons = program, options, targets, lessons
+        self._buffers = list(program.buffers)
+        self._nodes = Builder()
+        self._launcher = Launcher(
+            targets, options, lambda slot, device: self._add(Buffer(slot.dtype, slot.shape, slot.strides, device))
+        )
+        self._steps: list[Step] = []
+        self._pieces: list[Piece] = []
+
+    def cut(self) -> Cut:
+        program = self._program
+        gaps = {
+            n: gap
+            for n, step in enumerate(program.steps)
+            if (gap := gap_at(program, step, self._options, self._lessons))
+        }
+        while awkward := self._awkward_results(gaps):
+            gaps |= awkward
+        for run, between in self._runs(gaps):
+            self._steps += run.before
+            self._write(run)
+            self._steps += between
+        program = replace(program, buffers=tuple(self._buffers), steps=tuple(self._steps))
+        return Cut(program, tuple(self._pieces), tuple(gap for _, gap in sorted(gaps.items())))
+
+    def _add(self, buffer: Buffer) -> int:
+        self._buffers.append(buffer)
+        return len(self._buffers) - 1
+
+    def _roots(self, step: Step) -> set[int]:
+        """The tensors that a step uses, with a workspace for its parts."""
+        used = [step.buffer] if isinstance(step, Allocate | Release) else buffers_of(step)
+        return {within[0] if (within := self._buffers[number].within) else number for number in used}
+
+    def _runs(self, gaps: Mapping[int, Gap]) -> Iterator[tuple[_Run, list[Step]]]:
+        """Each run, and the step that ends it if there is one."""
+        run = _Run()
+        for number, step in enumerate(self._program.steps):
+            roots = self._roots(step)
+            devices = {self._buffers[root].device for root in roots}
+            if number in gaps:
+                if _can_go_first(step) and not roots & run.touched:
+                    run.before.append(step)
+                else:
+                    yield run, [step]
+                    run = _Run()
+            elif isinstance(step, Allocate) and devices == {"cpu"}:
+                run.before.append(step)
+            else:
+                if isinstance(step, Launch | Invoke):
+                    if run.device not in (None, *devices):
+                        yield run, []
+                        run = _Run()
+                    run.device = min(devices)
+                run.steps.append(step)
+                run.touched |= roots
+        yield run, []
+
+    def _awkward_results(self, gaps: Mapping[int, Gap]) -> dict[int, Gap]:
+        """Calls that would be in a piece, with a result that outlives it and shouldn't be copied."""
+        numbers = {id(step): number for number, step in enumerate(self._program.steps)}
+        found = {}
+        for run, _ in self._runs(gaps):
+            released = {step.buffer for step in run.steps if isinstance(step, Release)}
+            for step in run.steps:
+                if not isinstance(step, Invoke) or self._writes_into(step):
+                    continue
+                if not all(can_copy_result(self._program, n) for n in set(step.results) - released if n is not None):
+                    reason = "one of its results outlives the graph, and copying it would cost more"
+                    found[numbers[id(step)]] = Gap(step.operator.name, reason, step.origin)
+        return found
+
+    def _writes_into(self, step: Invoke) -> bool:
+        """Whether the operator can be handed its result, and that is likely to stay where it is."""
+        assert isinstance(step.operator, Host)
+        return hasattr(step.operator.function, "into") and step.results[0] not in self._lessons.moving
+
+    def _write(self, run: _Run) -> None:
+        work = [step for step in run.steps if isinstance(step, Launch | Invoke)]
+        if run.device is None or (len(work) == 1 and isinstance(work[0], Launch)):  # a graph would be no quicker
+            self._steps += run.steps
+            return
+        made = {step.buffer for step in run.steps if isinstance(step, Allocate)}
+        made |= {n for step in work if isinstance(step, Invoke) for n in step.results if n is not None}
+        released = {step.buffer for step in run.steps if isinstance(step, Release)}
+        outliving, outer = made - released, len(self._buffers)
+        body = self._body(run.steps, outliving, made & released)
+        pinned = {root for step in body if isinstance(step, Invoke) for root in self._roots(step)}
+        used = {root for step in body for root in self._roots(step) if root < outer} - (made & released)
+        size = dynamic_size(self._program)
+        allowed = () if size is None else self._options.capture_sizes
+        # Pinned ones go first: a result that the caller holds on to, such as a loss, then doesn't displace them.
+        self._steps += map(Allocate, sorted(outliving, key=lambda number: (number not in pinned, number)))
+        start, kept = len(self._steps), _KEPT + 4 * len(allowed)
+        self._steps += body
+        overlap = "overlap" in self._targets[run.device].features
+        lists = tuple(sorted(used & pinned)), tuple(sorted(used - pinned))
+        self._pieces.append(
+            Piece(start, len(self._steps), run.device, *lists, kept, _PATIENCE, overlap, size or 0, allowed)
+        )
+        self._steps += map(Release, sorted(released - made))
+
+    def _body(self, steps: Sequence[Step], outliving: set[int], temporary: set[int]) -> list[Step]:
+        body: list[Step] = []
+        stand_ins: dict[int, int] = {}  # for results that are copied out at the end
+        for step in steps:
+            if isinstance(step, Launch):
+                body.append(replace(step, buffers=tuple(stand_ins.get(n, n) for n in step.buffers)))
+            elif isinstance(step, Invoke):
+                body += self._call(step, outliving, temporary, stand_ins)
+            elif not isinstance(step, Allocate | Release) or step.buffer in temporary:
+                body.append(step)
+        return [*body, *self._copies({new: old for old, new in stand_ins.items()}), *map(Release, stand_ins.values())]
+
+    def _call(self, step: Invoke, outliving: set[int], temporary: set[int], stand_ins: dict[int, int]) -> list[Step]:
+        host = step.operator
+        assert isinstance(host, Host)
+        moving = {view.buffer for view in step.operands} & self._lessons.moving - temporary - set(stand_ins)
+        staged = {number: self._add(self._buffers[number]) for number in sorted(moving)}
+        operands = tuple(replace(x, buffer=(stand_ins | staged).get(x.buffer, x.buffer)) for x in step.operands)
+        step, kept = replace(step, operands=operands), [n for n in step.results if n in outliving]
+        if kept and self._writes_into(step):
+            result = self._buffers[kept[0]]
+            whole = View(kept[0], result.dtype, result.shape, result.strides)
+            into = replace(host, function=host.function.into)  # type: ignore[attr-defined]
+            step = replace(step, operator=into, operands=(whole, *operands), results=())
+        elif kept:
+            stand_ins |= {number: self._add(self._buffers[number]) for number in kept}
+            if host.kind == "library" and not all(self._buffers[number].shape for number in kept):
+                host = replace(host, function=_OnDevice(host.function, self._buffers[kept[0]].device))
+            step = replace(step, operator=host, results=tuple(stand_ins.get(n, n) for n in step.results))  # type: ignore[arg-type]
+        return [*map(Allocate, staged.values()), *self._copies(staged), step, *map(Release, staged.values())]
+
+    def _copies(self, pairs: Mapping[int, int]) -> Iterator[Launch]:
+        """From each key to its value, which has the same layout."""
+        requests = []
+        for source, to in pairs.items():
+            buffer = self._buffers[source]
+            slot = Slot(buffer.dtype, (span(buffer.shape, buffer.strides),), (1,))
+            if 0 in slot.shape:
+                continue
+            old = self._nodes.add(Input(slot.shape, slot.dtype, buffer.device, 0, slot.strides))
+            new = self._nodes.add(Map(slot.shape, slot.dtype, buffer.device, load(old, axes(slot.shape))))
+            job = Job((Member(new, Role.MAP, (0,), width=new.numel),), (1,), (slot, slot), False)
+            requests.append(Request(job, (source, to), {new: Origin("aten.copy_")}))
+        return self._launcher.launches(requests)
+
+
+def _can_go_first(step: Step) -> bool:
+    """Whether only the tensors that it uses tie it to its place."""
+    if isinstance(step, Invoke) and isinstance(step.operator, Host):
+        return step.operator.kind == "transfer" or draws_a_seed(step)
+    return isinstance(step, Launch) and step.device == "cpu"

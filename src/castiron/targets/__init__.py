@@ -1,0 +1,1 @@
+"""Kernel -> machine code: one folder for each kind of machine."""

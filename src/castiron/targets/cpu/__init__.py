@@ -1,0 +1,1 @@
+"""The CPU back end: Kernel IR to C, and C to shared libraries."""

@@ -1,0 +1,85 @@
+"""The CPUs that code can be generated for, and which of them this machine is."""
+
+import os
+import platform
+from functools import cache
+from pathlib import Path
+
+from castiron.errors import SetupError
+from castiron.ir.target import Target
+
+_V3 = frozenset({"avx2", "fma", "f16c"})
+# For each architecture: its features, the bytes of a vector register, and those of a typical L2 cache.
+_ARCHS = {
+    "x86-64": (frozenset[str](), 16, 256 << 10),
+    "x86-64-v3": (_V3, 32, 512 << 10),
+    "x86-64-v4": (_V3 | {"avx512"}, 64, 1 << 20),
+    "armv8-a": (frozenset({"neon", "fma"}), 16, 512 << 10),
+}
+# What may follow an architecture's name, as in "x86-64-v4+vnni": the flag in /proc/cpuinfo, and the compiler's.
+_EXTENSIONS = {
+    "x86-64-v3": {"vnni": ("avx_vnni", "-mavxvnni")},
+    "x86-64-v4": {"vnni": ("avx512_vnni", "-mavx512vnni"), "bf16": ("avx512_bf16", "-mavx512bf16")},
+}
+_V3_FLAGS = frozenset("avx avx2 bmi1 bmi2 f16c fma abm movbe popcnt sse4_2 ssse3".split())
+_V4_FLAGS = _V3_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+
+def named_target(arch: str) -> Target:
+    """A typical machine of an architecture, such as "x86-64-v3" or "x86-64-v4+vnni+bf16"."""
+    base, *extensions = arch.split("+")
+    if base not in _ARCHS or not set(extensions) <= set(_EXTENSIONS.get(base, ())):
+        known = (name + "".join(f"[+{extension}]" for extension in _EXTENSIONS.get(name, ())) for name in _ARCHS)
+        raise ValueError(f"castiron has no CPU architecture {arch!r}. All of them: {', '.join(known)}.")
+    features, vector_bytes, near_bytes = _ARCHS[base]
+    return Target("cpu", base, features.union(extensions), 8, vector_bytes, near_bytes, 16 << 20)
+
+
+def host_target() -> Target:
+    """The best architecture that this machine runs, with its own caches and the cores that the process may use."""
+    typical = named_target(_host_arch())
+    caches = _cache_sizes()
+    near = caches.get(2, typical.near_bytes)
+    far = caches[max(caches)] if caches else typical.far_bytes
+    return Target("cpu", typical.arch, typical.features, available_cores(), typical.vector_bytes, near, max(near, far))
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def machine_flags(target: Target) -> list[str]:
+    """What tells gcc or clang to use the target's instructions, and no others."""
+    extensions = _EXTENSIONS.get(target.arch, {})
+    flags = [f"-march={target.arch}", *(flag for name, (_, flag) in extensions.items() if name in target.features)]
+    return [*flags, "-mprefer-vector-width=512"] if "avx512" in target.features else flags
+
+
+@cache
+def _host_arch() -> str:
+    machine = platform.machine().lower()
+    if machine in ("aarch64", "arm64"):
+        return "armv8-a"
+    if machine not in ("x86_64", "amd64"):
+        raise SetupError(f"castiron generates code for x86-64 and 64-bit Arm CPUs, and this one is {machine}.")
+    try:
+        with open("/proc/cpuinfo") as lines:
+            flags = set(next((line for line in lines if line.startswith("flags")), "").split())
+    except OSError:
+        return "x86-64"
+    base = "x86-64-v4" if _V4_FLAGS <= flags else "x86-64-v3" if _V3_FLAGS <= flags else "x86-64"
+    return "+".join([base, *(name for name, (flag, _) in _EXTENSIONS.get(base, {}).items() if flag in flags)])
+
+
+@cache
+def _cache_sizes() -> dict[int, int]:
+    """Bytes by level, for the levels past the first that the system reports."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kibibytes = (int((folder / name).read_text().strip("K\n")) for name in ("level", "size"))
+        except (OSError, ValueError):
+            continue
+        if level > 1 and kibibytes:
+            sizes[level] = kibibytes << 10
+    return sizes

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: Kernel -> Triton -> cubin. Nothing here needs a GPU or a driver."""

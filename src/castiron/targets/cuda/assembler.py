@@ -1,0 +1,121 @@
+"""Drives Triton's compiler, stage by stage. All use of its private API is here.
+
+`triton.compile` would first hash Triton's whole install, which takes longer than several kernels do, and would keep a
+second cache. Its stages after the first release the interpreter's lock, so they can run in threads.
+"""
+
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from castiron.errors import RefusedError, SetupError
+
+_VERSIONS = ((3, 6), (3, 9))
+# These name the temporary file, which would make every cubin differ.
+_DEBUGGING = re.compile(
+    r"^[ \t]*\.(?:loc|file)\s.*|^[ \t]*\.section\s+\.debug\w*\s*\{(?s:.*?)\}[ \t]*$|//.*", re.MULTILINE
+)
+
+
+class AssemblyError(RefusedError):
+    """Triton or the assembler refused a kernel."""
+
+
+@dataclass(frozen=True)
+class Job:
+    source: str
+    symbol: str
+    types: tuple[str, ...]
+    aligned: tuple[int, ...]  # parameters that are multiples of 16
+    capability: int
+    warps: int
+    stages: int
+    keeps_ptx: bool = False  # as its image, for the driver to compile
+
+
+@dataclass(frozen=True)
+class Parsed:
+    module: Any
+    stages: dict[str, Any]
+    metadata: dict[str, Any]
+
+
+def triton_version() -> str:
+    """The version of a Triton that works, or a SetupError."""
+    advice = "Install one that castiron supports with: pip install 'castiron[cuda]'"
+    try:
+        import triton
+    except ImportError as error:
+        raise SetupError(f"castiron needs Triton for NVIDIA GPUs, and can't import it ({error}). {advice}") from error
+    version: str = triton.__version__
+    if not _VERSIONS[0] <= tuple(int(part) for part in version.split(".")[:2]) <= _VERSIONS[1]:
+        raise SetupError(f"castiron needs Triton 3.6 to 3.9 for NVIDIA GPUs, and found {version}. {advice}")
+    if triton.knobs.runtime.interpret:
+        raise SetupError("Triton can't compile while TRITON_INTERPRET is set. Unset it.")
+    return version
+
+
+def parse(job: Job, path: Path) -> Parsed:
+    """The first stage, which is Python. Triton wants the source in a file, and gets it at `path`."""
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler.compiler import ASTSource, make_backend
+
+    target = GPUTarget("cuda", job.capability, 32)
+    backend = make_backend(target)
+    settings = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+    options = backend.parse_options({"num_warps": job.warps, "num_stages": job.stages, **settings})
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    path.write_text(job.source, encoding="utf-8")
+    scope: dict[str, Any] = {"__name__": "castiron_kernel"}
+    try:
+        exec(compile(job.source, path, "exec"), scope)
+        function = scope[job.symbol]
+        hints = {(position,): [["tt.divisibility", 16]] for position in job.aligned}
+        source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), {}, hints)
+        module = source.make_ir(
+            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        )
+    except Exception as error:
+        raise AssemblyError(f"Triton refused kernel {job.symbol}: {error}") from error
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    return Parsed(module, stages, {"target": target, **vars(options)})
+
+
+def to_ptx(job: Job, parsed: Parsed) -> str:
+    """Also fills in `parsed.metadata`."""
+    module = parsed.module
+    try:
+        for stage in ("ttir", "ttgir", "llir", "ptx"):
+            module = parsed.stages[stage](module, parsed.metadata)
+    except Exception as error:
+        raise AssemblyError(f"Triton refused kernel {job.symbol} for sm_{job.capability}: {error}") from error
+    ptx = _DEBUGGING.sub("", module)
+    if job.stages > 1:  # ptxas would spend seconds unrolling a loop that is already pipelined
+        return ptx.replace(".address_size 64\n", '.address_size 64\n.pragma "nounroll";\n', 1)
+    return ptx
+
+
+def to_cubin(job: Job, ptx: str, path: Path) -> bytes:
+    from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+
+    try:
+        ptxas = get_ptxas(job.capability)
+    except RuntimeError as error:
+        raise SetupError(f"Triton's assembler is missing ({error}). Install Triton again.") from error
+    source, image = path.with_suffix(".ptx"), path.with_suffix(".cubin")
+    source.write_text(ptx, encoding="utf-8")
+    command = [ptxas.path, "--fmad=false", f"--gpu-name={sm_arch_from_capability(job.capability)}", source, "-o", image]
+    if int(ptxas.version.split(".")[0]) >= 13:
+        command.append("--regAllocOptLevel=2")  # Triton passes this, against a fault in the default allocator
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode and "is not defined for option 'gpu-name'" in done.stderr:
+        raise SetupError(f"The assembler of this Triton (CUDA {ptxas.version}) doesn't know sm_{job.capability}.")
+    if done.returncode:
+        raise AssemblyError(f"ptxas refused kernel {job.symbol} for sm_{job.capability}: {done.stderr.strip()[:2000]}")
+    return image.read_bytes()

@@ -1,0 +1,28 @@
+"""What to try when a kernel is refused: the same kernel, asking less of the card. It is launched in the same way."""
+
+from dataclasses import replace
+
+from castiron.ir import kernel as ir
+from castiron.ir.products import BoxRead, BoxWrite
+from castiron.targets.cuda.printer import most_stages
+
+
+def _rewritten(statement: ir.Statement, stages: int) -> ir.Statement:
+    match statement:
+        case ir.For(body=body):
+            statement = replace(statement, stages=min(statement.stages, stages))
+            return replace(statement, body=tuple(_rewritten(inner, stages) for inner in body))
+        case ir.If(body=body):
+            return replace(statement, body=tuple(_rewritten(inner, stages) for inner in body))
+        case BoxRead(result, memory, offset, mask):
+            return ir.Read(result, memory, offset, mask)
+        case BoxWrite(memory, offset, value, mask):
+            return ir.Write(memory, offset, value, mask)
+    return statement
+
+
+def simpler(kernel: ir.Kernel) -> ir.Kernel | None:
+    """First without TMA, and then with fewer and fewer reads in flight, since each takes shared memory."""
+    has_boxes = any(isinstance(statement, BoxRead | BoxWrite) for statement in ir.statements(kernel.body))
+    stages = most_stages(kernel) - (not has_boxes)
+    return replace(kernel, body=tuple(_rewritten(x, stages) for x in kernel.body)) if stages else None

@@ -1,0 +1,1 @@
+"""Chooses among the ways to compute a node: by a cost model, or by timing them."""

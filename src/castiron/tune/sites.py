@@ -1,0 +1,214 @@
+"""What the choice for one Contract depends on: its sizes, how its operands lie, and what follows it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from castiron.ir.graph import Constant, Contract, Graph, Input, Map, Node, Reduce
+from castiron.ir.index import estimate, terms_of
+from castiron.ir.layout import Shape, stride_order
+from castiron.ir.products import Convolution, Product
+from castiron.ir.scalar import OPERATIONS, Apply, Guard, Holds, Load, Scalar, walk
+from castiron.ir.target import Target
+from castiron.kernels.products.contraction import memory_steps, sort_axes
+from castiron.kernels.products.gpu_costs import Problem
+from castiron.kernels.products.operands import dot_dtype, operands_of
+from castiron.options import Options
+from castiron.passes.library import ending, is_plain
+from castiron.passes.library_convolution import has_operands, is_result
+from castiron.schedule.inlining import size_in_bytes
+from castiron.schedule.layouts import preferred_strides
+
+_LONGEST_EPILOGUE = 24
+
+
+@dataclass(frozen=True)
+class Site:
+    node: Contract
+    target: Target
+    problem: Problem
+    has_dot: bool
+    has_library: bool
+    ending: Node | None  # the reader that a library would make in the same call
+    epilogue: tuple[Map, ...]  # the Maps that a generated kernel would compute too
+    saved_bytes: int  # what those would move in a kernel of their own, after a library call
+    layout: str  # for each operand, "k" if the sum runs along its memory, and else "-"
+    functions: tuple[str, ...]  # users' candidates
+    order: tuple[int, ...]  # of the result's dimensions in memory
+    partner: "Site | None" = None  # a second product, which `problem` and `epilogue` include
+
+    @property
+    def members(self) -> tuple["Site", ...]:
+        return (self, self.partner) if self.partner else (self,)
+
+    @property
+    def name(self) -> str:
+        """Equal for sites that can share a choice. It is part of the format of pinned choices."""
+        problem = self.problem
+        sizes = "x".join(map(str, (problem.batch, problem.rows, problem.columns, problem.depth)))
+        notes = {
+            f"epilogue={problem.work}": True,
+            f"expands={problem.expands:.1f}": problem.expands > 1,
+            f"grain={problem.grain}": problem.grain < problem.columns,
+            "paired": problem.paired,
+            "inexact": not problem.exact,
+            "unaligned": not problem.aligned,
+            f"moves={problem.result_bytes:g}": problem.result_bytes != 2,
+            "composite": not is_plain(self.node) and not isinstance(self.node, Convolution),
+            _window(self.node): isinstance(self.node, Convolution),
+        }
+        return " ".join([self.target.arch, problem.dtype.label, sizes, self.layout, *filter(notes.get, notes)])
+
+
+def _window(node: Contract) -> str:
+    if not isinstance(node, Convolution):
+        return ""
+    fields = {"filter": node.extents[:-1], "stride": node.strides, "dilation": node.dilations}
+    return " ".join(f"{name}={'x'.join(map(str, numbers))}" for name, numbers in fields.items())
+
+
+def readers_in(graph: Graph) -> dict[Node, list[Node | None]]:
+    """None stands for the graph's caller."""
+    readers: dict[Node, list[Node | None]] = defaultdict(list)
+    for node in graph.nodes:
+        for source in node.sources:
+            readers[source].append(node)
+    for node in (*(output.node for output in graph.outputs), *(value for _, value in graph.writes)):
+        readers[node].append(None)
+    return readers
+
+
+def _is_elementwise(reader: Node | None, source: Node) -> bool:
+    if not isinstance(reader, Map) or reader.is_view or reader.numel != source.numel:
+        return False
+    loads = [part for part in walk(reader.body) if isinstance(part, Load) and part.node is source]
+    return len(loads) == 1 and not loads[0].children
+
+
+def epilogue_of(node: Node, readers: Mapping[Node, Sequence[Node | None]]) -> tuple[Map, ...]:
+    chain = [node]
+    for source in chain:
+        found = (reader for reader in readers[source] if reader not in chain and _is_elementwise(reader, source))
+        chain += [reader for reader in found if reader is not None][: _LONGEST_EPILOGUE - len(chain)]
+    return tuple(reader for reader in chain if isinstance(reader, Map))
+
+
+def _saved_bytes(
+    node: Contract, last: Node, chain: Sequence[Map], readers: Mapping[Node, Sequence[Node | None]]
+) -> int:
+    """`last` is what the library would store."""
+    rest = [member for member in chain if member is not last]
+    if not rest or any(isinstance(reader, Reduce) for member in rest for reader in readers[member]):
+        return 0  # a reduction that follows takes the Maps into its own kernel
+    return size_in_bytes(last) * (1 + all(reader in rest for reader in readers[last]))
+
+
+def work_of(chain: Sequence[Map]) -> int:
+    """For each result. What is the same down a column counts a quarter, as a thread has several rows of it."""
+    quarters = 0
+    for member in chain:
+        for part in (part for part in walk(member.body) if isinstance(part, Apply)):
+            whole = any(isinstance(x, Load) and x.node.numel == member.numel for x in walk(part))
+            quarters += (OPERATIONS[part.op].cost if part.op in OPERATIONS else 1) * (4 if whole else 1)
+    return quarters // 4
+
+
+def result_bytes(nodes: Sequence[Node], chain: Sequence[Map], readers: Mapping[Node, Sequence[Node | None]]) -> int:
+    """What a generated kernel reads and writes at each place of its result, beside the operands."""
+    inside = {*nodes, *chain}
+    read = {x for member in chain for x in member.sources if x not in inside and x.numel == nodes[0].numel}
+    narrowest = min(x.dtype.size for x in inside)  # a later kernel would rather widen a value again than read it wide
+    stored = [
+        x for x in inside if not inside.issuperset(readers[x]) and (x.dtype.size == narrowest or None in readers[x])
+    ]
+    return max(sum(x.dtype.size for x in stored), narrowest) + sum(x.dtype.size for x in read)
+
+
+def _overlap(node: Contract) -> float:
+    """How often a convolution's windows take each element of the image."""
+    if not isinstance(node, Convolution):
+        return 1
+    return math.prod(max(estimate(taps) / stride, 1) for taps, stride in zip(node.extents, node.strides, strict=False))
+
+
+def _library_ending(node: Contract, readers: Sequence[Node | None]) -> Node | None:
+    (first, *others) = readers
+    if first is None or others:
+        return None
+    return first if (is_result(node, first) if isinstance(node, Convolution) else ending(node, first)) else None
+
+
+def _expansion(scalar: Scalar, count: int) -> float:
+    """How many times larger an operand of `count` elements is than the weights that its prologue makes it from."""
+    pending = [part.node for part in walk(scalar) if isinstance(part, Load)]
+    for node in pending:
+        pending += [source for source in node.sources if source not in pending and isinstance(node, Map)]
+        if len(pending) > _LONGEST_EPILOGUE or not isinstance(node, Map | Input | Constant):
+            return 1
+    weights = [node for node in pending if not isinstance(node, Map)]
+    if all(node.dtype.size >= scalar.dtype.size for node in weights if node.dtype.is_float) and all(
+        node.dtype.is_float or node.dtype is scalar.dtype for node in weights
+    ):
+        return 1
+    return max(count * scalar.dtype.size / max(sum(map(size_in_bytes, weights)), 1), 1)
+
+
+def _grain(operand: Scalar) -> int:
+    """What divides the widths of the matrices that lie side by side in it."""
+    ends = [1 << 30]
+    while isinstance(operand, Guard) and isinstance(operand.condition, Holds):
+        ends.append(terms_of(operand.condition.index).get((), 0) + 1)
+        operand = operand.otherwise
+    return math.gcd(*ends) if math.gcd(*ends) >= 64 else ends[0]
+
+
+def _is_aligned(scalar: Scalar, node: Contract, strides: Mapping[Node, Shape]) -> bool:
+    """Reads of 8 bytes serve the few channels of a picture well enough."""
+    steps, width = memory_steps(scalar, node.space, strides), 8 if isinstance(node, Convolution) else 16
+    runs = [estimate(size) if step == 1 else step for step, size in zip(steps, node.space, strict=True)]
+    return 1 in steps and all(run * scalar.dtype.size % width == 0 for run in runs)
+
+
+def sites_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Iterator[Site]:
+    """One for each Contract on a GPU."""
+    nodes = [node for node in graph.nodes if isinstance(node, Contract) and targets[node.device].is_gpu]
+    readers, strides = (readers_in(graph), preferred_strides(graph)) if nodes else ({}, {})
+    for node in nodes:
+        operands = operands_of(node, in_job=False)
+        left, right = (operand.core for operand in operands)
+        dtype = dot_dtype(left.dtype, right.dtype, node.dtype)
+        batch, rows, columns, depth = map(estimate, sort_axes(node).sizes)
+        exact = (
+            node.exact
+            if isinstance(node, Product)
+            else node.left.dtype.size < 4 or options.matmul_precision == "highest"
+        )
+        chain = epilogue_of(node, readers)
+        problem = Problem(
+            batch,
+            rows,
+            columns,
+            depth,
+            dtype or node.dtype,
+            exact,
+            aligned=all(_is_aligned(core, node, strides) for core in (left, right))
+            and (columns < 64 or columns * left.dtype.size % 16 == 0),
+            expands=min(_expansion(right, batch * columns * depth), 4),
+            grain=_grain(right),
+            is_matrix=batch == 1
+            and not isinstance(right, Guard)
+            and sum(extent != 1 for extent in node.extents) == 1
+            and not any(x.bounds or x.scale is not None for x in operands),
+            work=work_of(chain),
+            result_bytes=result_bytes([node], chain, readers),
+            overlap=_overlap(node),
+        )
+        plain = options.libraries and is_plain(node)
+        has_library = plain or (options.libraries and isinstance(node, Convolution) and has_operands(node))
+        last = _library_ending(node, readers[node]) if has_library else None
+        saved = _saved_bytes(node, last or node, chain, readers)
+        layout = "".join("-k"[1 in memory_steps(x, node.space, strides)[len(node.shape) :]] for x in (left, right))
+        functions = options.matmul_candidates if plain and (last or node).dtype is node.left.dtype else ()
+        target, order = targets[node.device], stride_order(strides[node])
+        yield Site(node, target, problem, dtype is not None, has_library, last, chain, saved, layout, functions, order)

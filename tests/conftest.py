@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_cache(tmp_path_factory):
+    """One cache for the whole run, so that tests share the runtime and common kernels, but never the user's."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CASTIRON_CACHE_DIR", str(base / "castiron"))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(base / "pytorch"))
+        patch.delenv("CASTIRON_STRICT", raising=False)
+        patch.delenv("CASTIRON_REMOTE_CACHE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    import castiron.jit.backend  # noqa: F401  (registers the backend in a checkout that isn't installed)
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

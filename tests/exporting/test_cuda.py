@@ -1,0 +1,190 @@
+"""Exports for NVIDIA GPUs: made with none, run on a mock driver, and run on a real one."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from exporting_cases import Tagger, check_tagger, export_mlp, export_tagger, mlp, run_example, tagger_inputs
+from runtime_cases import build_mock_driver
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+
+import castiron
+from castiron.exporting import builds
+from castiron.ir.kernel import can_fail
+from castiron.pipeline import optimise, write_program
+from castiron.targets.binary import Binary
+from castiron.targets.cpu.features import host_target
+from castiron.targets.cpu.toolchain import compile_kernels
+
+
+class Counter(nn.Module):
+    """It has state, writes an input, checks an index, and reads a size back."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", torch.zeros(8), persistent=False)
+        self.register_buffer("calls", torch.tensor(100))
+
+    def forward(self, ids, seen):
+        self.counts.index_add_(0, ids, torch.ones_like(ids, dtype=torch.float32))
+        self.calls.add_(1)
+        seen.add_(1)
+        return self.counts * 1, torch.arange(self.calls.item())[100:]
+
+
+def export_counter(path, **settings):
+    arguments, sizes = (torch.tensor([1, 2]), torch.zeros(2)), ({0: Dim.DYNAMIC}, None)
+    return castiron.export(Counter(), arguments, path, sizes, target="cuda", **settings)
+
+
+def test_cubins_and_ptx_are_embedded_with_no_path_of_this_machine(tmp_path):
+    pytest.importorskip("triton")
+    model = nn.Sequential(nn.ReLU())
+    folder = castiron.export(model, (torch.ones(100),), tmp_path / "out", target="cuda", archs=["sm_89"])
+    library = (folder / "libmodel.so").read_bytes()
+    assert library.count(b"\x7fELF") >= 2 and b".target sm_80" in library
+    assert not re.search(rb"castiron-\w|site-packages", library)
+    if not torch.cuda.is_available():
+        done, _ = run_example([folder / "model_run"], tmp_path, {"input": torch.ones(100)})
+        assert done.returncode == 1 and "needs an NVIDIA GPU" in done.stderr
+
+
+ON_THE_MOCK = """
+import ctypes, sys, castiron, numpy as np
+driver = ctypes.CDLL("libcuda.so.1")
+count = lambda name: ctypes.c_int.in_dll(driver, name).value
+for graphs in (False, True):
+    run, seen = castiron.load(sys.argv[1], device=1, cuda_graphs=graphs), np.zeros(2, "float32")
+    assert run.arch == "sm_90"
+    for call in range(4):
+        before = count("mock_allocations")
+        try:
+            run(np.array([1, 8]), seen.copy())
+        except IndexError:
+            run.reset()
+        else:
+            sys.exit("no error")
+        run(np.array([7, 7]), seen)
+        counts, calls = run(np.array([7, 0]), seen)
+        assert counts.tolist() == [1, 0, 0, 0, 0, 0, 0, 3] and calls.tolist() == [100, 101]
+    assert seen.tolist() == [8, 8] and count("mock_allocations") == before and (count("mock_replays") > 0) == graphs
+"""
+
+
+@pytest.fixture
+def mock_gpu(tmp_path, monkeypatch):
+    """Exports for a GPU get CPU kernels, which a mock driver runs in a process with this environment."""
+
+    def kernels_for_the_mock(kernels, arch, store):
+        for kernel, binary in zip(kernels, compile_kernels(kernels, host_target(), store), strict=True):
+            (path := tmp_path / f"{binary.symbol}.so").write_bytes(binary.image)
+            image = f"{len(kernel.arguments)} {len(kernel.sizes)} {can_fail(kernel):d} {path}"
+            yield Binary(binary.source, b"too new" if arch.name == "sm_120" else image.encode(), binary.symbol, 32)
+
+    def programs_for_the_mock(graph, weights, options, targets):
+        return None, write_program(optimise(graph, options, targets), options, {"cpu": host_target()})
+
+    monkeypatch.setattr(builds, "_binaries", kernels_for_the_mock)
+    monkeypatch.setattr(builds, "compile_frozen", programs_for_the_mock)
+    build_mock_driver(tmp_path)
+    return {"LD_LIBRARY_PATH": str(tmp_path)}
+
+
+def test_against_a_mock_driver(tmp_path, mock_gpu):
+    folder = export_counter(tmp_path / "out", archs=["sm_90", "sm_120"])
+    env, source = mock_gpu, Path(castiron.__file__).parents[1]
+    subprocess.run([sys.executable, "-c", ON_THE_MOCK, folder], env=os.environ | env, cwd=source, check=True)
+    inputs = {"ids": torch.tensor([3]), "seen": torch.zeros(2)}
+    for card, words in (("86", "on compute_80"), ("120", "on compute_80"), ("75", "this GPU is sm_75")):
+        done, _ = run_example([folder / "model_run"], tmp_path, inputs, "--repeat", "1", env=env | {"MOCK_ARCH": card})
+        assert words in done.stdout + done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("archs", [None, ["sm_87"]], ids=["cubin", "ptx"])
+def test_the_mlp_on_a_gpu(tmp_path, archs):
+    model = mlp()
+    run = castiron.load(export_mlp(model, tmp_path / "out", target="cuda", archs=archs))
+    assert (run.arch == "compute_80") == bool(archs)
+    for x in (torch.randn(1, 10), torch.randn(1024, 10)):
+        assert_close(run(x), model(x))
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert_close(run(x.cuda()), model(x).cuda())
+
+
+@pytest.mark.gpu
+def test_a_model_that_is_on_a_gpu_exports_and_reports_a_bad_index(tmp_path):
+    model, (ids, mask) = Tagger().cuda(), (x.cuda() for x in tagger_inputs())
+    sizes = {0: Dim("batch"), 1: Dim("length", max=64)}
+    folder = castiron.export(model, (ids, mask), tmp_path / "out", (sizes, sizes), target="cuda")
+    run = castiron.load(folder)
+    with pytest.raises(IndexError, match="exporting_cases.py"):
+        run(ids + 50, mask)
+    assert_close(run(ids, mask), model(ids, mask), atol=1e-4, rtol=1e-4)
+    check_tagger(model.cpu(), [folder / "model_run"], tmp_path, env=os.environ)
+    package = torch._inductor.aoti_load_package(str(export_tagger(model, tmp_path / "model.pt2", target="cuda")))
+    assert_close(tuple(package(ids, mask)), run(ids, mask))
+
+
+@pytest.mark.gpu
+def test_state_and_cuda_graphs_on_a_gpu(tmp_path):
+    run, seen = castiron.load(export_counter(tmp_path / "out"), cuda_graphs=True), torch.zeros(2)
+    for call in range(1, 6):
+        counts, calls = run(torch.tensor([7, 7, call]), seen)
+        assert counts[7] == 2 * call and counts[call] == 1 and len(calls) == call and seen[0] == call
+    run.reset()
+    assert run(torch.tensor([0]), seen)[0].sum() == 1
+
+
+class Products(nn.Module):
+    """A product with a bias, one with a matrix added, a batch of them, and one of two transposed operands."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.square = nn.Linear(256, 512), nn.Parameter(torch.randn(512, 512) / 16)
+
+    def forward(self, x):
+        hidden = self.up(x)
+        hidden = torch.addmm(hidden, hidden, self.square)
+        heads = hidden.unflatten(1, (2, 256)).transpose(0, 1)
+        return heads @ self.square[:, :256].unflatten(0, (2, 256)), self.square.T @ hidden.T
+
+
+def export_products(model, path, **settings):
+    example = torch.ones(512, 256, dtype=model.square.dtype)
+    return castiron.export(model, (example,), path, ({0: Dim("rows")},), target="cuda", cublaslt=True, **settings)
+
+
+def test_cublaslt_against_a_mock(tmp_path, mock_gpu):
+    model = Products()
+    runner = export_products(model, tmp_path / "out", archs=["sm_89"]) / "model_run"
+    if not torch.cuda.is_available():
+        done, _ = run_example([runner], tmp_path, {"x": torch.ones(2, 256)}, env=mock_gpu)
+        assert done.returncode == 1 and "libcublasLt.so.12 was found" in done.stderr
+    source = Path(__file__).with_name("mock_cublaslt.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", source, "libcuda.so.1", "-o", "libcublasLt.so.13"], cwd=tmp_path, check=True
+    )
+    for x in (torch.randn(1, 256), torch.randn(7, 256)):
+        done, outputs = run_example([runner], tmp_path, {"x": x}, env=mock_gpu)
+        assert done.stdout.count("product") == 4, done.stderr
+        assert_close((outputs["output_0"], outputs["output_1"]), model(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-4), (torch.bfloat16, 0.06)])
+def test_cublaslt_on_a_gpu(tmp_path, dtype, tolerance):
+    model = Products().to(dtype)
+    folder = export_products(model, tmp_path / "out")
+    assert "ci_product const" in (folder / "src/tables.c").read_text()
+    for graphs in (False, True):
+        run = castiron.load(folder, cuda_graphs=graphs)
+        for rows in (512, 1, 33, 33, 33, 33):
+            x = torch.randn(rows, 256, dtype=dtype)
+            assert_close(run(x), model(x), atol=tolerance, rtol=tolerance)

@@ -1,0 +1,209 @@
+"""What a model may do, through castiron.export and castiron.load."""
+
+import os
+from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from exporting_cases import HERE, export_mlp, mlp, tagger_inputs
+from safetensors.torch import save_file
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+
+import castiron
+
+
+def module(forward, **tensors):
+    made = type("Model", (nn.Module,), {"forward": forward})()
+    for name, tensor in tensors.items():
+        made.register_buffer(name, tensor)
+    return made
+
+
+def exported(path, model, args, dynamic_shapes=None, target="cpu", **settings):
+    archs = HERE if target == "cpu" else None
+    return castiron.load(castiron.export(model, args, path / "out", dynamic_shapes, target, archs, **settings))
+
+
+def test_a_small_model_gives_a_small_library_with_no_trace_of_this_machine(tmp_path):
+    model = mlp()
+    folder = export_mlp(model, tmp_path / "out")
+    run = castiron.load(folder)
+    for batch in (1, 2, 1024):
+        x = torch.randn(batch, 10)
+        assert_close(run(x), model(x))
+        assert_close(run(input=x.T.contiguous().T), model(x))
+        assert isinstance(result := run(x.numpy()), np.ndarray) and np.array_equal(result, run(x))
+    assert (folder / "libmodel.so").stat().st_size < 200_000
+    for file in filter(os.path.isfile, folder.rglob("*")):
+        assert not any(os.fsencode(path) in file.read_bytes() for path in (tmp_path, os.path.dirname(__file__)))
+
+
+def test_bad_input_is_an_error_that_names_the_cause(tagger):
+    model, run = tagger[0], castiron.load(tagger[1])
+    ids, mask = tagger_inputs()
+    for error, words, arguments in (
+        (ValueError, "'mask' must have the dtype bool, and has float32", (ids, mask.float())),
+        (ValueError, "'ids' must have the dtype int64", (ids.numpy().astype(">i8"), mask)),
+        (ValueError, "'ids' must have rank 2, and has rank 1", (ids[0], mask)),
+        (ValueError, r"\[2, 65\], and the size of its dimension 1 must be from 1 to 64", tagger_inputs(2, 65)),
+        (ValueError, "dimension 0 must be at least 1", tagger_inputs(0, 3)),
+        (ValueError, r"must satisfy mask.shape\[1\] == ids.shape\[1\]", (ids, mask[:, :3])),
+        (ValueError, "must be on the CPU", (ids.to("meta"), mask)),
+        (IndexError, r"exporting_cases.py:\d+", (ids + 50, mask)),
+        (IndexError, "exporting_cases.py", (ids - 50, mask)),
+        (TypeError, "'mask' is missing", (ids,)),
+        (TypeError, "must be a tensor", (ids, None)),
+        (TypeError, r"takes \(ids, mask\)", (ids, mask, mask)),
+    ):
+        with pytest.raises(error, match=words):
+            run(*arguments)
+        assert_close(run(ids, mask), model(ids, mask), atol=1e-4, rtol=1e-4)
+
+
+def test_threads_share_a_model(tagger):
+    model, run = tagger[0], castiron.load(tagger[1], threads=3)
+    cases = [tagger_inputs(batch, 64) for batch in range(1, 120, 3)]
+    with ThreadPoolExecutor(4) as pool:
+        for inputs, results in zip(cases, pool.map(lambda inputs: run(*inputs), cases), strict=True):
+            assert_close(results, model(*inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_nested_keyword_written_and_integer_arguments(tmp_path):
+    pair = namedtuple("Pair", "total size")
+
+    def forward(self, x, batch, count, *, gain=1.0, extra=None):
+        batch["seen"].mul_(2)
+        y = (x + batch["parts"][1] + self.table.T) * count * gain
+        return {"y": y.T, "same": x, "more": [None, 3, pair(y.sum().item(), x.shape[0])], "half": extra.bfloat16()}
+
+    def arguments(rows):
+        return torch.randn(rows, 4), {"seen": torch.ones(3), "parts": [torch.ones(1), torch.randn(4)]}, rows + 2
+
+    model, extra = module(forward, table=torch.randn(4, 2).T.clone()[:1].T), torch.randn(3)
+    sizes = ({0: Dim.DYNAMIC}, {"seen": None, "parts": [None, None]}, Dim.DYNAMIC, None, None)
+    run = exported(tmp_path, model, arguments(3), sizes, kwargs={"gain": 2.0, "extra": extra})
+    x, batch, count = arguments(5)
+    results = run(x, batch, count, extra=extra)
+    assert batch["seen"].tolist() == [2, 2, 2] and results.more[2].size == 5
+    assert_close(dict(results), model(x, batch, count, gain=2.0, extra=extra), atol=1e-4, rtol=1e-4)
+    names = [[port["name"] for port in run.manifest["entries"][0][side]] for side in ("inputs", "outputs")]
+    assert names[0] == ["x", "batch.seen", "batch.parts.0", "batch.parts.1", "count", "extra"]
+    assert names[1] == ["y", "same", "more.2.total", "more.2.size", "half"]
+    with pytest.raises(ValueError, match="'gain' was fixed at 2.0"):
+        run(x, batch, count, gain=3.0, extra=extra)
+    with pytest.raises(ValueError, match="may not share memory with input 'extra'"):
+        run(x, batch, count, extra=batch["seen"])
+
+
+def test_what_tracing_assumed_about_sizes_is_checked(tmp_path):
+    def forward(self, x, y, z, w):
+        return x[:2] + 1, y * 2 if y.shape[0] % 3 == 1 else y, z + w.sum()
+
+    sizes = ({0: Dim.AUTO}, {0: Dim.AUTO}, {0: 2 * Dim("half", min=1)}, [Dim("two", min=2)])
+    run = exported(tmp_path, module(forward), [*map(torch.ones, (5, 4, 6, 3))], sizes)
+    assert [x.tolist() for x in run(*map(torch.ones, (3, 1, 2, 2)))] == [[2, 2], [2], [3, 3]]
+    for sizes, words in (
+        ((1, 4, 6, 2), "'x'.*at least 2"),
+        ((3, 5, 6, 2), r"y.shape\[0\] % 3 == 1"),
+        ((3, 4, 5, 2), "z.shape"),
+        ((3, 4, 6, 1), "'w'.*at least 2"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            run(*map(torch.ones, sizes))
+
+
+def test_control_flow_and_sizes_that_come_from_data(tmp_path, device):
+    def forward(self, x, limit):
+        y = torch.cond(x.sum() > 0, lambda x: x * self.gain, lambda x: x - 1, (x,))
+        _, y = torch.while_loop(lambda n, y: n < limit, lambda n, y: (n + 1, y + 1), (torch.zeros_like(limit), y))
+        return y[y > 2]
+
+    model = module(forward, gain=torch.tensor(3.0))
+    run = exported(tmp_path, model, (torch.ones(4), torch.tensor(2)), ({0: Dim.DYNAMIC}, None), device)
+    assert run(torch.tensor([1.0, -1, 2]), torch.tensor(4)).tolist() == [7, 10]
+    assert run(torch.tensor([1.0, -9]), torch.tensor(3)).tolist() == [3]
+    assert run(torch.tensor([-1.0]), torch.tensor(0)).tolist() == []
+    save_file({"gain": torch.tensor(5.0)}, tmp_path / "other.safetensors")
+    run.swap_weights(tmp_path / "other.safetensors")
+    assert run(torch.tensor([1.0, 2]), torch.tensor(1)).tolist() == [6, 11]
+
+
+def test_a_batch_of_one_passes_through_batch_norm(tmp_path, device):
+    model, x = nn.BatchNorm2d(3).eval().to(device), torch.randn(2, 3, 4, 4, device=device)
+    assert_close(exported(tmp_path, model, (x,), ({0: Dim("batch", max=9)},), device)(x[:1]), model(x[:1]))
+
+
+def test_composite_operators_export_wherever_torch_compile_takes_them(tmp_path):
+    """Taking these apart needs guards on sizes, a write in place, or a choice against a vendor's kernel."""
+
+    def forward(self, x):
+        pooled = nn.functional.adaptive_avg_pool2d(self.convolve(x), 1)
+        return self.recur(pooled.flatten(1).unflatten(1, (2, 2)).transpose(0, 1))[0]
+
+    model = module(forward)
+    model.convolve, model.recur = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last), nn.LSTM(2, 3)
+    run = exported(tmp_path, model, (torch.ones(2, 3, 6, 6),), ({0: Dim.AUTO, 2: Dim.AUTO},))
+    for x in (torch.randn(2, 3, 5, 6), torch.randn(17, 3, 9, 6)):
+        assert_close(run(x), model(x))
+
+
+def test_entry_points_share_weights_and_state(tmp_path, device):
+    def put(self, x, at):
+        self.count.add_(1)
+        self.cache[at] = x * self.gain
+        return self.count.clone()
+
+    def total(self):
+        return self.cache.sum(0) * self.gain
+
+    tensors = {"gain": torch.tensor([2.0, 3.0]), "count": torch.tensor(10)}
+    models, cache = {"put": module(put, **tensors), "total": module(total, **tensors)}, torch.zeros(8, 2)
+    for model in models.values():
+        model.register_buffer("cache", cache, persistent=False)
+    examples = {"put": (torch.ones(1, 2), torch.tensor([1])), "total": ()}
+    programs = {name: torch.export.export(model, examples[name]) for name, model in models.items()}
+    run = exported(tmp_path, programs, None, target=device, embed_weights=True, name="store")
+    other = castiron.load(tmp_path / "out")
+    assert [run(torch.ones(1, 2), torch.tensor([at])).item() for at in (0, 5, 5)] == [11, 12, 13]
+    assert run.entries["total"]().tolist() == [8, 18] and other.entries["total"]().tolist() == [0, 0]
+    run.reset()
+    assert run.entries["total"]().tolist() == [0, 0] and run(*examples["put"]).item() == 11
+    assert not list((tmp_path / "out").glob("*.safetensors"))
+
+
+@torch.library.custom_op("exporting_tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+opaque.register_fake(torch.empty_like)
+
+
+def test_an_operator_that_needs_pytorch_is_named_before_any_compiling(tmp_path, monkeypatch):
+    def forward(self, x):
+        return opaque(x.sin())
+
+    monkeypatch.setenv("CC", "false")
+    with pytest.raises(castiron.FallbackError, match=r"exporting_tests.opaque.* at .*test_models.py:\d+"):
+        castiron.export(module(forward), (torch.ones(3),), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "settings, words",
+    [
+        ({"target": "gpu"}, "target must be"),
+        ({"platform": "mac"}, "platform must be"),
+        ({"archs": "x86-64-v3"}, "archs must be a list"),
+        ({"archs": ["sm_90"]}, "no CPU architecture"),
+        ({"archs": ["x86-64", "armv8-a"]}, "both x86-64 and Arm"),
+        ({"name": "a b"}, "letters, digits"),
+    ],
+)
+def test_bad_settings(tmp_path, settings, words):
+    with pytest.raises(ValueError, match=words):
+        export_mlp(mlp(), tmp_path / "out", **settings)

@@ -1,0 +1,102 @@
+"""What a program can tell about memory: strides, sharing, the order of reads and writes, and reinterpreted bytes."""
+
+import torch
+
+
+def channels_last(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+def test_a_read_sees_the_input_as_it_was_before_a_later_write(agrees):
+    def fn(backup, state, queue, words):
+        backup[1:] = state[1:]
+        state.mul_(3)
+        queue[:, :-3] = queue[:, 3:].clone()
+        pieces = words.view(torch.uint8) ^ 5
+        words[2] = 0
+        return state.amax(0), queue + 1, pieces.view(torch.int64)
+
+    agrees(
+        fn,
+        (
+            torch.zeros(4, 6),
+            torch.randn(4, 6),
+            torch.randn(3, 40),
+            torch.randint(-9999, 9999, (4, 6)).short()[:, :4].contiguous(),
+        ),
+    )
+
+
+def test_as_strided_reads_a_temporary_in_eagers_order(agrees):
+    def fn(x):
+        made = x.roll(2, 2), x.flip(1), x.exp()[1:], torch.cat([x, x]), x.transpose(1, 3).logical_or(x[0, 0, 0, 0] > 0)
+        return [y.as_strided((5, 4), (7, 3)).clone() for y in made], made[0]
+
+    agrees(fn, (channels_last(2, 3, 4, 5),), (torch.randn(2, 3, 4, 5),))
+
+
+def test_a_write_through_as_strided_lands_in_eagers_places(agrees):
+    def fn(x):
+        y = x.t() + 1
+        y.as_strided((2, 3), (1, 4), 2).mul_(-2)
+        return y
+
+    agrees(fn, (torch.randn(4, 5),))
+
+
+def test_as_strided_can_reach_the_gaps_of_an_argument(agrees):
+    agrees(lambda x: x.as_strided((6,), (1,)) * 2, (torch.randn(4, 6)[1:, ::2],), fallbacks=["as_strided"])
+
+
+def test_results_keep_eagers_strides_and_sharing(agrees):
+    def fn(x):
+        spaced = x.new_empty_strided(x.shape, (1, 9)).copy_(x.sin())
+        whole = x.t().cos()
+        return spaced, whole, whole[1:, 2], whole.view(torch.int32), x[2:], x.sum(0).expand(3, -1)
+
+    agrees(fn, (torch.randn(6, 4),))
+
+
+def test_a_write_leaves_the_strides_as_they_were(agrees):
+    def fn(x):
+        spaced = x.new_empty_strided(x.shape, (20, 3)).fill_(2).add_(x)
+        filled, summed = x.clone().masked_fill_(x > 0, 1), x.clone().cumsum_(1)
+        return spaced, filled, summed, summed.as_strided((5,), (3,)) + 0
+
+    agrees(fn, (torch.randn(6, 5).t().requires_grad_(),))
+
+
+def test_a_dropout_that_is_off_returns_its_input(agrees):
+    agrees(lambda x: torch.nn.functional.dropout(x, training=False).add_(1), (torch.randn(3),))
+
+
+def test_arithmetic_that_changes_nothing_still_gives_new_memory(agrees):
+    agrees(lambda x: (x + 0, x / 1, x.clone(), x * torch.ones(()), torch.cat([x]), x**1, x + 0), (torch.randn(3, 5),))
+
+
+def test_updating_a_broadcast_tensor_changes_only_the_rows_named(agrees):
+    def fn(row, at, new):
+        wide = row.expand(5, -1)
+        return (
+            wide.index_copy(0, at, new),
+            wide.index_put((at,), new, accumulate=True),
+            wide.select_scatter(new[0], 0, 2),
+        )
+
+    agrees(fn, (torch.randn(4), torch.tensor([3, 0]), torch.randn(2, 4)))
+
+
+def test_lazy_conjugates_and_complex_views(agrees):
+    def fn(z, x):
+        w = z.conj() * torch.complex(x, -x) / (z + 2j)
+        return w, w.imag, w[1:].conj(), torch.cat([w, z]).sum(0).abs(), torch.polar(x.abs(), x).sqrt().t()
+
+    agrees(fn, (torch.randn(3, 4, dtype=torch.complex64, requires_grad=True), torch.randn(3, 4)))
+
+
+def test_a_dtype_that_castiron_lacks_passes_through(agrees):
+    def fn(x):
+        narrow = x.to(torch.float8_e5m2fnuz)
+        return narrow.t()[1:].float(), narrow.view(torch.uint8) + 1
+
+    agrees(fn, (torch.randn(3, 4),), fallbacks=["_to_copy"])

@@ -1,0 +1,121 @@
+"""Corners of arithmetic in which an obvious shortcut gives another answer than eager's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+
+def test_floor_division_follows_the_exact_quotient(agrees):
+    def fn(x, step, n, m):
+        return x // step, -x % step, x.div(step, rounding_mode="trunc"), n // m, n % m, n.fmod(m)
+
+    n, m = torch.arange(-9, 9), torch.tensor([[4], [-4], [1]])
+    agrees(fn, (torch.arange(-8, 24) * 0.25, torch.tensor([[0.05], [-0.1], [0.0]]), n, m), tolerance=0)
+
+
+def test_half_precision_rounds_where_eager_does(agrees):
+    def fn(x, step):
+        return x // step, x.div(step, rounding_mode="trunc"), x // 0.1, x + 0.1, 0.3 - x, x * 0.1
+
+    agrees(fn, ((torch.arange(-40, 40) / 2).bfloat16(), torch.tensor([[0.05], [-0.4]]).bfloat16()), tolerance=0)
+
+
+def test_logspace_rounds_its_exponents_in_half_precision():
+    def fn():
+        return torch.logspace(4.3, -1.1, 7, dtype=torch.bfloat16)
+
+    torch.testing.assert_close(torch.compile(fn, backend="castiron")(), fn(), rtol=0, atol=0)
+
+
+def test_narrow_integers_wrap_in_their_own_width(agrees, device):
+    def fn(x, a):
+        products = (a @ a.mT) // 5 if device == "cpu" else a  # eager has no integer product on a GPU
+        return torch.stack([-x, x * x, x + 200]).sum(), (x - 7).float().mean(), a**3, a.abs() >> 1, products
+
+    agrees(fn, (torch.arange(0, 255, 7, dtype=torch.uint8), torch.randint(-128, 128, (2, 3, 6), dtype=torch.int8)))
+
+
+def test_arg_reductions_take_nan_first_and_then_the_lowest_index(agrees):
+    def fn(x):
+        return x.argmax(1), x.argmin(0), x.max(0), x.min(1), x.argmin(), x.amin(1), x.nan_to_num().long().argmax(1)
+
+    x = torch.randint(3, (7, 45)).float()
+    x[1, 44] = x[2, 0] = x[2, 9] = x[5, 17] = torch.nan
+    x[5, 2] = torch.inf
+    agrees(fn, (x,))
+
+
+def test_the_sign_of_zero_is_eagers(agrees):
+    def fn(x):
+        zeros = x.ceil(), x.ceil() + 0.0, x.ceil() - 0.0, 0.0 - x.ceil(), x * 0, x.ceil() + torch.zeros_like(x), x // 9
+        return [1 / zero for zero in (*zeros, x.ceil()[None].sum(0))]
+
+    agrees(fn, (torch.linspace(-0.9, 0.9, 19),))
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_reductions_over_nothing(agrees):
+    agrees(
+        lambda x: (x.mean(1), torch.var_mean(x, 1), x.std(), x.sum(1), x.prod(), x.all(1), x.logsumexp(1)),
+        (torch.ones(3, 0),),
+    )
+
+
+def test_a_small_spread_survives_a_large_mean(agrees):
+    x = torch.randint(-4, 5, (16, 128)) / 2 + 8192
+    agrees(
+        lambda x: (x.std(1), x.var(0), F.layer_norm(x, [128]), F.batch_norm(x, None, None, training=True)),
+        (x,),
+        tolerance=2e-3,
+    )
+
+
+def test_every_written_cast_rounds(agrees):
+    def fn(x):
+        return x - x.half().float(), x - x.bfloat16().float(), (x.bfloat16() * 3 + 1).float(), x.bfloat16() == 0.1
+
+    agrees(fn, (torch.tensor([0.1, 1 / 3, 1e5, -7e4, 1001.3, 1e-8]),), tolerance=0)
+
+
+def test_a_term_scaled_by_a_zero_beta_is_never_read(agrees):
+    def fn(junk, a, b):
+        return torch.addmm(junk, a, b, beta=0), torch.addmv(junk, b.t(), a[0], beta=0, alpha=2), junk * 0
+
+    agrees(fn, (torch.tensor([torch.nan, torch.inf, 1.0]), torch.randn(4, 5), torch.randn(5, 3)))
+
+
+def test_a_product_scaled_by_a_zero_alpha_is_never_computed():
+    compiled = torch.compile(lambda bias, a: torch.addmm(bias, a, a, beta=2, alpha=0), backend="castiron")
+    assert compiled(torch.ones(2), torch.full((2, 2), torch.nan)).tolist() == [[2, 2], [2, 2]]
+
+
+def test_a_softmax_over_queries_is_not_attention(agrees):
+    agrees(lambda q, k, v: (q @ k.mT * 0.25).softmax(2) @ v, tuple(torch.randn(3, 1, 2, 6, 16)))
+
+
+def test_pooling_windows_that_hang_over_the_edge(agrees):
+    def fn(x):
+        return (
+            F.avg_pool2d(x, (3, 4), (2, 3), 1, ceil_mode=True),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            *F.max_pool2d(x.round(), 3, 2, 1, dilation=(1, 2), ceil_mode=True, return_indices=True),
+            F.adaptive_avg_pool2d(x, (3, 11)),
+        )
+
+    agrees(fn, (torch.randn(2, 2, 8, 9, requires_grad=True),))
+
+
+def test_a_negative_pad_crops(agrees):
+    def fn(x, weight):
+        return F.pad(x.tanh(), (-2, 1, 1, -3), value=2.0).flatten(1) @ weight, F.pad(x, (2, -1), "reflect")
+
+    agrees(fn, (torch.randn(2, 5, 6, requires_grad=True), torch.randn(15, 4)))
+
+
+def test_foreach_operators_need_no_fallback(agrees):
+    def fn(xs, ys):
+        torch._foreach_lerp_(xs, ys, 0.25)
+        torch._foreach_addcdiv_(xs, ys, torch._foreach_exp(ys), [0.5, 2.0])
+        return torch._foreach_norm(xs), torch._foreach_pow(ys, 2.0), torch._foreach_maximum(xs, 0.0)
+
+    agrees(fn, tuple([torch.randn(5), torch.randn(3, 4).t()] for _ in range(2)))

@@ -1,0 +1,137 @@
+"""The backend as torch.compile sees it: its settings, and what it says when it can't go on."""
+
+import io
+import os
+import re
+import runpy
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from torch._dynamo.exc import BackendCompilerFailed
+
+import castiron
+from castiron.jit import machine, progress
+from castiron.jit.compile import with_torch_settings
+from castiron.options import Options
+
+
+def failure_of(fn, *args, **settings):
+    with pytest.raises(BackendCompilerFailed) as caught:
+        torch.compile(fn, backend="castiron", **settings)(*args)
+    return caught.value.inner_exception
+
+
+def test_unknown_option_names_the_nearest():
+    assert "'strict'" in str(failure_of(torch.sin, torch.ones(2), options={"strikt": True}))
+
+
+def test_unsupported_torch_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
+    error = failure_of(torch.sin, torch.ones(2))
+    assert isinstance(error, castiron.SetupError) and "2.9.1" in str(error) and "pip install" in str(error)
+
+
+def test_missing_compiler_says_what_to_install(monkeypatch, tmp_path):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    error = failure_of(torch.sin, torch.ones(2))
+    assert isinstance(error, castiron.SetupError) and "gcc" in str(error)
+
+
+def test_missing_triton_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(castiron.SetupError, match=re.escape("castiron[cuda]")):
+        machine.check_tools(["cuda:7"])
+
+
+def test_pytorchs_settings_are_copied():
+    try:
+        torch.use_deterministic_algorithms(True)
+        torch.set_float32_matmul_precision("high")
+        assert with_torch_settings(Options()) == Options(deterministic=True, matmul_precision="high")
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.set_float32_matmul_precision("highest")
+    assert with_torch_settings(Options()) == Options()
+
+
+def test_strict_names_the_operator_and_the_line():
+    def spectrum(x):
+        return torch.linalg.eigvalsh(x + x.T)
+
+    error = failure_of(spectrum, torch.randn(3, 3), options={"strict": True})
+    assert isinstance(error, castiron.FallbackError) and "eigh" in str(error) and "eigvalsh(x + x.T)" in str(error)
+
+
+def test_a_graph_that_castiron_cannot_hold_runs_in_pytorch():
+    def double(x):
+        return x * 2
+
+    x = torch.ones(3, device="meta")
+    with pytest.warns(RuntimeWarning, match="PyTorch runs this graph"):
+        assert torch.compile(double, backend="castiron")(x).is_meta
+        assert castiron.explain(double, x).fallbacks == ["aten.mul.Tensor"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_internal_failure_names_stage_and_line_and_can_be_reproduced(monkeypatch, tmp_path, dynamic):
+    def broken(*_):
+        raise ZeroDivisionError("planted")
+
+    def fn(x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) if dynamic else x * torch.tensor([1.0, 2, 3])
+        return y.softmax(-1)
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("castiron.plan.memory._lifetimes", broken)
+    error = failure_of(fn, torch.randn(4, 3), dynamic=dynamic)
+    assert isinstance(error, castiron.InternalError)
+    assert "while planning the inference graph" in str(error) and f"{__file__}:" in str(error)
+    script = str(error).rpartition("reproduces it: ")[2]
+    with pytest.raises(ZeroDivisionError, match="planted"):
+        runpy.run_path(script)
+
+
+def test_explain_counts_what_one_call_runs():
+    def fn(x, scale):
+        return torch.linalg.inv((x * scale).relu() + torch.eye(4) * 9).sum(0)
+
+    x = torch.randn(4, 4, requires_grad=True)
+    report = castiron.explain(fn, x, kwargs={"scale": 2})
+    assert report.launches == len(report.kernels) == 2 and "aten.linalg_inv_ex.default" in report.fallbacks
+    assert "aten.relu.default" in report.kernels[0].operators and report.kernels[0].name in report.kernels[0].source
+    assert "launches: 2" in str(report)
+    assert castiron.explain(fn, x, 2, backward=True).launches > 2 and x.grad is None
+
+
+def test_explain_leaves_the_function_free_to_compile():
+    def fn(x):
+        return x + 1
+
+    for _ in range(torch._dynamo.config.recompile_limit + 1):
+        assert castiron.explain(fn, torch.ones(3)).launches == 1
+    assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(fn.__code__)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    with progress.progress("tracing") as say:
+        say("building")
+        while terminal and "building" not in stream.getvalue():
+            time.sleep(0.01)
+    assert stream.getvalue().endswith("\r\x1b[K") if terminal else stream.getvalue() == ""
+
+
+def test_demo_agrees_with_eager(device):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-m", "castiron.cli", "demo", "--device", device], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "The results agree" in done.stdout, done.stderr

@@ -1,0 +1,97 @@
+"""Chooses samples, and the way in which each is run. Importing this freezes PyTorch's global flags."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.testing._internal import common_methods_invocations as opinfo
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+SAMPLES = 3
+_PICK_AMONG_EQUALS = ("kthvalue", "median", "mode", "msort", "nanmedian", "sort", "topk")
+OPERATORS = {op.full_name: op for op in opinfo.op_db}
+# Operators of those families that PyTorch also keeps outside their namespaces.
+_OLD_NAMES = {
+    "linear algebra": "cholesky cholesky_inverse cholesky_solve geqrf logdet lu lu_solve lu_unpack matrix_exp norm.nuc "
+    "ormqr pca_lowrank pinverse qr svd svd_lowrank triangular_solve",
+    "FFT": "istft stft",
+    "sparse": "to_sparse",
+    "special": "digamma erfinv i0 igamma igammac polygamma",
+}
+
+
+def family(name: str) -> str:
+    for prefix, found in {
+        "linalg.": "linear algebra",
+        "fft.": "FFT",
+        "sparse.": "sparse",
+        "special.": "special",
+    }.items():
+        if name.startswith(prefix) or {name, name.partition(".")[0]} & set(_OLD_NAMES[found].split()):
+            return found
+    return "general"
+
+
+@dataclass
+class Case:
+    label: str
+    function: Callable
+    tensors: list[torch.Tensor]
+    dynamic: bool
+    gradient: bool
+    any_values: bool  # the result is uninitialised
+    ties: bool  # the result tells which of some equal elements was picked, which PyTorch leaves open
+
+
+class _Name(str):
+    __repr__ = str.__str__
+
+
+def _case(op, sample, label: str, strided: bool, dynamic: bool, gradient: bool) -> Case:
+    if strided and "as_strided" not in op.name:  # its samples count on the layout that they were made with
+        sample = sample.noncontiguous()
+    leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs), lambda x: isinstance(x, torch.Size))
+    places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    # The samples of random operators call them through a wrapper that resets the seed, which can't be traced.
+    seeded = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
+    operator = _unseeded(op.op) if seeded else op.op
+    # Spelled out, since Dynamo is slow to trace the rebuilding of a tree.
+    names = [_Name(f"x{n}" if n in places else f"constants[{n}]") for n in range(len(leaves))]
+    first, args, kwargs = tree_unflatten(names, structure)
+    parameters = ", ".join(f"x{n}" for n in places)
+    source = f"lambda operator, constants: lambda {parameters}: operator({first!r}, *{args!r}, **{kwargs!r})"
+    function = eval(source, {"torch": torch})(operator, [None if n in places else x for n, x in enumerate(leaves)])
+    turns = (
+        "strided" if strided else "contiguous",
+        "dynamic" if dynamic else "static",
+        "gradient" if gradient else "forward",
+    )
+    any_values = "empty" in op.name or op.name in ("resize_", "resize_as_")
+    picks = op.name in _PICK_AMONG_EQUALS and not sample.kwargs.get("stable")
+    ties = picks and sample.input.nan_to_num().unique().numel() < sample.input.numel()
+    return Case(" ".join((label, *turns)), function, [leaves[n] for n in places], dynamic, gradient, any_values, ties)
+
+
+def _unseeded(function: Callable) -> Callable:
+    def call(op, *args, **kwargs):
+        return op(*args, **kwargs)
+
+    scope = function.__globals__ | {"wrapper_set_seed": call}
+    return type(function)(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+
+
+def cases(name: str, dtype_name: str, device: str, seed: int) -> Iterator[Case]:
+    op, dtype = OPERATORS[name], getattr(torch, dtype_name)
+    if dtype not in op.supported_dtypes(device) or "jiterator" in name:
+        return
+    choices = random.Random(f"{name} {dtype_name} {seed}")
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+    torch.manual_seed(seed)
+    samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable, set_seed=False))
+    # Each way of running gets a turn and is left out once, in an order that the seed picks.
+    ways = [choices.sample([True, False, choices.random() < 0.5], SAMPLES) for _ in range(3)]
+    chosen = choices.sample(range(len(samples)), min(SAMPLES, len(samples)))
+    for n, strided, dynamic, gradient in zip((chosen * SAMPLES)[:SAMPLES], *ways, strict=False):
+        if all(t.layout is torch.strided for t in tree_flatten(samples[n].input)[0] if isinstance(t, torch.Tensor)):
+            yield _case(op, samples[n], f"{dtype_name} #{n}", strided, dynamic, gradient and differentiable)

@@ -1,0 +1,96 @@
+"""The runtime's use of the CUDA driver, with no GPU. It runs in a process of its own, which loads a mock libcuda."""
+
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import runtime_cases as cases
+import torch
+
+from castiron.compat import tensors
+from castiron.errors import CastironError
+from castiron.ir.kernel import can_fail
+from castiron.runtime.executable import Executable
+from castiron.targets.binary import Binary
+from castiron.targets.cpu.features import host_target
+from castiron.targets.cpu.toolchain import compile_kernels
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch would load the real driver")
+def test_against_a_mock_driver(tmp_path):
+    cases.build_mock_driver(tmp_path)
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, __file__, tmp_path], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def main(folder):
+    driver, current, allocated = ctypes.CDLL("libcuda.so.1"), threading.local(), []
+
+    def exchange(gpu):  # like cudaSetDevice, which PyTorch skips when the device is already the current one
+        previous, current.gpu = getattr(current, "gpu", 0), gpu
+        if previous != gpu:
+            driver.cuCtxSetCurrent(ctypes.c_void_p(gpu + 1))
+        return previous
+
+    def empty(shape, strides, dtype):
+        allocated.append((torch.empty_strided(shape, strides, dtype=dtype), current.gpu))  # queued work needs it
+        return allocated[-1][0]
+
+    def build(kernels, device):
+        for kernel, binary in zip(kernels, compile_kernels(kernels, host_target(), None), strict=True):
+            path = folder / f"{binary.symbol}.so"
+            if not path.exists():
+                path.write_bytes(binary.image)
+            image = f"{len(kernel.arguments)} {len(kernel.sizes)} {can_fail(kernel):d} {path}".encode()
+            yield Binary("", image, binary.symbol, threads=128, shared_bytes=100_000, scratch_bytes=128)
+
+    def finished(results):
+        driver.mock_finish()
+        return results[0].tolist()
+
+    mocks = {"empty_cuda": empty, "enter_device": exchange, "leave_device": exchange, "stream": lambda gpu: 70 + gpu}
+    functions = tensors.python_functions() | mocks
+    tensors.python_functions = lambda: functions
+    waits = ctypes.c_int.in_dll(driver, "mock_waits")
+    x, bad = torch.arange(2, 7), torch.tensor([1, -1])
+
+    for gpu in (0, 1):
+        run = Executable(cases.plus(f"cuda:{gpu}", 3), build)
+        assert finished(run([x])) == [5, 6, 7, 8, 9]
+        assert ctypes.c_void_p.in_dll(driver, "mock_stream").value == 70 + gpu
+        assert (allocated[-1][0].numel(), allocated[-1][1], current.gpu) == (5 * 128, gpu, 0)
+        with ThreadPoolExecutor(1) as fresh:
+            assert finished(fresh.submit(run, [x]).result()) == [5, 6, 7, 8, 9]
+        assert finished(run([x[:0]])) == []
+
+    finished(run([bad]))
+    with pytest.raises(IndexError, match=r"(?s)model.py:7.*earlier call"):
+        run([x])
+    assert finished(run([x])) == [5, 6, 7, 8, 9]
+    assert waits.value == 0
+    finished(run([bad]))
+    with pytest.warns(RuntimeWarning, match="model.py:7"):
+        del run
+        gc.collect()
+
+    assert finished(Executable(cases.read_back("cuda:0"), build)([x])) == [3, 4]
+    assert waits.value == 1
+    count_up = Executable(cases.count_up("cuda:0"), build)
+    assert finished(count_up([x, 5])) == [5, 6, 7, 8, 9]
+    with pytest.raises(IndexError, match="model.py:7"):
+        count_up([bad, 5])
+    with pytest.raises(CastironError, match="could not use GPU 2"):
+        Executable(cases.plus("cuda:2", 3), build)
+    with pytest.raises(CastironError, match="invalid image"):
+        Executable(cases.plus("cuda:0", 3), lambda kernels, device: [Binary("", b"?", "f")])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,72 @@
+"""Runs a function through the compiler for a chosen machine, and shows the Programs that were made."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from castiron.cache.store import open_store
+from castiron.compat.autograd import through_autograd
+from castiron.frontend.lower import lower_graph
+from castiron.frontend.true_strides import stride_corrections
+from castiron.interpret.program import run_program
+from castiron.ir.program import Launch
+from castiron.ir.verify import verify_program
+from castiron.jit.code import Code
+from castiron.jit.machine import target_for
+from castiron.jit.partition import partition
+from castiron.options import Options
+from castiron.pipeline import compile_graph
+from castiron.targets.cuda.features import named_target
+
+
+class Compiled:
+    """`machine` is "cpu", "cuda", or "interpreted-gpu": a GPU's schedule, run on CPU tensors."""
+
+    def __init__(self, fn, machine, dynamic=False, **options):
+        self.machine, self.options, self.programs = machine, Options(**options), []
+        self.run = torch.compile(fn, backend=self._backend, dynamic=dynamic, fullgraph=True)
+
+    def _backend(self, gm, inputs):
+        return through_autograd(gm, inputs, self._compile, partition, decompositions=stride_corrections())
+
+    def _compile(self, gm, inputs, role):
+        targets = {
+            "cpu": named_target("sm_90", processors=4) if self.machine == "interpreted-gpu" else target_for("cpu")
+        }
+        targets |= {"cuda:0": target_for("cuda:0")} if self.machine == "cuda" else {}
+        program = compile_graph(lower_graph(gm, inputs, self.options), self.options, targets)
+        verify_program(program, targets)
+        self.programs.append(program)
+        executable = (
+            None
+            if self.machine.startswith("interpreted")
+            else Code(program, None, self.options, targets).load(open_store())
+        )
+        return lambda args: executable(args) if executable else run_program(program, args, targets)
+
+    @property
+    def launches(self):
+        return [step for program in self.programs for step in program.steps if isinstance(step, Launch)]
+
+
+def _copy(tensor, device):
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    return copy.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def _observe(fn, args, device):
+    args = tree_map_only(torch.Tensor, lambda tensor: _copy(tensor, device), args)
+    outputs = tree_leaves(fn(*args))
+    wrt = [arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor) and arg.requires_grad]
+    if wrt:
+        weights = torch.linspace(0.5, 1.5, outputs[0].numel(), device=device).view(outputs[0].shape)
+        outputs += torch.autograd.grad(outputs[0], wrt, weights.to(outputs[0].dtype))
+    return outputs, args
+
+
+def check(fn, *calls, machine, dynamic=False, tolerance=1e-4, **options):
+    """Compares results, gradients and the inputs afterwards with eager's, for each tuple of arguments."""
+    compiled, device = Compiled(fn, machine, dynamic, **options), "cuda" if machine == "cuda" else "cpu"
+    for args in calls:
+        got, want = _observe(compiled.run, args, device), _observe(fn, args, device)
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return compiled
