@@ -216,8 +216,8 @@ class Emitter:
                 found.append(substitute(index, frame.axes))
                 continue
             value, zero = self._emit(index, frame), writer.constant(0, DType.I64)
-            below = writer.compute("lt", value, writer.number(point.place(size)))
-            valid = writer.compute("and", writer.compute("le", zero, value), below)
+            room = writer.compute("sub", writer.number(point.place(size - 1)), value)
+            valid = writer.compute("le", zero, writer.compute("or", value, room))  # both signs in one comparison
             self._check(valid, Failure("index", "index out of range"), frame)
             safe = writer.compute("select", valid, value, zero)
             assert isinstance(safe, Register)

@@ -171,8 +171,9 @@ class Writer:
         return result
 
     def fail(self, code: int, mask: Mask) -> None:
+        """Of several failures under one mask, the first is reported."""
         if mask.bounds != (-1,):
-            self._once(("Fail", code, mask), lambda: (None, k.Fail(code, mask)), self._inside_conditions())
+            self._once(("Fail", mask), lambda: (None, k.Fail(code, mask)), self._inside_conditions())
 
     def barrier(self) -> None:
         self.append(k.Barrier())

@@ -10,7 +10,9 @@ from castiron.ir.program import Failure, Variant
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.jagged.loops import Limits, standing_at, variable
-from castiron.kernels.jagged.sorting import Row, Sorter, merge_stretch, merged_place
+from castiron.kernels.jagged.sorting import Row
+from castiron.kernels.jagged.sorting_cpu import CpuSorter, merge_stretch
+from castiron.kernels.jagged.sorting_gpu import GpuSorter, merged_place
 from castiron.kernels.routine import Routine
 from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job, Slot
@@ -64,7 +66,8 @@ class _Launch:
             return self.emitter.scalar(self.node, self.node.body, position, point)
 
         length = variable(self.writer, "length", size + 1, maximum(minimum(self.length - start, size), 0))
-        Sorter(keys.moved(start), self.length, length, size, self.lane, self.gpu, start).sort(key_at)
+        sorter = GpuSorter if self.gpu else CpuSorter
+        sorter(keys.moved(start), self.length, length, size, self.lane, start).sort(key_at)
         return self._finish(name, task)
 
     def merge(self, name: str, size: Index, is_last: bool) -> Kernel:

@@ -9,7 +9,9 @@ from castiron.ir.index import Index
 from castiron.ir.kernel import Memory, Value
 from castiron.kernels.emitter import Point
 from castiron.kernels.jagged.loops import Limits, standing_at, tiles
-from castiron.kernels.jagged.sorting import Row, Sorter
+from castiron.kernels.jagged.sorting import Row
+from castiron.kernels.jagged.sorting_cpu import CpuSorter
+from castiron.kernels.jagged.sorting_gpu import GpuSorter
 from castiron.kernels.nest import count, flatten
 from castiron.kernels.rows import RowKernel, neutral, work
 from castiron.schedule.members import Member, Role
@@ -62,7 +64,7 @@ def _sort(kernel: RowKernel, member: Member, row: Point) -> None:
     def key_at(column: Index, limits: Limits) -> Value:
         return kernel.emitter.body(node, position, standing_at(row, loops, column, limits))
 
-    sorter = Sorter(keys, length, length, length, kernel.column_lane(member.width), gpu)
+    sorter = (GpuSorter if gpu else CpuSorter)(keys, length, length, length, kernel.column_lane(member.width))
     sorter.sort(key_at)
     for column, limits in sorter.tiles():
         value = keys.result(keys.key(column, limits), keys.place(column, limits))
