@@ -98,20 +98,22 @@ class Emitter:
     def read(self, memory: Memory, at: Index, point: Point, stable: bool = True, reuse: bool | None = None) -> Value:
         return self.writer.read(memory, point.place(at), self.mask(point, leaves(at)), stable=stable, reuse=reuse)
 
+    def written(self, node: Computed, position: Shape, point: Point) -> Point:
+        """The point, where a member writes anything."""
+        if not isinstance(node, Update) or node.mask is None:
+            return point
+        return self._guarded(node.mask, _Frame(node, bind_axes(node.space, position), point), True)
+
     def destination(self, node: Computed, position: Shape, point: Point) -> tuple[Shape, Point]:
         """Where in its node a member's value at `position` goes, and the point with the guards on that write."""
         if not isinstance(node, Update):
             return position[: len(node.shape)], point
-        frame = _Frame(node, bind_axes(node.space, position), point)
-        if node.mask is not None:
-            frame = _Frame(node, frame.axes, self._guarded(node.mask, frame, True))
+        frame = _Frame(node, bind_axes(node.space, position), self.written(node, position, point))
         return self._locate(node.target, node.shape, frame, writing=True)
 
     def body(self, node: Computed, position: Shape, point: Point) -> Value:
         """The value that a member computes, combines or writes at one point."""
-        if isinstance(node, Update) and node.mask is not None:
-            point = self._guarded(node.mask, _Frame(node, bind_axes(node.space, position), point), True)
-        return self.scalar(node, node.scalars[0], position, point)
+        return self.scalar(node, node.scalars[0], position, self.written(node, position, point))
 
     def write(
         self, member: Member, memory: Memory, at: Index, value: Value, point: Point, streaming: bool = False

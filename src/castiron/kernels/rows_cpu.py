@@ -178,6 +178,13 @@ class _CpuRows(RowKernel):
         totals = self._columns(members, row, lambda point, totals: self.visit(members, point, totals))
         return {node: totals.result(node, None if self.across else self.lane) for node in totals.registers}
 
+    def visit(self, members: Sequence[Member], point: Point, totals: Totals) -> None:
+        """One branch passes over a point at which no member writes, as at most points of a compaction."""
+        flags = {self.emitter.written(m.node, self.nest.positions[m.node], point).flag for m in members}
+        flag = flags.pop() if len(flags) == 1 else None
+        with self.writer.when(self.writer.mask((), None if self.writer.lanes_of(flag) else flag)):
+            super().visit(members, point, totals)
+
     def _columns(self, members: Sequence[Member], row: Point, visit: Visit) -> Totals:
         loops = self.nest.columns[members[0].width]
         if not self.across and all(member.role is not Role.SCATTER for member in members):

@@ -12,22 +12,11 @@ _LOADS = {1: "load", -1: "load_reversed", 2: "load_alternate"}
 
 def read(indices: Indices, statement: Read, condition: Condition) -> Held:
     code, dtype = indices.code, statement.memory.dtype
-    if statement.mask.flag and condition.by_lane is None and indices.step(statement.offset) == 0:
-        address = _unless_masked(indices, statement, condition)
-        return code.cast(Held(_in_memory(dtype), (f"(({lane_type(_in_memory(dtype))})*{address})",)), dtype)
     value = _load(indices, str(statement.memory), dtype, statement.offset, condition.by_lane)
     if condition.uniform:
         zero = Held(value.dtype, (f"({lane_type(dtype)})0",))
         value = code.apply("select", Held(DType.BOOL, (condition.uniform,)), value, zero)
     return code.cast(value, dtype)
-
-
-def _unless_masked(indices: Indices, statement: Read | Write, condition: Condition) -> str:
-    """The address of one element, or else of a spare zero. A branch on a flag from data would often be mispredicted."""
-    kind, spare = memory_type(statement.memory.dtype), indices.code.fresh("spare")
-    address = f"{statement.memory} + ({indices.text(statement.offset)})"
-    indices.code.line(f"{kind} {spare}{' = 0' * isinstance(statement, Read)};")
-    return f"either_{kind}x1(-(i64)(({condition.uniform}) != 0), {address}, &{spare})"
 
 
 def _in_memory(dtype: DType) -> DType:
@@ -67,8 +56,12 @@ def _load(indices: Indices, memory: str, dtype: DType, offset: Index, mask: Held
 def write(indices: Indices, statement: Write, value: Held, condition: Condition) -> None:
     code, step, mask = indices.code, indices.step(statement.offset), condition.by_lane
     if statement.mask.flag and step == 0 and mask is None and not statement.op:
+        # A flag comes from data, as in a compaction, so a branch on it would often be mispredicted.
+        kind, spare = memory_type(value.dtype), code.fresh("spare")
+        address = f"{statement.memory} + ({indices.text(statement.offset)})"
         stored = _stored(indices, None, None, value).text
-        code.line(f"*{_unless_masked(indices, statement, condition)} = {stored};")
+        code.line(f"{kind} {spare};")
+        code.line(f"*either_{kind}x1(-(i64)(({condition.uniform}) != 0), {address}, &{spare}) = {stored};")
         return
     if condition.uniform:
         code.line(f"if ({condition.uniform}) {{")
