@@ -219,19 +219,15 @@ class _CpuRows(RowKernel):
         width, whole = self.width, self._stretch(loop)
         start, length, most = whole.start, whole.length, whole.most
         cost = work((member.node for member in members), self.members)
-        copies = 2 if totals.registers and cost < _HEAVY and estimate(most) >= 8 * width else 1
+        heavy = 2 * cost >= _HEAVY
+        copies = 2 if (totals.registers or heavy) and cost < 2 * _HEAVY and estimate(most) >= 8 * width else 1
         head: Index = 0
         if any(map(self.streams_past_cache, members)):  # streaming stores need aligned addresses
             head = minimum(self.aligning_steps(loop, row, start, width), length)
             head = head if head == 0 else self.writer.bind("head", most + 1, head)
 
-        def visit_and_fetch(point: Point, totals: Totals) -> None:
-            if 2 * cost >= _HEAVY:
-                self._fetch_ahead(members, point, loop)
-            visit(point, totals)
-
         body = Stretch(start + head, length - head, most)
-        self._tiles(members, row, visit_and_fetch, totals, loop, body, width, copies)
+        self._tiles(members, row, visit, totals, loop, body, width, copies, fetches=heavy)
         step = width * copies
         if head == 0 and exact_quotient(loop.extent, step) is not None:
             return
@@ -254,13 +250,17 @@ class _CpuRows(RowKernel):
         """Whether doing a column twice does no harm, given that sums leave the repeat out."""
         return not self.job.in_place and all(isinstance(m.node, Map) or m.role in ALONG_ROWS for m in members)
 
-    def _fetch_ahead(self, members: Sequence[Member], point: Point, loop: Var) -> None:
-        """Memory is idle during a sweep that computes much, so ask for what later stages and rows will need."""
+    def _fetch_ahead(self, point: Point, loop: Var, columns: int) -> None:
+        """Memory is idle during a sweep that computes much, so ask for what later stages and rows will need.
+
+        The point is `columns` into its round of the loop, which asks once for each cache line.
+        """
         if not self.nest.rows:
             return
         for stream in self.nest.streams:
             bypasses = stream.is_write and any(map(self.streams_past_cache, self.job.members))
-            if stream.bytes >= self.target.near_bytes and coefficient(stream.offset, loop) == 1 and not bypasses:
+            large, starts_line = stream.bytes >= self.target.near_bytes, columns * stream.element_bytes % 64 == 0
+            if large and starts_line and coefficient(stream.offset, loop) == 1 and not bypasses:
                 rows = max(_AHEAD // (max(estimate(loop.extent), 1) * stream.element_bytes), 1) - stream.is_write
                 ahead = rows * (coefficient(stream.offset, self.nest.rows[-1]) or 0)
                 ahead = ahead if self.whole_rows else _AHEAD // stream.element_bytes
@@ -278,6 +278,7 @@ class _CpuRows(RowKernel):
         stretch: Stretch,
         step: int,
         copies: int,
+        fetches: bool = False,
     ) -> None:
         rounds, most = stretch.length // (step * copies), stretch.most // (step * copies)
         if most == 0:
@@ -288,7 +289,10 @@ class _CpuRows(RowKernel):
             with self.writer.loop("c", first, last, most) as index:
                 for copy, running in enumerate(sums):
                     column = (index * copies + copy) * step + (0 if step == 1 else self.lane)
-                    visit(row.inside({loop: stretch.start + column}), running)
+                    point = row.inside({loop: stretch.start + column})
+                    if fetches:
+                        self._fetch_ahead(point, loop, copy * step)
+                    visit(point, running)
             for running in sums:
                 totals.absorb(running)
 

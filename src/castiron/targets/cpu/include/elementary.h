@@ -10,9 +10,9 @@ INLINE f32xN clamp_f32xN(f32xN x, f32 low, f32 high) {
 
 // Adding 0x1.8p23 rounds to an integer, and leaves that integer in the low bits. `rounded` is such a sum, of n + 254.
 // This gives (1 + p) * 2^n in two steps, so that the result can be subnormal or infinite. A product that underflows is
-// many times slower than others, so lanes that are known to be `zero`, as a masked softmax has, multiply by zero.
-INLINE f32xN scale_f32xN(f32xN p, f32xN rounded, i32xN zero) {
-  u32xN both = AS(u32xN, rounded) & (u32xN)~zero, half = both >> 1 << 23;
+// many times slower than others. So callers clamp n at -254, where both factors are zero, as in a masked softmax.
+INLINE f32xN scale_f32xN(f32xN p, f32xN rounded) {
+  u32xN both = AS(u32xN, rounded), half = both >> 1 << 23;
   return fma_f32xN(p, AS(f32xN, half), AS(f32xN, half)) * AS(f32xN, (both << 23) - half);
 }
 
@@ -25,19 +25,19 @@ INLINE f32xN less_log2s_f32xN(f32xN x, f32xN n) {
 }
 
 INLINE f32xN exp_f32xN(f32xN x) {
-  f32xN near = clamp_f32xN(x, -104, 89), rounded = line_f32xN(near, 0x1.8p23f + 254, 1.44269504f);
+  f32xN near = clamp_f32xN(x, -176, 89), rounded = line_f32xN(near, 0x1.8p23f + 254, 1.44269504f);
   f32xN r = less_log2s_f32xN(near, rounded - (0x1.8p23f + 254)), z = r * r;
   f32xN p = fma_f32xN(z, splat_f32xN(0.0013814517f), line_f32xN(r, 0.041668393f, 0.008368756f));
   p = fma_f32xN(p, z, line_f32xN(r, 0.49999994f, 0.1666652f));
-  return scale_f32xN(fma_f32xN(p, z, r), rounded, MASK(x < -104));
+  return scale_f32xN(fma_f32xN(p, z, r), rounded);
 }
 
 INLINE f32xN exp2_f32xN(f32xN x) {
-  f32xN near = clamp_f32xN(x, -151, 129), rounded = near + (0x1.8p23f + 254);
+  f32xN near = clamp_f32xN(x, -254, 129), rounded = near + (0x1.8p23f + 254);
   f32xN r = near - (rounded - (0x1.8p23f + 254)), z = r * r;
   f32xN p = fma_f32xN(line_f32xN(r, 0.0013398874f, 0.00015353362f), z, line_f32xN(r, 0.055503324f, 0.009618437f));
   p = mad_f32xN(mad_f32xN(p, r, 0.24022648f), r, 0.6931472f);
-  return scale_f32xN(p * r, rounded, MASK(x < -151));
+  return scale_f32xN(p * r, rounded);
 }
 
 INLINE f32xN expm1_f32xN(f32xN x) {
