@@ -226,7 +226,7 @@ class For:
     start: Index
     stop: Index
     body: tuple[Statement, ...]
-    stages: int = 1  # a hint for GPUs: how many rounds of reads to keep in flight
+    stages: int = 1  # a hint: how many rounds a GPU has reads in flight for, or a CPU unrolls
 
 
 @dataclass(frozen=True)

@@ -184,7 +184,7 @@ class ManyRows:
     def _multiply(self, number: int, tile: Index, key: Index) -> None:
         writer, depth, zero = self.writer, self.depths[number], self.writer.constant(0, self.node.dtype)
         sums = [[writer.declare(zero, (self.lane,)) for _ in range(_VECTORS)] for _ in range(self.group)]
-        with writer.loop("channel", 0, self.node.depths[number]) as at:
+        with writer.loop("channel", 0, self.node.depths[number], stages=2) as at:
             places = [(key + n) * depth + at for n in range(self.group)]
             self._outer_products(sums, self.queries[number], (tile * depth + at) * self.tall, self.keys[number], places)
         self._keep(sums, self.scores[number], key * self.tall)
@@ -216,7 +216,7 @@ class ManyRows:
         with writer.loop("group", 0, ceildiv(self.node.width, self.group)) as group:
             channel = group * self.group
             sums = [[writer.declare(zero, (self.lane,)) for _ in range(_VECTORS)] for _ in range(self.group)]
-            with writer.loop("key", first, end, self.block) as key:
+            with writer.loop("key", first, end, self.block, stages=2) as key:
                 places = [key * self.width + channel + n for n in range(self.group)]
                 self._outer_products(sums, self.scores[0], key * self.tall, self.values, places)
             start = (tile * self.width + channel) * self.tall

@@ -15,6 +15,8 @@ from castiron.kernels.products.cpu_plan import Plan
 from castiron.kernels.products.cpu_problem import Problem, Side
 
 Limits = dict[Var, tuple[Index, ...]]
+_LINE = 64  # bytes
+_UNROLLED = 4  # steps of the depth in one round of the innermost loop
 # dot4 wants unsigned rows, so each of their bytes gets 128 more. One more row, of this alone, finds what that adds.
 _BIAS = Const(0x80808080 - (1 << 32), DType.I32)
 
@@ -44,8 +46,8 @@ class Blocks:
         # Rows are finished, and packed if they run across, a group at a time.
         self.transposed = self.n != problem.inner
         self.group = math.lcm(self.tall, self.lanes) if self.transposed else self.tall
-        if self.transposed or (plan.pack_rows and plan.rows.runs != "depth"):
-            self.group *= -(-min(48, down) // self.group)
+        if plan.columns_first or self.transposed or (plan.pack_rows and plan.rows.runs != "depth"):
+            self.group *= -(-min(96 if plan.columns_first else 48, down) // self.group)
         self.rounds = maximum(ceildiv(self.k.extent, self.deep * plan.splits), 1)
         self.pitch = across + self.lanes  # of `sums`; a power of two would crowd a few sets of the cache
         kept = self.group if self.rounds == 1 else ceildiv(down, self.group) * self.group
@@ -69,8 +71,7 @@ class Blocks:
                 if plan.pack_rows and plan.rows.runs != "depth":
                     self._pack_across(plan.rows, self.rows, self.top + first, count, self.group, self.tall)
                 kept = 0 if self.rounds == 1 else first
-                with self._steps("panel", count, self.group, self.tall) as row:
-                    self._multiply(self.top + first + row, row, (kept + row) * self.pitch)
+                self._multiply(self.top + first, count, kept)
                 with writer.when(writer.mask([self.round + 1 - self.rounds])):
                     self._finish(self.top + first, count, kept * self.pitch)
 
@@ -147,13 +148,13 @@ class Blocks:
         value = self.emitter.scalar(node, side.scalar, position, point)
         return self.writer.cast(self.writer.cast(value, node.dtype), problem.dtype)
 
-    def _prefetch(self, side: Side, at: Index, k: Index) -> None:
+    def _prefetch(self, side: Side, at: Index, k: Index, further: Index = 0) -> None:
         if side.source:
             (memory, start), problem = side.source, self.problem
             for part in range(problem.per_word):
                 term = self.start + k + part * problem.depth
                 place = substitute(start, {problem.batch: self.batch, side.var: at, problem.term: term})
-                self.writer.append(ir.Prefetch(self.emitter.argument(memory.argument), place))
+                self.writer.append(ir.Prefetch(self.emitter.argument(memory.argument), place + further))
 
     def _pack_across(self, side: Side, packed: Scratch, first: Index, count: Index, most: int, width: int) -> None:
         """Into panels of `width`, each of which has a whole number of vectors for each step of the depth."""
@@ -193,41 +194,62 @@ class Blocks:
                 for step, vector in enumerate(self._transpose(values)):
                     self.writer.write(self.columns, start + (k + step) * self.wide, vector)
 
-    def _multiply(self, row: Index, in_group: Index, sums: Index) -> None:
-        """One panel of rows, times all the block's columns."""
-        writer, plan, lanes = self.writer, self.plan, self.lanes
-        rows = [self._clamped(self.m, row + each) for each in range(self.tall)]
+    def _multiply(self, top: Index, count: Index, kept: Index) -> None:
+        """A group of rows, times all the block's columns. Its sums start at row `kept`."""
+        plan = self.plan
+
+        def panels() -> Iterator[Index]:
+            with self._steps("panel", count, self.group, self.tall) as row:
+                yield row
+
+        def tile(row: Index, column: Index, vectors: int) -> None:
+            self._outer_products(top, row, column, vectors, (kept + row) * self.pitch + column)
+
         if plan.dots:
             # Columns far apart are so many long streams, which the hardware fetches much faster than one.
             gap = ceildiv(self.width, self.wide)
-            with self._steps("column", gap, plan.block[1] // self.wide, 1) as column:
-                self._dots(rows, [column + each * gap for each in range(self.wide)], sums)
-            return
+            for row in panels():
+                rows = self._panel(top + row)
+                with self._steps("column", gap, plan.block[1] // self.wide, 1) as column:
+                    self._dots(rows, [column + each * gap for each in range(self.wide)], (kept + row) * self.pitch)
+        elif plan.columns_first:
+            for row in panels():
+                self._pack_along_depth(top, row)
+            for column, vectors in self._column_panels():
+                for row in panels():
+                    tile(row, column, vectors)
+        else:
+            for row in panels():
+                self._pack_along_depth(top, row)
+                for column, vectors in self._column_panels():
+                    tile(row, column, vectors)
 
-        along_depth = plan.pack_rows and plan.rows.runs == "depth"
-        if along_depth:
-            with self._along_depth(plan.rows) as (k, load):
+    def _panel(self, top: Index) -> list[Index]:
+        return [self._clamped(self.m, top + each) for each in range(self.tall)]
+
+    def _packed_row(self, row: Index, each: int) -> Index:
+        """Where a row that is packed along the depth starts. Panels that take turns share their room."""
+        return (row * self.plan.columns_first + each) * self.spaced
+
+    def _pack_along_depth(self, top: Index, row: Index) -> None:
+        if self.plan.pack_rows and self.plan.rows.runs == "depth":
+            rows = self._panel(top + row)
+            with self._along_depth(self.plan.rows) as (k, load):
                 for each, at in enumerate(rows):
-                    place = each * self.spaced + k + self.lane
-                    writer.write(self.rows, place, load(at))
+                    self.writer.write(self.rows, self._packed_row(row, each) + k + self.lane, load(at))
 
-        def element(each: int, k: Index) -> Value:
-            if not plan.pack_rows:
-                return self._load(plan.rows, rows[each], k)
-            across = (in_group // self.tall * self.spaced + k) * self.row_pitch + each
-            return writer.read(self.rows, each * self.spaced + k if along_depth else across, stable=False)
-
-        # The last panel may need fewer vectors, which matters if there are few panels.
-        size, whole = self.n.extent, self.wide // lanes
+    def _column_panels(self) -> Iterator[tuple[Index, int]]:
+        """Where each starts, and its vectors. The last may need fewer, which matters if there are few panels."""
+        size, lanes, whole = self.n.extent, self.lanes, self.wide // self.lanes
         last = -(-(size % self.wide) // lanes) if isinstance(size, int) else whole - 1
         spare = self.wide - last * lanes if 0 < last < whole and estimate(size) < 24 * self.wide else self.wide
         length = self.width + spare - self.wide
-        with self._steps("column", length, plan.block[1], self.wide) as column:
-            self._outer_products(element, row, column, whole, sums + column)
+        with self._steps("column", length, self.plan.block[1], self.wide) as column:
+            yield column, whole
         if spare < self.wide:
             column = ceildiv(length, self.wide) * self.wide
-            with writer.when(writer.mask([self.width - 1 - column])):
-                self._outer_products(element, row, column, last, sums + column)
+            with self.writer.when(self.writer.mask([self.width - 1 - column])):
+                yield column, last
 
     def _add_products(self, totals: list[list[Register]], row: Callable[[int], Value], values: list[Value]) -> None:
         compute, op = self.writer.compute, self.problem.op
@@ -259,14 +281,21 @@ class Blocks:
             for _ in range(self.tall + (self.problem.per_word == 4))
         ]
 
-    def _outer_products(
-        self, element: Callable[[int, Index], Value], row: Index, column: Index, vectors: int, sums: Index
-    ) -> None:
-        writer, plan = self.writer, self.plan
+    def _outer_products(self, top: Index, in_group: Index, column: Index, vectors: int, sums: Index) -> None:
+        writer, plan, row = self.writer, self.plan, top + in_group
+        rows = self._panel(row)
+
+        def element(each: int, k: Index) -> Value:
+            if not plan.pack_rows:
+                return self._load(plan.rows, rows[each], k)
+            along = self._packed_row(in_group, each) + k
+            across = (in_group // self.tall * self.spaced + k) * self.row_pitch + each
+            return writer.read(self.rows, along if plan.rows.runs == "depth" else across, stable=False)
+
         parts = [part * self.lanes + self.lane for part in range(vectors)]
         padded = (plan.columns.panel or 1) % self.wide == 0 or self.n.extent % self.wide == 0
         totals = self._zeros(vectors)
-        with self._steps("k", self.depth, self.deep, 1) as k:
+        with writer.loop("k", 0, self.depth, self.deep, stages=_UNROLLED) as k:
             if plan.pack_columns:
                 start = column * self.spaced + k * self.wide
                 values = [writer.read(self.columns, start + part, stable=False) for part in parts]
@@ -276,32 +305,36 @@ class Blocks:
                     self._load(plan.columns, at, k, None if padded else self._within(self.n, at)) for at in places
                 ]
             self._add_products(totals, lambda each: element(each, k), values)
-            if plan.rows.runs == "depth":  # each panel of columns fetches one or two of the next rows
-                count = min(-(-self.tall * self.wide // plan.block[1]), 2)
-                for each in range(count):
-                    self._prefetch(plan.rows, row + self.tall + (column // self.wide * count + each) % self.tall, k)
-            if not plan.pack_columns:
-                further, deeper = self._ahead(row, k)
-                for part in range(0, vectors * self.lanes, 64 // self.problem.dtype.size):
-                    self._prefetch(plan.columns, self.left + further + column + part, deeper)
+            if plan.columns_first:
+                self._fetch_next_weights(in_group, column, k)
+            else:
+                self._fetch_next_operands(row, column, vectors, k)
         for each, part, total in self._unbiased(totals):
             self._keep(sums + each * self.pitch + parts[part], total)
 
-    def _ahead(self, row: Index, k: Index) -> tuple[Index, Index]:
-        """How much further along, and at what depth, to fetch columns that are read from where they are.
+    def _fetch_next_operands(self, row: Index, column: Index, vectors: int, k: Index) -> None:
+        plan = self.plan
+        if plan.rows.runs == "depth":  # each panel of columns fetches one or two of the next rows
+            count = min(-(-self.tall * self.wide // plan.block[1]), 2)
+            for each in range(count):
+                self._prefetch(plan.rows, row + self.tall + (column // self.wide * count + each) % self.tall, k)
+        if not plan.pack_columns:
+            for part in range(0, vectors * self.lanes, _LINE // self.problem.dtype.size):
+                self._prefetch(plan.columns, self.left + column + part, k + min(self.deep, 128))
 
-        Only the first panel of rows waits for memory, so every panel fetches its share of the next block.
-        """
-        down, across, _ = self.plan.block
-        shares = 1 << (-(-down // self.tall)).bit_length() - 1
-        if down <= 32 or not self.plan.columns.panel:
-            return 0, k + min(self.deep, 128)
+    def _fetch_next_weights(self, in_group: Index, column: Index, k: Index) -> None:
+        """Only the first panel of rows would wait for a panel of weights, so each fetches its share of the next."""
+        writer, panel = self.writer, self.plan.columns.panel or 1
+        step = -(-panel // (self.group // self.tall))  # elements of the share, for each step of the depth
+        ends_round = writer.bind("ends", 2, minimum((column + self.wide) // maximum(self.width, 1), 1))
         is_last = (self.round + 1) // self.rounds
-        share = minimum((row - self.top) // self.tall, shares - 1) * ceildiv(self.deep, shares)
-        start = self.writer.bind(
-            "ahead", self.k.extent + 2 * self.deep + shares, (1 - is_last) * (self.start + self.deep) + share
-        )
-        return is_last * across, start - self.start + k // shares
+        # After a round's last panel comes the next round's first, or that of the next task.
+        following = (1 - ends_round * (1 - is_last)) * (column // self.wide + 1)
+        following = writer.bind("next", self.plan.block[1] // self.wide + 2, following) * self.wide
+        depth = ends_round * ((1 - is_last) * self.deep - is_last * self.start)
+        for part in range(0, step, _LINE // self.problem.dtype.size):
+            further = (in_group // self.tall * self.deep + k) * step + part
+            self._prefetch(self.plan.columns, self.left + following, depth, further)
 
     def _dots(self, rows: Sequence[Index], places: Sequence[Index], sums: Index) -> None:
         writer, plan, lanes = self.writer, self.plan, self.lanes

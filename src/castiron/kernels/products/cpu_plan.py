@@ -33,6 +33,11 @@ class Plan:
     splits: int  # tasks that share the depth
     why: str = ""
 
+    @property
+    def columns_first(self) -> bool:
+        """Weights in panels come from memory one panel at a time, while a group of rows stays in the cache."""
+        return bool(self.columns.panel) and not self.pack_columns and not self.dots and self.tile[0] < self.block[0]
+
     def __str__(self) -> str:
         form = "dot products" if self.dots else "outer products"
         packed = " and ".join(["rows"] * self.pack_rows + ["columns"] * self.pack_columns) or "nothing"

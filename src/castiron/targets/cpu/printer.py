@@ -1,6 +1,6 @@
 """Prints a Kernel as C that includes no header. targets/binary.py says how the function is called."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from castiron.errors import InternalError
 from castiron.ir import kernel as ir
@@ -56,8 +56,10 @@ class _Printer:
             code.line("fence_i32x1();")
         return code.lines
 
-    def block(self, head: str, body: Iterable[ir.Statement]) -> None:
+    def block(self, head: str, body: Sequence[ir.Statement]) -> None:
         self.code.line(head + " {")
+        if any(isinstance(statement, ir.For) and statement.stages > 1 for statement in body):
+            self.code.line("make_room_i32x1();")
         for statement in body:
             self.statement(statement)
         self.code.line("}")
@@ -117,8 +119,10 @@ class _Printer:
                 rows = [code.spread(self.value(row), indices.lanes) for row in values]
                 for result, held in zip(results, lanes.transpose(code, rows), strict=True):
                     self.define(result, held)
-            case ir.For(var, start, stop, body):
+            case ir.For(var, start, stop, body, stages):
                 first, limit, name = indices.text(start), indices.text(stop), indices.declare(var)
+                if stages > 1:
+                    code.line(f"#pragma GCC unroll {stages}")
                 self.block(f"for (i64 {name} = {first}; {name} < {limit}; {name}++)", body)
             case ir.If(mask, body):
                 self.block(f"if ({self.condition(mask).uniform or 1})", body)

@@ -78,6 +78,14 @@ INLINE Fx1 fma_Fx1(Fx1 a, Fx1 b, Fx1 c) {
 #endif
 }
 
+// Sends every live vector to the stack. Or else gcc may keep those in registers, and spill the sums of a hot loop.
+INLINE void make_room_i32x1(void) {
+#ifdef __x86_64__
+  __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",
+                   "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+#endif
+}
+
 // The larger of the two, and a if either is NaN.
 INLINE FxN at_least_FxN(FxN a, FxN b) {
 #if defined(__AVX__) && BYTES >= 16
