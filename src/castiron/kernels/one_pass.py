@@ -1,23 +1,22 @@
-"""Sums that seem to need a second pass over a row, done during the first.
-
-For any `a` that is the same along the row, the sums of exp(x - a) and of (x - a)^2 follow from statistics of x alone.
-That gives the online softmax and a one-pass variance, however the user wrote them.
-"""
+"""Gathers the sums of schedule/centred.py during the first sweep along a row, which then needs no second."""
 
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from castiron.ir.builder import bind_axes
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Computed, Map, Node, Reduce
+from castiron.ir.graph import Computed, Node
 from castiron.ir.index import Index, Var, nonnegative
 from castiron.ir.kernel import Register, Value
-from castiron.ir.layout import axes
-from castiron.ir.scalar import Apply, Load, Scalar, rewrite, walk
+from castiron.ir.scalar import Load, Scalar, walk
 from castiron.kernels.writer import Writer
+from castiron.schedule.centred import centred_sum
 from castiron.schedule.members import Member, Role
+
+
+def combined(writer: Writer, op: str, values: Iterable[Value]) -> Value:
+    return functools.reduce(functools.partial(writer.compute, op), values)
 
 
 class Statistics:
@@ -40,9 +39,6 @@ class Statistics:
 
     def _is_finite(self, x: Value) -> Value:
         return self.writer.compute("lt", self.writer.compute("abs", x), self.writer.constant(math.inf, self.dtype))
-
-    def _added(self, values: Iterable[Value]) -> Value:
-        return functools.reduce(lambda a, b: self.writer.compute("add", a, b), values)
 
 
 class _Exponentials(Statistics):
@@ -74,7 +70,7 @@ class _Exponentials(Statistics):
             known = do("select", self._is_finite(peak), total, writer.constant(1, self.dtype))
             return do("mul", known, do("exp", do("sub", peak, centre)))
 
-        return self._added(part(lane, peak) for lane, peak in self._peaks.items())
+        return combined(writer, "add", (part(lane, peak) for lane, peak in self._peaks.items()))
 
 
 class _Squares(Statistics):
@@ -106,7 +102,7 @@ class _Squares(Statistics):
     def sum_about(self, centre: Value, count: Index) -> Value:
         writer, do = self.writer, self.writer.compute
         distances, squares = (
-            self._added(writer.fold("add", total, lane) for lane, total in sums.items())
+            combined(writer, "add", (writer.fold("add", total, lane) for lane, total in sums.items()))
             for sums in (self._distances, self._squares)
         )
         off, many = do("sub", self._shift, centre), writer.cast(writer.number(count), self.dtype)
@@ -127,12 +123,6 @@ class EarlySum:
     centre: Scalar
 
 
-def _opened(scalar: Scalar) -> Scalar:
-    while isinstance(scalar, Load) and isinstance(scalar.node, Map) and not scalar.children:
-        scalar = rewrite(scalar.node.body, bind_axes(scalar.node.shape, scalar.position))  # type: ignore[arg-type]
-    return scalar
-
-
 def _is_ready(scalar: Scalar, stage: int, members: Mapping[Node, Member]) -> bool:
     """Whether a scalar can be computed during a stage."""
     pending = [part.node for part in walk(scalar) if isinstance(part, Load)]
@@ -147,20 +137,10 @@ def _is_ready(scalar: Scalar, stage: int, members: Mapping[Node, Member]) -> boo
 
 
 def _early_sum(member: Member, members: Mapping[Node, Member]) -> EarlySum | None:
-    node = member.node
-    if not isinstance(node, Reduce) or node.op != "add" or not node.dtype.is_float or not nonnegative(member.width - 1):
+    found = centred_sum(member.node)
+    if found is None or not nonnegative(member.width - 1) or not _is_ready(found.value, member.stage - 1, members):
         return None
-    top = _opened(node.body)
-    if not isinstance(top, Apply) or not (top.op == "exp" or (top.op == "mul" and len(set(top.operands)) == 1)):
-        return None
-    inner = _opened(top.operands[0])
-    if not isinstance(inner, Apply) or inner.op != "sub":
-        return None
-    value, centre = inner.operands
-    first_column = {axis: 0 for axis in axes(node.space)[len(node.shape) :] if isinstance(axis, Var)}
-    if rewrite(centre, first_column) != centre or not _is_ready(value, member.stage - 1, members):  # type: ignore[arg-type]
-        return None
-    return EarlySum(member, _Exponentials if top.op == "exp" else _Squares, value, centre)
+    return EarlySum(member, _Exponentials if found.function == "exp" else _Squares, found.value, found.centre)
 
 
 def early_sums(

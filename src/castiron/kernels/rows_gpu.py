@@ -37,7 +37,7 @@ from castiron.kernels.gpu_tiling import (
     power_of_two,
 )
 from castiron.kernels.nest import Loops, Nest, count, find_nest
-from castiron.kernels.one_pass import EarlySum, Statistics, early_sums
+from castiron.kernels.one_pass import EarlySum, Statistics, combined, early_sums
 from castiron.kernels.rows import ALONG_ROWS, RowKernel, Shared, Totals, combiner, neutral
 from castiron.schedule.members import Member, Role
 
@@ -316,16 +316,14 @@ class _GpuRows(RowKernel):
             if self.in_order:
                 self.writer.barrier()
         return {
-            m.node: self._combined(combiner(m.node), [sums[n].result(m.node, n) for n in lanes]) for m in reductions
+            m.node: combined(self.writer, combiner(m.node), [sums[n].result(m.node, n) for n in lanes])
+            for m in reductions
         }
 
     def _reuse(self, current: Member, source: Node) -> bool | None:
         """The last sweep along a long row makes room in the cache for the rows that are yet to be read again."""
         is_last = 0 < current.stage == max(member.stage for member in self.job.members)
         return False if is_last and source.numel == current.points and not self._is_held(current.width) else None
-
-    def _combined(self, op: str, values: Sequence[Value]) -> Value:
-        return functools.reduce(lambda a, b: self.writer.compute(op, a, b), values)
 
     def _early_sums(self, current: Member) -> list[EarlySum]:
         """A row that isn't held would be read again for the next stage, unless its sums can be gathered now."""

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 from castiron.ir.builder import Builder, load, transform
 from castiron.ir.graph import Computed, Graph, Node, Reduce
-from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum, product
+from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum, nonnegative, product
 from castiron.ir.layout import Shape
 from castiron.ir.scalar import Scalar, apply
 from castiron.ir.target import Target
 from castiron.schedule.layouts import preferred_strides, reading_order
+from castiron.schedule.tiles import in_tiles
 
 _FEW_PARTS = 16  # each reader can combine so few for itself, which saves a launch
+_LONG = 16384  # elements; one block takes longer to normalise more than it takes to launch a second kernel
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +76,24 @@ def _plan(
     return (parts, False) if estimate(parts) > 1 else None
 
 
+def _long_rows(graph: Graph, targets: Mapping[str, Target]) -> dict[Reduce, tuple[int, ...]]:
+    """The reductions on a GPU that run along memory and are worth two launches, with the orders of their axes."""
+    found: dict[Reduce, tuple[int, ...]] = {}
+    nodes = [node for node in graph.nodes if isinstance(node, Reduce) and targets[node.device].is_gpu]
+    nodes = [node for node in nodes if estimate(product(node.extents)) > _LONG]
+    strides = preferred_strides(graph) if nodes else {}
+    for node in nodes:
+        order, length, target = reading_order(node, strides), product(node.extents), targets[node.device]
+        is_few = isinstance(node.numel, int) and 8 * node.numel <= target.processors
+        is_along = [axis for axis in order if node.space[axis] != 1][-1] >= len(node.shape)
+        is_split = estimate(_row_parts(length, node.numel, False, target)) > 1
+        if is_along and (is_few or is_split) and nonnegative(length - 1):
+            found[node] = order
+    return found
+
+
 def split_reductions(graph: Graph, targets: Mapping[str, Target]) -> Graph:
+    graph = in_tiles(graph, _long_rows(graph, targets))
     strides = preferred_strides(graph)
     row_spaces = {(node.numel, product(node.extents)) for node in graph.nodes if isinstance(node, Reduce)}
     plans = [

@@ -1,0 +1,44 @@
+"""Sums of exp(x - a) and of (x - a)^2 along a row, where `a` is the same all along it.
+
+They seem to need `a` first, which is usually the row's largest value or its mean. But both follow from statistics of x
+alone. That gives the online softmax and a one-pass variance, however the user wrote them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from castiron.ir.builder import bind_axes
+from castiron.ir.graph import Map, Node, Reduce
+from castiron.ir.index import Var
+from castiron.ir.layout import axes
+from castiron.ir.scalar import Apply, Load, Scalar, rewrite
+
+
+@dataclass(frozen=True)
+class Centred:
+    """A Reduce that adds up a function of `value - centre`. Both are written over its axes."""
+
+    function: Literal["exp", "square"]
+    value: Scalar
+    centre: Scalar
+
+
+def _opened(scalar: Scalar) -> Scalar:
+    while isinstance(scalar, Load) and isinstance(scalar.node, Map) and not scalar.children:
+        scalar = rewrite(scalar.node.body, bind_axes(scalar.node.shape, scalar.position))  # type: ignore[arg-type]
+    return scalar
+
+
+def centred_sum(node: Node) -> Centred | None:
+    if not isinstance(node, Reduce) or node.op != "add" or not node.dtype.is_float:
+        return None
+    top = _opened(node.body)
+    if not isinstance(top, Apply) or not (top.op == "exp" or (top.op == "mul" and len(set(top.operands)) == 1)):
+        return None
+    inner = _opened(top.operands[0])
+    if not isinstance(inner, Apply) or inner.op != "sub":
+        return None
+    value, centre = inner.operands
+    first_column = {axis: 0 for axis in axes(node.space)[len(node.shape) :] if isinstance(axis, Var)}
+    is_same = rewrite(centre, first_column) == centre  # type: ignore[arg-type]
+    return Centred("exp" if top.op == "exp" else "square", value, centre) if is_same else None

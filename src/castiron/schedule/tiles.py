@@ -1,0 +1,169 @@
+"""Lets a GPU find both statistics of a few long rows in one launch: mean and variance, or a softmax's peak and sum.
+
+Each tile of a row is summed about a centre of its own, and those sums are moved to the row's centre afterwards.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+
+from castiron.ir.builder import Builder, bind_axes, load, transform
+from castiron.ir.graph import Graph, Map, Node, Reduce
+from castiron.ir.index import Index, ceildiv, estimate, minimum, product
+from castiron.ir.layout import Shape, axes, dense_strides, offset
+from castiron.ir.scalar import Load, Scalar, apply, guard, holds, identity, position, rewrite, select, walk
+from castiron.schedule.centred import centred_sum
+
+_TILE = 4096  # elements; a task keeps so many in registers
+_SHARE = 2048  # elements of a row, for a task that finishes the statistics itself
+_SMALL = 1 << 21  # elements; with more, one further launch hardly counts
+
+
+def _is_finite(x: Scalar) -> Scalar:
+    return apply("abs", x) < math.inf
+
+
+class _Tiles:
+    """A Reduce in two steps, the first of which needs no centre. Reductions of one space then share that step's kernel.
+
+    `order` has the node's axes, outermost in memory first. A tile has the innermost ones, and a stretch of the next.
+    """
+
+    def __init__(self, builder: Builder, node: Reduce, order: tuple[int, ...]) -> None:
+        self._builder, self._node = builder, node
+        self._order = [axis for axis in order if axis >= len(node.shape)]
+        sizes = [node.space[axis] for axis in self._order]
+        self._cut = next(n for n in range(len(sizes)) if estimate(product(sizes[n + 1 :])) <= _TILE)
+        outer, self._length, inner = sizes[: self._cut], sizes[self._cut], sizes[self._cut + 1 :]
+        self._stretch = _TILE // max(estimate(product(inner)), 1)
+        if inner and isinstance(self._length, int):
+            self._stretch = max(n for n in range(1, self._stretch + 1) if self._length % n == 0)
+        self._parts, self._extents = (*outer, ceildiv(self._length, self._stretch)), (self._stretch, *inner)
+
+    def _left(self, tile: Shape) -> Index:
+        """How much of the axis that is cut lies in this tile and beyond."""
+        return self._length - tile[-1] * self._stretch
+
+    def _each(self, op: str, scalar: Scalar, term: Callable[[Scalar, Shape], Scalar] = lambda x, tile: x) -> Node:
+        """A result for each tile. `term` gets the scalar's value, and the position of that result."""
+        node, rank = self._node, len(self._node.shape)
+
+        def element(tile: Shape, within: Shape) -> Scalar:
+            columns = (*tile[rank:-1], tile[-1] * self._stretch + within[0], *within[1:])
+            placed = dict(zip(self._order, columns, strict=True))
+            at = (*tile[:rank], *(placed[axis] for axis in sorted(placed)))
+            value = term(rewrite(scalar, bind_axes(node.space, at)), tile)
+            if self._length % self._stretch == 0:
+                return value
+            return guard(holds(self._left(tile) - 1 - within[0]), value, identity(op, value.dtype))
+
+        return self._builder.reduce(op, node.shape + self._parts, self._extents, element)
+
+    def reduce(self) -> Node:
+        node = self._node
+        if (found := centred_sum(node)) is None:
+            results = self._each(node.op, node.body)
+            return self._builder.reduce(node.op, node.shape, self._parts, lambda row, part: load(results, row + part))
+        share = (self._exponentials if found.function == "exp" else self._squares)(found.value)
+        return self._builder.reduce("add", node.shape, self._parts, lambda row, part: share(row + part, found.centre))
+
+    def _exponentials(self, value: Scalar) -> Callable[[Shape, Scalar], Scalar]:
+        peaks = self._each("max", value)
+        totals = self._each("add", value, lambda x, tile: apply("exp", x - load(peaks, tile)))
+
+        def share(tile: Shape, centre: Scalar) -> Scalar:
+            peak = load(peaks, tile)  # one that isn't finite decides the result alone
+            return select(_is_finite(peak), load(totals, tile), 1) * apply("exp", peak - centre)
+
+        return share
+
+    def _squares(self, value: Scalar) -> Callable[[Shape, Scalar], Scalar]:
+        sums = self._each("add", value)
+
+        def count(tile: Shape) -> Scalar:
+            return position(minimum(self._left(tile), self._stretch) * product(self._extents[1:])).to(value.dtype)
+
+        def mean(tile: Shape) -> Scalar:
+            return select(_is_finite(load(sums, tile)), load(sums, tile) / count(tile), 0)
+
+        squares = self._each("add", value, lambda x, tile: (x - mean(tile)) * (x - mean(tile)))
+
+        def share(tile: Shape, centre: Scalar) -> Scalar:
+            own, off = load(squares, tile), mean(tile) - centre
+            # An infinite value stays infinitely far from any centre but an infinite one.
+            return select(_is_finite(own), apply("fma", count(tile) * off, off, own), own - apply("abs", centre))
+
+        return share
+
+
+def _spaces_with_centres(nodes: Collection[Reduce]) -> set[tuple[Shape, Shape]]:
+    """Those in which one of these reductions waits for a centre that comes from another."""
+    found = set()
+    for node in nodes:
+        centred = centred_sum(node)
+        sources = [part.node for part in walk(centred.centre) if isinstance(part, Load)] if centred else []
+        for source in sources:
+            if isinstance(source, Map):
+                sources += [each for each in source.sources if each not in sources]
+            elif isinstance(source, Reduce) and (source.shape, source.extents) == (node.shape, node.extents):
+                found.add((node.shape, node.extents))
+    return found
+
+
+def in_tiles(graph: Graph, orders: Mapping[Reduce, tuple[int, ...]]) -> Graph:
+    """`orders` has the reductions whose rows are to be shared among tasks, each with its axes in memory's order."""
+    spaces, originals = _spaces_with_centres(orders), iter(graph.nodes)
+    small: dict[Node, Shape] = {}
+
+    def rule(builder: Builder, node: Node) -> Node | None:
+        original = next(originals)
+        if not isinstance(original, Reduce) or original not in orders or (node.shape, original.extents) not in spaces:
+            return None
+        assert isinstance(node, Reduce)
+        result, points = _Tiles(builder, node, orders[original]).reduce(), product(node.space)
+        if isinstance(points, int) and points <= _SMALL and product(node.extents) % _SHARE == 0:
+            small[result] = node.extents
+        return result
+
+    graph = transform(graph, rule) if spaces else graph
+    return _finished_by_readers(graph, small) if small else graph
+
+
+def _finished_by_readers(graph: Graph, statistics: Mapping[Node, Shape]) -> Graph:
+    """Gives each stretch of a row its own copy of the second steps, which can then run in the kernel that reads them.
+
+    `statistics` has those steps, each with the extents of its row.
+    """
+    originals = iter(graph.nodes)
+    copies: dict[Node, tuple[Node, Shape]] = {}  # with a last axis that counts the stretches, and the row's extents
+
+    def from_copies(body: Scalar, extents: Shape, stretch: Index) -> Scalar:
+        def moved(part: Scalar) -> Scalar:
+            if isinstance(part, Load) and part.node in copies and copies[part.node][1] == extents:
+                return load(copies[part.node][0], (*part.position, stretch))
+            return part
+
+        return rewrite(body, rule=moved)
+
+    def rule(builder: Builder, node: Node) -> Node | None:
+        original = next(originals)
+        read = next((source for source in node.sources if source in copies), None)
+        extents = statistics.get(original) or (read and copies[read][1])
+        if not extents or not isinstance(node, Map | Reduce):
+            return None
+        if original in statistics or (isinstance(node, Map) and read and node.numel == read.numel):
+
+            def element(at: Shape, within: Shape) -> Scalar:
+                return from_copies(rewrite(node.body, bind_axes(node.space, at[:-1] + within)), extents, at[-1])
+
+            op, shape = node.op if isinstance(node, Reduce) else "add", (*node.shape, product(extents) // _SHARE)
+            node = builder.add(node)
+            copies[node] = builder.reduce(op, shape, node.space[len(node.shape) :], element), extents
+            return node
+        if isinstance(node, Map) and read and node.numel == read.numel * product(extents):
+            point = offset(axes(node.shape), dense_strides(node.shape))
+            return builder.map(
+                node.shape, lambda _: from_copies(node.body, extents, point % product(extents) // _SHARE)
+            )
+        return None
+
+    return transform(graph, rule)
