@@ -4,15 +4,18 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from castiron.ir.index import Atom, Index, Symbol, estimate, interval, terms_of
+from castiron.ir.index import Atom, Index, Symbol, estimate, exact_quotient, interval, terms_of
 from castiron.ir.layout import span
+from castiron.kernels.emitter import Point
 from castiron.kernels.nest import Nest, Stream, count
+from castiron.kernels.one_pass import early_sums
+from castiron.kernels.rows import ALONG_ROWS, RowKernel
 from castiron.schedule.jobs import Job
 from castiron.schedule.members import Role
 
 VECTOR = 8  # elements; enough for a 16-byte access to any type of two bytes or more
 _HELD = 32768  # values that a block can keep in registers
-SMALL = 1 << 19  # points; a kernel with fewer waits for latency, and not for bandwidth
+_SMALL = 1 << 19  # points; a kernel with fewer waits for latency, and not for bandwidth
 _NARROW = 2**31 - 2**20  # leaves room for tiles that hang over the end
 
 
@@ -56,14 +59,14 @@ def _sizes_that_misalign(nest: Nest) -> tuple[Symbol, ...]:
     return tuple(found)
 
 
-def large_reads(nest: Nest) -> list[Stream]:
+def _large_reads(nest: Nest) -> list[Stream]:
     largest = max((stream.bytes // stream.element_bytes for stream in nest.streams), default=0)
     return [s for s in nest.streams if not s.is_write and 2 * (s.bytes // s.element_bytes) > largest]
 
 
-def longest_held_row(job: Job, nest: Nest) -> int:
+def _longest_held_row(job: Job, nest: Nest) -> int:
     plain = all(member.role in (Role.MAP, Role.REDUCE) and member.node.dtype.size <= 4 for member in job.members)
-    return _HELD if plain and len(large_reads(nest)) <= 1 else _HELD // 2
+    return _HELD if plain and len(_large_reads(nest)) <= 1 else _HELD // 2
 
 
 def _ladder(free: Sequence[Index], longest: int) -> list[dict[Index, int]]:
@@ -84,11 +87,11 @@ def cases(job: Job, nest: Nest, holds_rows: bool) -> Iterator[Case]:
     )
     narrow = tuple(_NARROW - size for size in reach if interval(size)[1] > _NARROW)
     wide = any(estimate(condition) < 0 for condition in narrow)
-    longest = longest_held_row(job, nest)
+    longest = _longest_held_row(job, nest)
     known = {width: int(interval(width)[1]) for width in nest.columns if interval(width)[1] <= longest}
     free = [width for width in nest.columns if width not in known and not isinstance(width, int) and holds_rows]
     points = count(nest.rows) * count(nest.widest)
-    may_grow = estimate(points) <= SMALL // 2 and interval(points)[1] > SMALL
+    may_grow = estimate(points) <= _SMALL // 2 and interval(points)[1] > _SMALL
     rungs: list[Mapping[Index, int]] = [*(_ladder(free, longest) if free else ()), {}]
     found_example = False
     for rung, multiples in itertools.product(rungs, dict.fromkeys((_sizes_that_misalign(nest), ()))):
@@ -100,7 +103,7 @@ def cases(job: Job, nest: Nest, holds_rows: bool) -> Iterator[Case]:
         is_example = not found_example and all(estimate(condition) >= 0 for condition in when)
         found_example |= is_example
         if is_example and may_grow:
-            yield Case(True, wide, multiples, {**known, **rung}, (*when, SMALL - points), True)
+            yield Case(True, wide, multiples, {**known, **rung}, (*when, _SMALL - points), True)
         if all(interval(condition)[1] >= 0 for condition in when):
             yield Case(True, wide, multiples, {**known, **rung}, when, is_example and not may_grow, may_grow)
     yield Case(False, bool(narrow), (), known, (), False, may_grow)
@@ -114,7 +117,7 @@ class Tiling:
     stages: int = 1
 
 
-def choose_tiling(
+def _choose_tiling(
     rows: int, width: int, held: bool, across: bool, side: int, element_bytes: int, processors: int
 ) -> Tiling:
     """`side` is how many rows lie next to each other in memory, if more than one do."""
@@ -143,15 +146,76 @@ def choose_tiling(
     return Tiling(row_tile, columns, min(warps, 16 if points < _HELD else 32))
 
 
-def odd_row_tiling(tiling: Tiling) -> Tiling:
+def _odd_row_tiling(tiling: Tiling) -> Tiling:
     """Triton lays warps side by side along a row that it reads element by element, and they must then share sums."""
     return replace(tiling, warps=1) if 64 < tiling.columns <= 512 and tiling.rows > 1 else tiling
 
 
-def long_row_tiling(rows: int, width: int, read_again: bool, element_bytes: int, sums: int, processors: int) -> Tiling:
+def _long_row_tiling(rows: int, width: int, read_again: bool, element_bytes: int, sums: int, processors: int) -> Tiling:
     """For rows that take many tiles. Few large blocks keep what they will read again in the cache."""
     if read_again or rows < 4 * processors:
         columns = min(power_of_two(width), 16384 if element_bytes <= 2 and sums <= 2 else 8192)
         columns = 4096 if width * element_bytes <= 128 << 10 and rows >= 4 * processors else columns
         return Tiling(1, columns, min(columns // 256, 32))
     return Tiling(1, 2048, 4, stages=3 if element_bytes <= 4 else 1)
+
+
+def rows_side_by_side(nest: Nest) -> int:
+    """How many rows lie next to each other in some large access."""
+    along = nest.best_lane(nest.rows)
+    largest = max((stream.bytes for stream in nest.streams), default=0)
+    return estimate(along.extent) if along and 4 * nest.contiguous_bytes(along) > largest else 1
+
+
+def _pipelined(tiling: Tiling, kernel: RowKernel) -> Tiling:
+    """A block that takes tile after tile of rows asks for the next ones early, if they fit in shared memory."""
+    in_flight = tiling.rows * tiling.columns * sum(stream.element_bytes for stream in _large_reads(kernel.nest))
+    alone = not kernel.job.in_place and not any(member.gathered for member in kernel.job.members)
+    one_width = len({member.width for member in kernel.with_role(Role.COLUMNS)}) == 1  # else sums are kept in memory
+    return replace(tiling, stages=3) if 3 * in_flight <= 40 << 10 and alone and one_width else tiling
+
+
+def _reads_again(kernel: RowKernel) -> bool:
+    """Whether a later stage writes whole rows, for which it must read them once more."""
+    return any(m.stage and not m.is_row_value and kernel.slots[m.node] is not None for m in kernel.job.members)
+
+
+def _running_sums(kernel: RowKernel) -> int:
+    """How many tiles the first sweep along a long row keeps in registers."""
+    first, second = ([member for member in kernel.job.members if member.stage == stage] for stage in (0, 1))
+    early = early_sums(second, kernel.members, kernel.slots)
+    return sum(member.role in ALONG_ROWS for member in first) + sum(each.kind.tiles for each in early)
+
+
+def tiling_for(kernel: RowKernel, case: Case, across: bool, in_order: bool) -> Tiling:
+    """With `across`, rows lie along the fastest lane. With `in_order`, a row's columns are taken one at a time."""
+    nest, processors, place = kernel.nest, kernel.target.processors, Point(case.scaled).place
+    held = kernel.whole_rows and not across and all(width in case.longest for width in nest.columns)
+    rows, width = estimate(count(nest.rows)), estimate(count(nest.widest))
+    if not isinstance(count(nest.rows), int) and (case.grown or not case.likely):
+        rows = max(rows, _SMALL)
+    if not isinstance(count(nest.widest), int) and case.grown:
+        width = max(width, 256 if nest.rows else 8 * _SMALL)
+    if in_order:
+        return Tiling(min(power_of_two(rows), 128), 1, 4)
+    if held:
+        width = max(case.longest.values())
+    elif kernel.whole_rows and not across and case.aligned:  # other variants take the short rows
+        width = max(width, _longest_held_row(kernel.job, nest))
+    size = max(nest.streams, key=lambda stream: stream.bytes).element_bytes if nest.streams else 4
+    blocks = kernel.parts_of(Role.COLUMNS)
+    if blocks and not kernel.whole_rows:
+        columns = min(power_of_two(width), 256)
+        tile = min(2048 // columns, power_of_two(estimate(count(nest.rows) // place(blocks))))
+        return _pipelined(Tiling(tile, columns, 4), kernel)
+    if not held and not across and width > 4096 and kernel.with_role(*ALONG_ROWS):
+        parts = estimate(kernel.parts_of(Role.SPLIT) or 1)
+        again, sums = _reads_again(kernel), _running_sums(kernel)
+        tiling = _long_row_tiling(rows * parts, width // parts, again, size, sums, processors)
+        return tiling if len(_large_reads(nest)) <= 2 else replace(tiling, stages=1)
+    side = rows_side_by_side(nest) if across or not kernel.whole_rows else 1
+    tiling = _choose_tiling(rows, width, held, across, side, size, processors)
+    if blocks:
+        return _pipelined(tiling, kernel) if held else replace(tiling, rows=1)
+    is_odd = exact_quotient(place(count(nest.widest)) * size, 16) is None
+    return _odd_row_tiling(tiling) if held and is_odd else tiling

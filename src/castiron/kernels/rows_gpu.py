@@ -23,18 +23,13 @@ from castiron.ir.layout import unflatten
 from castiron.ir.program import Variant
 from castiron.kernels.emitter import Point
 from castiron.kernels.gpu_tiling import (
-    SMALL,
     VECTOR,
     Case,
-    Tiling,
     cases,
-    choose_tiling,
     eighth,
-    large_reads,
-    long_row_tiling,
-    longest_held_row,
-    odd_row_tiling,
     power_of_two,
+    rows_side_by_side,
+    tiling_for,
 )
 from castiron.kernels.nest import Loops, Nest, count, find_nest
 from castiron.kernels.one_pass import EarlySum, Statistics, combined, early_sums
@@ -54,20 +49,13 @@ def gpu_rows(shared: Shared) -> tuple[Variant, ...]:
     return tuple(variants)
 
 
-def _side(nest: Nest) -> int:
-    """How many rows lie next to each other in some large access."""
-    along = nest.best_lane(nest.rows)
-    largest = max((stream.bytes for stream in nest.streams), default=0)
-    return estimate(along.extent) if along and 4 * nest.contiguous_bytes(along) > largest else 1
-
-
 def _choose_columns(nest: Nest) -> Nest:
     """Tiles of two dimensions where they fit well. Otherwise one flat range, which keeps contiguous accesses wide."""
     lane = nest.best_lane(nest.widest)
     if lane is None:
         return nest
     tiled, width = nest.with_lane(lane), estimate(lane.extent)
-    if _side(tiled) > 1:
+    if rows_side_by_side(tiled) > 1:
         along = tiled.best_lane(tiled.rows)
         return replace(tiled, rows=tuple(sorted(tiled.rows, key=lambda loop: loop == along)))
     fits = isinstance(lane.extent, int) and width % VECTOR == 0 and 4 * width > 3 * power_of_two(width)
@@ -100,7 +88,7 @@ class _GpuRows(RowKernel):
         self.origin = Point(case.scaled)
         self.in_order = shared.deterministic and bool(self.with_role(Role.SCATTER))
         self.across = bool(nest.rows) and (self.in_order or self.is_across(least=1))
-        self.tiling = self._tiling()
+        self.tiling = tiling_for(self, case, self.across, self.in_order)
         self.parts: Index = 1
         self.part_size: Index = 0
         self.held: dict[Index, list[tuple[Point, Var | None]]] = {}
@@ -123,50 +111,6 @@ class _GpuRows(RowKernel):
 
     def _tile(self, width: Index) -> int:
         return power_of_two(min(self._longest(width), self.tiling.columns))
-
-    def _tiling(self) -> Tiling:
-        nest, processors = self.nest, self.target.processors
-        held = self.whole_rows and not self.across and all(width in self.case.longest for width in nest.columns)
-        rows, width = estimate(count(nest.rows)), estimate(count(nest.widest))
-        if not isinstance(count(nest.rows), int) and (self.case.grown or not self.case.likely):
-            rows = max(rows, SMALL)
-        if not isinstance(count(nest.widest), int) and self.case.grown:
-            width = max(width, 256 if nest.rows else 8 * SMALL)
-        if self.in_order:
-            return Tiling(min(power_of_two(rows), 128), 1, 4)
-        if held:
-            width = max(self.case.longest.values())
-        elif self.whole_rows and not self.across and self.case.aligned:  # other variants take the short rows
-            width = max(width, longest_held_row(self.job, nest))
-        size = max(nest.streams, key=lambda stream: stream.bytes).element_bytes if nest.streams else 4
-        if self.with_role(Role.COLUMNS) and not self.whole_rows:
-            columns = min(power_of_two(width), 256)
-            tile = min(2048 // columns, power_of_two(estimate(count(nest.rows) // self._blocks())))
-            return self._pipelined(Tiling(tile, columns, 4))
-        if not held and not self.across and width > 4096 and self.with_role(*ALONG_ROWS):
-            parts = estimate(self.parts_of(Role.SPLIT) or 1)
-            first, second = ([member for member in self.job.members if member.stage == stage] for stage in (0, 1))
-            sums = sum(member.role in ALONG_ROWS for member in first)
-            sums += sum(early.kind.tiles for early in early_sums(second, self.members, self.slots))
-            tiling = long_row_tiling(rows * parts, width // parts, self._reads_again(), size, sums, processors)
-            return tiling if len(large_reads(nest)) <= 2 else replace(tiling, stages=1)
-        side = _side(nest) if self.across or not self.whole_rows else 1
-        tiling = choose_tiling(rows, width, held, self.across, side, size, processors)
-        if self.with_role(Role.COLUMNS):
-            return self._pipelined(tiling) if held else replace(tiling, rows=1)
-        is_odd = exact_quotient(self.origin.place(count(nest.widest)) * size, 16) is None
-        return odd_row_tiling(tiling) if held and is_odd else tiling
-
-    def _pipelined(self, tiling: Tiling) -> Tiling:
-        """A block that takes tile after tile of rows asks for the next ones early, if they fit in shared memory."""
-        in_flight = tiling.rows * tiling.columns * sum(stream.element_bytes for stream in large_reads(self.nest))
-        alone = not self.job.in_place and not any(member.gathered for member in self.job.members)
-        one_width = len({member.width for member in self.with_role(Role.COLUMNS)}) == 1  # else sums are kept in memory
-        return replace(tiling, stages=3) if 3 * in_flight <= 40 << 10 and alone and one_width else tiling
-
-    def _reads_again(self) -> bool:
-        """Whether a later stage writes whole rows, for which it must read them once more."""
-        return any(m.stage and not m.is_row_value and self.slots[m.node] is not None for m in self.job.members)
 
     def _blocks(self) -> Index:
         return self.origin.place(self.parts_of(Role.COLUMNS) or ceildiv(count(self.nest.rows), self.tiling.rows))
