@@ -1,6 +1,6 @@
 """Fits the GPU's cost model for products to measurements.
 
-    python benchmarks/fit_products.py measure times.json    # on the card: times the likeliest plans for each shape
+    python benchmarks/fit_products.py measure times.json    # on the card: times the likeliest plans, and checks
     python benchmarks/fit_products.py fit times.json        # anywhere: prints the constants for gpu_costs.Model
     python benchmarks/fit_products.py check times.json
 
@@ -31,7 +31,8 @@ from castiron.schedule.arranging import arrange_layouts
 from castiron.targets.cuda.features import named_target
 from castiron.tune.models import burden, candidates, expected_time, plans_for
 from castiron.tune.pairing import pair_of
-from castiron.tune.search import measure, shortlist
+from castiron.tune.products import shortlist, trial_of
+from castiron.tune.search import measure
 from castiron.tune.sites import readers_in, sites_in
 
 # By their kind. A product has rows, columns and depth. A convolution, which ends in a scale, a shift and a ReLU, has
@@ -130,10 +131,10 @@ def plans_to_time(site, count):
 def measure_all(shapes, plans):
     target = target_for("cuda:0")
     products = [product_of(shape, "cuda:0", target) for shape in shapes]
-    trials = [(graph, site, plans_to_time(site, plans)) for graph, site in products]
+    trials = [trial_of(graph, site, plans_to_time(site, plans)) for graph, site in products]
     found = measure(trials, lambda graph: write_program(graph, Options(), {"cuda:0": target}), open_store())
     times = [
-        [shape, {str(plan): round(time, 2) for plan, time in each.items()}]
+        [shape, {plan: round(time, 2) for plan, time in each.items()}]
         for shape, each in zip(shapes, found, strict=True)
     ]
     return {
@@ -157,6 +158,7 @@ def fit(samples):
     def error(model):
         total = sum(math.log(value / getattr(MODEL, name)) ** 2 for name, value in asdict(model).items()) * 0.01
         for _, site, times in samples:
+            times = {plan: time for plan, time in times.items() if expected_time(site, plan) < math.inf}
             best = min(times.values())
             errors = [(math.log(expected_time(site, x, model) / time), (best / time) ** 2) for x, time in times.items()]
             shared = sum(each * weight for each, weight in errors) / sum(weight for _, weight in errors)
@@ -191,16 +193,18 @@ def main():
     parser.add_argument("command", choices=["measure", "fit", "check"])
     parser.add_argument("file", type=Path)
     parser.add_argument("--plans", type=int, default=8, help="how many to time for each shape")
+    parser.add_argument("--left-out", action="store_true", help="measure only the shapes that the fit leaves out")
     args = parser.parse_args()
     if args.command == "measure":
-        args.file.write_text(json.dumps(measure_all(shapes_of(FITTED) + shapes_of(LEFT_OUT), args.plans)))
-        return
+        shapes = ([] if args.left_out else shapes_of(FITTED)) + shapes_of(LEFT_OUT)
+        args.file.write_text(json.dumps(measure_all(shapes, args.plans)))
     data = json.loads(args.file.read_text())
     samples = [sample_of(shape, times, named_target(*data["target"])) for shape, times in data["times"] if times]
     fitted, left_out = ([x for x in samples if x[0] in shapes_of(table)] for table in (FITTED, LEFT_OUT))
     model = fit(fitted) if args.command == "fit" else MODEL
     print(f"{data['card']}\n{model}")
-    report("fitted", fitted, model)
+    if fitted:
+        report("fitted", fitted, model)
     report("left out", left_out, model)
 
 

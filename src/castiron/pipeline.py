@@ -21,6 +21,7 @@ from castiron.schedule.arranging import arrange_layouts
 from castiron.schedule.freezing import split_off_constants
 from castiron.schedule.placement import Placement
 from castiron.schedule.splitting import split_reductions
+from castiron.tune.attention import choose_attention
 from castiron.tune.products import choose_products
 
 
@@ -41,6 +42,7 @@ def compile_frozen(
 
 
 def optimise(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Graph:
+    graph = choose_attention(graph, options, targets, lambda trial: compile_graph(trial, Options(), targets))
     graph = simplify(graph)
     graph = prepare_sorts_and_scans(graph, targets)
     graph = batch_read_backs(graph)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from castiron.ir.builder import Builder, bind_axes, load
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Contract, Node, Template
+from castiron.ir.graph import Contract, Map, Node, Template
 from castiron.ir.index import Index, Var, estimate, interval, product
 from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Scalar, apply, guard, holds, position, rewrite, select
@@ -123,6 +123,24 @@ class Attention(Template):
             return guard(holds(self.width - 1 - at[-1]), value, statistic)
 
         return builder.map(self.shape, result)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rivals(Map):
+    """An attention that was lowered both ways, until the tuner keeps one. `body` loads the `default`."""
+
+    library: Node
+    generated: Node
+    default: str  # the name of one of those two fields
+    label: str  # equal for those that can share a choice
+
+    @property
+    def is_view(self) -> bool:
+        return False
+
+    @cached_property
+    def sources(self) -> tuple[Node, ...]:
+        return self.library, self.generated
 
 
 def mentions(axis: Index, *scalars: Scalar) -> bool:

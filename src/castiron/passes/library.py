@@ -58,7 +58,7 @@ class UsersMatmul:
         return (result.contiguous(),)
 
 
-def _moves_within(scalar: Scalar, allowed: Sequence[Index]) -> bool:
+def moves_within(scalar: Scalar, allowed: Sequence[Index]) -> bool:
     """Whether the scalar is a load whose position depends on no other axes."""
     if not isinstance(scalar, Load) or scalar.children:
         return False
@@ -72,7 +72,7 @@ def is_plain(node: Contract) -> bool:
         return False
     *batch, m, n, k = axes(node.space)
     same = node.left.dtype is node.right.dtype in _FLOATS and node.dtype is node.left.dtype.widened
-    return same and _moves_within(node.left, (*batch, m, k)) and _moves_within(node.right, (*batch, k, n))
+    return same and moves_within(node.left, (*batch, m, k)) and moves_within(node.right, (*batch, k, n))
 
 
 def ending(node: Contract, reader: Node) -> tuple[Scalar | None] | None:
@@ -86,7 +86,7 @@ def ending(node: Contract, reader: Node) -> tuple[Scalar | None] | None:
     if isinstance(body, Apply) and body.op == "add" and body.operands[0] == total and len(node.shape) == 2:
         bias = body.operands[1]
         bias = bias.operands[0] if isinstance(bias, Apply) and bias.op == "cast" else bias
-        if bias.dtype is reader.dtype and _moves_within(bias, axes(node.shape)):
+        if bias.dtype is reader.dtype and moves_within(bias, axes(node.shape)):
             return (bias,) if all(part.node is not node for part in walk(bias) if isinstance(part, Load)) else None
     return None
 
@@ -151,7 +151,7 @@ class Library:
         (bias,) = (reader and ending(node, reader)) or (None,)
         if bias is not None:  # only a bias of one dimension is added by the product's own kernel
             operands.append(
-                self._matrix(node, sizes, bias, (n,) if _moves_within(bias, axes(node.shape)[1:]) else (m, n))
+                self._matrix(node, sizes, bias, (n,) if moves_within(bias, axes(node.shape)[1:]) else (m, n))
             )
         dtype, builder = (reader or node).dtype, self._builder
         name = "aten.bmm.default" if batch else "aten.mm.default" if bias is None else "aten.addmm.default"

@@ -28,8 +28,9 @@ def _part(problem: costs.Problem, splits: int) -> costs.Problem:
 def plans_for(site: Site) -> Iterator[Plan]:
     node, problem = site.node, site.problem
     yield from (Plan("library", function=name) for name in site.functions)
-    if site.has_library:
+    if site.has_library or site.has_byte_library:
         yield Plan("library")
+    if site.has_library:
         is_odd = is_plain(node) and not problem.aligned and any(padded_size(x) != x for x in node.space[-3:])
         if is_odd and problem.dtype.size == 2:
             yield Plan("padded library")
@@ -45,9 +46,9 @@ def plans_for(site: Site) -> Iterator[Plan]:
 
 
 def expected_time(site: Site, plan: Plan, model: costs.Model = costs.MODEL) -> float:
-    """In microseconds, with the epilogue. Only timing can tell about a user's function."""
+    """In microseconds, with the epilogue. Only timing can tell about a user's function, or a library for bytes."""
     problem, target, calls = site.problem, site.target, len(site.members)
-    if plan.function:
+    if plan.function or (plan.is_library and site.has_byte_library):
         return math.inf
     if plan.tiling:
         partials = 4 * plan.splits * problem.batch * problem.rows * problem.columns

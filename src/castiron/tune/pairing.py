@@ -35,7 +35,13 @@ def with_pairs(graph: Graph, sites: Sequence[Site]) -> list[Site]:
         found[node] = site
         if not site.has_dot or not isinstance(node.right, Load) or node.right.children:
             continue
-        kind = replace(problem, work=0, result_bytes=0), site.has_library, site.layout, site.order
+        kind = (
+            replace(problem, work=0, result_bytes=0),
+            site.has_library,
+            site.has_byte_library,
+            site.layout,
+            site.order,
+        )
         key = node.left, node.space, node.right.position, node.right.dtype, *kind
         first, single[key] = single.get(key), site
         if first and not set(first.epilogue).isdisjoint(site.epilogue):

@@ -12,6 +12,7 @@ from castiron.ir.layout import axes, dense_strides
 from castiron.ir.products import Convolution, Product, Tiling
 from castiron.ir.scalar import guard, holds, rewrite
 from castiron.passes.library import Library
+from castiron.passes.library_bytes import call_in_bytes
 from castiron.passes.library_convolution import call_convolution
 from castiron.tune.sites import Site
 
@@ -73,6 +74,8 @@ def with_plans(graph: Graph, chosen: Sequence[tuple[Site, Plan]]) -> Graph:
         site, plan = plans[original]
         if isinstance(node := waiting[original], Convolution):
             return call_convolution(builder, node, reader is not None)
+        if site.has_byte_library:
+            return call_in_bytes(builder, node, reader, site.problem.exact)
         return library_of(builder).call(node, reader, site.layout if plan.kind != "library" else None, plan.function)
 
     def rule(builder: Builder, node: Node) -> Node | None:

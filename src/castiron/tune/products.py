@@ -1,54 +1,73 @@
 """Decides how each Contract on a GPU is computed."""
 
-import logging
-import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from castiron.ir.graph import Graph
+from castiron.ir.graph import Graph, Map, Node
 from castiron.ir.program import Program
+from castiron.ir.scalar import Load, walk
 from castiron.ir.target import Target
 from castiron.options import Options
 from castiron.passes.matrices import lay_out_operands
-from castiron.tune.choices import add_choices, read_choices
+from castiron.schedule.layouts import preferred_strides
+from castiron.tune.deciding import Decider
 from castiron.tune.merging import find_families, merge
 from castiron.tune.models import by_model, candidates, is_weighed, pays_to_merge
 from castiron.tune.pairing import with_pairs
 from castiron.tune.plans import Plan, with_plans
-from castiron.tune.sites import Site, sites_in
+from castiron.tune.sites import Site, readers_in, sites_in
+from castiron.tune.trials import Trial, alone
 
-log = logging.getLogger("castiron.tune")
+_TRIED = 7  # plans for each product
+_HOPELESS = 2.0  # times the best, by the model
 
-_MARGIN = 0.98  # in favour of the model's own plan, so that noise doesn't decide
-_SHOWN = 7  # candidates that the report lists
+Expected = tuple[float, Plan]  # with the microseconds that the model gives it
 
 
-def _decide(site: Site, pinned: str | None, times: Mapping[str, float]) -> tuple[Plan, str]:
-    """The plan, and for the report a line on it and on each of its nearest rivals."""
-    expected = {str(plan): (time, plan) for time, plan in candidates(site)}
-    plan, reason = (
-        by_model(site),
-        "chosen by the cost model" if is_weighed(site) else "kept, as the model isn't fitted here",
-    )
-    if pinned in expected:
-        plan, reason = expected[pinned][1], "pinned"
-    elif pinned is not None:
-        log.warning("%s can't use the plan %r, so the cost model chooses one", site.name, pinned)
-    elif timed := {
-        name: time * (_MARGIN if name == str(plan) else 1) for name, time in times.items() if name in expected
-    }:
-        plan, reason = expected[min(timed, key=timed.__getitem__)][1], "chosen by timing"
+def shortlist(site: Site, count: int = _TRIED) -> list[Expected]:
+    """The library first, since the others are checked against it, then the model's choice and the likeliest others."""
+    tried: dict[object, Expected] = {}
+    first = by_model(site)
+    for expected, plan in sorted(candidates(site), key=lambda x: (x[1] != first, x[1].kind == "tiled", x[0])):
+        tried.setdefault(replace(plan, splits=min(plan.splits, 2)), (expected, plan))  # one split for each tiling
+    limit = _HOPELESS * min(expected for expected, _ in tried.values())
+    likely = [x for x in tried.values() if x[0] <= limit or x[1].kind != "tiled" or x[1] == first]
+    return sorted(likely[: count + len(site.functions)], key=lambda x: x[1] != Plan("library"))
 
-    def rank(name: str) -> tuple[object, ...]:
-        return name != str(plan), times.get(name, math.inf), not expected[name][1].is_library, expected[name][0]
 
-    def line(name: str) -> str:
-        figures = {"measured": times.get(name, math.inf), "modelled": expected[name][0]}
-        return f"{name}: {', '.join(f'{x:.1f} us {how}' for how, x in figures.items() if x < math.inf) or 'not timed'}"
+def trial_of(graph: Graph, site: Site, plans: Sequence[Expected]) -> Trial:
+    """`graph` has nothing but the site."""
+    planned = {str(plan): (expected, with_plans(graph, [(site, plan)])) for expected, plan in plans}
+    return Trial(site.name, site.target, graph, planned, (site.has_library, site.has_byte_library, site.functions))
 
-    first, *others = map(line, sorted(expected, key=rank)[:_SHOWN])
-    return plan, "\n".join([f"{first} ({reason}, for {site.name})", *others])
+
+def _moved(site: Site, moved: Mapping[Node, Any]) -> Site:
+    partner = site.partner and _moved(site.partner, moved)
+    return replace(site, node=moved[site.node], ending=site.ending and moved[site.ending], partner=partner)
+
+
+def _trials(graph: Graph, sites: Collection[Site]) -> Iterator[Trial]:
+    """Each product with its prologue and its epilogue."""
+    strides, readers = (preferred_strides(graph), readers_in(graph)) if sites else ({}, {})
+    for site in sites:
+        computed = (*(member.node for member in site.members), *site.epilogue)
+        inside, rights = set(computed), [member.node.right for member in site.members]
+        pending = [part.node for part in walk(*rights) if isinstance(part, Load) and site.problem.expands > 1]
+        for node in pending:
+            if isinstance(node, Map) and node not in inside:
+                inside.add(node)
+                pending += node.sources
+        part, moved = alone(graph, inside, (x for x in computed if not inside.issuperset(readers[x])), strides)
+        yield trial_of(part, _moved(site, moved), shortlist(site))
+
+
+def _decide(site: Site, decider: Decider) -> tuple[Plan, str]:
+    rivals = sorted(candidates(site), key=lambda each: (not each[1].is_library, each[0]))
+    reason = "chosen by the cost model" if is_weighed(site) else "kept, as the model isn't fitted here"
+    name, why = decider.decide(site.name, {str(plan): time for time, plan in rivals}, str(by_model(site)), reason)
+    return next(plan for _, plan in rivals if str(plan) == name), why
 
 
 def _can_time(site: Site) -> bool:
@@ -67,23 +86,19 @@ def choose_products(
         graph = merge(graph, families)
         sites = list(sites_in(graph, options, targets))
     sites = with_pairs(graph, sites)
-    pinned = read_choices(options.choices) if options.choices else {}
-    # Plans sum in different orders, so a choice by timing would give other bits in another process.
-    tunes, times = options.mode.startswith("max-autotune") and not options.deterministic, {}
-    if tunes and (untimed := [site for site in sites if site.name not in pinned and _can_time(site)]):
-        from castiron.tune.search import search
-
-        times = search(graph, untimed, finish)
+    decider = Decider(options)
+    timed = {site.name: site for site in sites if decider.wants_timed(site.name) and _can_time(site)}
+    decider.time(list(_trials(graph, timed.values())), finish)
 
     alike: dict[tuple[object, ...], list[Site]] = defaultdict(list)
     for site in sites:
-        alike[site.name, site.problem, site.has_library, site.saved_bytes, site.node.space].append(site)
+        libraries = site.has_library, site.has_byte_library
+        alike[site.name, site.problem, libraries, site.saved_bytes, site.node.space].append(site)
     chosen, origins = [], dict(graph.origins)
     for same in alike.values():
-        plan, why = _decide(same[0], pinned.get(same[0].name), times.get(same[0].name, {}))
+        plan, why = _decide(same[0], decider)
         chosen += [(site, plan) for site in same]
         nodes = (node for site in same for x in site.members for node in (x.node, x.ending) if node in origins)
         origins |= {node: replace(origins[node], why=why) for node in nodes if node}
-    if tunes and options.choices:
-        add_choices(options.choices, {site.name: str(plan) for site, plan in chosen if site.name in times})
+    decider.save()
     return with_plans(replace(graph, origins=origins), chosen)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from castiron.ir.graph import Constant, Contract, Graph, Input, Map, Node, Reduce
 from castiron.ir.index import estimate, terms_of
@@ -16,6 +16,7 @@ from castiron.kernels.products.gpu_costs import Problem
 from castiron.kernels.products.operands import dot_dtype, operands_of
 from castiron.options import Options
 from castiron.passes.library import ending, is_plain
+from castiron.passes.library_bytes import is_integer_product, scaled_ending
 from castiron.passes.library_convolution import has_operands, is_result
 from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.layouts import preferred_strides
@@ -36,6 +37,7 @@ class Site:
     layout: str  # for each operand, "k" if the sum runs along its memory, and else "-"
     functions: tuple[str, ...]  # users' candidates
     order: tuple[int, ...]  # of the result's dimensions in memory
+    has_byte_library: bool = False  # for int8 or fp8. The model knows nothing of its speed, so only timing picks it.
     partner: "Site | None" = None  # a second product, which `problem` and `epilogue` include
 
     @property
@@ -170,6 +172,12 @@ def _is_aligned(scalar: Scalar, node: Contract, strides: Mapping[Node, Shape]) -
     return 1 in steps and all(run * scalar.dtype.size % width == 0 for run in runs)
 
 
+def _with_byte_library(site: Site, readers: Sequence[Node | None]) -> Site:
+    if "fp8" in site.target.features and len(readers) == 1 and scaled_ending(site.node, readers[0]):
+        return replace(site, has_byte_library=True, ending=readers[0])
+    return replace(site, has_byte_library=is_integer_product(site.node))
+
+
 def sites_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Iterator[Site]:
     """One for each Contract on a GPU."""
     nodes = [node for node in graph.nodes if isinstance(node, Contract) and targets[node.device].is_gpu]
@@ -211,4 +219,5 @@ def sites_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> I
         layout = "".join("-k"[1 in memory_steps(x, node.space, strides)[len(node.shape) :]] for x in (left, right))
         functions = options.matmul_candidates if plain and (last or node).dtype is node.left.dtype else ()
         target, order = targets[node.device], stride_order(strides[node])
-        yield Site(node, target, problem, dtype is not None, has_library, last, chain, saved, layout, functions, order)
+        site = Site(node, target, problem, dtype is not None, has_library, last, chain, saved, layout, functions, order)
+        yield _with_byte_library(site, readers[node]) if options.libraries else site

@@ -1,5 +1,6 @@
 """Runs a Program on made-up data on the GPU, and times it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,8 @@ class Bench:
 
     def microseconds(self, run: Run, expected: float) -> float:
         """On the device alone: the calls are replayed from a CUDA graph."""
-        calls = len(self._copies) * max(min(int(_ROUND / expected), _MOST_COPIES) // len(self._copies), 1)
+        fitting = int(_ROUND / expected) if expected < math.inf else _MOST_COPIES
+        calls = len(self._copies) * max(min(fitting, _MOST_COPIES) // len(self._copies), 1)
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()
             with torch.cuda.stream(torch.cuda.Stream()):

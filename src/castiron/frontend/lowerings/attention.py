@@ -12,11 +12,11 @@ from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Meta, Operand, Value, element
-from castiron.ir.attention import Attention, Score, mentions
+from castiron.ir.attention import Attention, Rivals, Score, mentions
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, estimate
 from castiron.ir.layout import Shape, axes, dense_strides, stride_order
-from castiron.ir.scalar import Scalar, apply, const, guard, holds, position, select
+from castiron.ir.scalar import Load, Scalar, apply, const, guard, holds, position, select
 
 _SHORT = 128  # keys; among so few, finding out which are masked costs more than skipping them saves
 _DECODING = 16  # queries
@@ -187,10 +187,14 @@ def _leave_to_pytorch(ctx: Context) -> Any:
     return call_eager(ctx, ctx.args, ctx.kwargs, "library")
 
 
+def _fits_registers(heads: Heads) -> bool:
+    return all(isinstance(x.shape[3], int) and x.shape[3] <= 256 for x in (heads.key, heads.value))
+
+
 def _against_generating(ctx: Context, heads: Heads) -> str | None:
     """Why the vendor's kernel is the better one on a GPU, if it is."""
     widths = [x.shape[3] for x in (heads.key, heads.value)]
-    if not all(isinstance(width, int) and width <= 256 for width in widths):
+    if not _fits_registers(heads):
         return "a task can't keep such heads in registers"
     if is_used(ctx, 1):
         return "its backward needs results that only it gives"
@@ -213,6 +217,28 @@ def _vendor_is_faster(ctx: Context, heads: Heads) -> bool:
     return reason is not None
 
 
+def _is_tuned(ctx: Context, heads: Heads, given: dict[str, Any]) -> bool:
+    """Whether either kernel would do, and timing or a file of choices may say which."""
+    options, shapes = ctx.options, (x.shape for x in given.values() if isinstance(x, Value))
+    if ctx.device == "cpu" or not options.libraries or not (options.mode.startswith("max-autotune") or options.choices):
+        return False
+    is_static = all(isinstance(size, int) for shape in shapes for size in shape)
+    return is_static and _fits_registers(heads) and not any(is_used(ctx, n) for n in range(1, len(ctx.outs)))
+
+
+def _both_ways(ctx: Context, heads: Heads, given: dict[str, Any]) -> Value:
+    default = "library" if _vendor_is_faster(ctx, heads) else "generated"
+    call = call_eager(ctx, ctx.args, ctx.kwargs, "library", pure=True)  # it has no dropout, so it may be dropped
+    ways = {"library": call[0], "generated": ctx.result(heads.forward(False).__getitem__)}
+    # The label is part of the format of pinned choices.
+    tensors = (f"{name}={'x'.join(map(str, x.shape))}" for name, x in given.items() if isinstance(x, Value))
+    kind = ctx.name.partition("_product_")[2].partition(".")[0]
+    label = " ".join([heads.query.dtype.label, kind, *tensors, *["causal"] * (heads.diagonal is not None)])
+    out, library, generated = ctx.out, *(way.node for way in ways.values())
+    body = Load(ways[default].node, axes(out.shape))
+    return Value(ctx.builder.add(Rivals(out.shape, out.dtype, ctx.device, body, library, generated, default, label)))
+
+
 _VARIANTS = [
     f"_scaled_dot_product_{name}"
     for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
@@ -221,7 +247,10 @@ _VARIANTS = [
 
 @lowers(*(f"{variant}.default" for variant in _VARIANTS))
 def attention(ctx: Context, *args: Any, **kwargs: Any) -> Any:
-    heads = _heads(ctx, _named(ctx))
+    given = _named(ctx)
+    heads = _heads(ctx, given)
+    if heads is not None and _is_tuned(ctx, heads, given):
+        return [_both_ways(ctx, heads, given), *[None] * (len(ctx.outs) - 1)]
     if heads is None or _vendor_is_faster(ctx, heads):
         return _leave_to_pytorch(ctx)
     sums, width = heads.forward(statistics=is_used(ctx, 1)), heads.value.shape[3]

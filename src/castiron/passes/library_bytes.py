@@ -1,0 +1,91 @@
+"""Hands a product of int8 or fp8 matrices to the vendor's library, through PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from castiron.ir.builder import Builder, bind_axes
+from castiron.ir.dtype import DType
+from castiron.ir.graph import Call, Contract, Map, Node, Result, Stored
+from castiron.ir.layout import Shape, axes, dense_strides
+from castiron.ir.operators import Host
+from castiron.ir.scalar import Apply, Load, Scalar, rewrite
+from castiron.passes.library import moves_within
+
+
+@dataclass(frozen=True)
+class IntegerMatmul:
+    def __call__(self, left: Any, right: Any) -> Sequence[Any]:
+        import torch
+
+        return (torch.ops.aten._int_mm(left, right),)
+
+
+@dataclass(frozen=True)
+class ScaledMatmul:
+    dtype: DType
+    exact: bool
+
+    def __call__(self, left: Any, right: Any, row_scales: Any, column_scales: Any, bias: Any = None) -> Sequence[Any]:
+        import torch
+
+        dtype = getattr(torch, self.dtype.label)
+        return (torch.ops.aten._scaled_mm(left, right, row_scales, column_scales, bias, None, dtype, not self.exact),)
+
+
+def _is_matrix_product(node: Contract) -> bool:
+    """With sizes that the library accepts."""
+    if len(node.shape) != 2 or len(node.extents) != 1 or node.space[1] % 16 != 0 or node.space[2] % 16 != 0:
+        return False
+    m, n, k = axes(node.space)
+    return moves_within(node.left, (m, k)) and moves_within(node.right, (k, n))
+
+
+def is_integer_product(node: Contract) -> bool:
+    is_int8 = node.left.dtype is node.right.dtype is DType.I8 and node.dtype is DType.I32
+    return is_int8 and _is_matrix_product(node) and isinstance(node.shape[0], int) and node.shape[0] > 16
+
+
+def _uncast(scalar: Scalar) -> Scalar:
+    return scalar.operands[0] if isinstance(scalar, Apply) and scalar.op == "cast" else scalar
+
+
+def scaled_ending(node: Contract, reader: Node | None) -> tuple[Scalar, ...] | None:
+    """If the library can make `reader` from a product in fp8: the scale of the rows, of the columns, and any bias."""
+    if node.left.dtype not in (DType.F8E4M3, DType.F8E5M2) or node.right.dtype is not DType.F8E4M3:
+        return None
+    if not _is_matrix_product(node) or not isinstance(reader, Map) or reader.shape != node.shape:
+        return None
+    (m, n), body = axes(node.shape), _uncast(reader.body)
+    scaled, *added = body.operands if isinstance(body, Apply) and body.op == "add" else (body,)
+    bias = list(map(_uncast, added))
+    match scaled:
+        case Apply("mul", (Apply("mul", (total, columns)), rows)) if total == Load(node, (m, n)):
+            by_tensor = moves_within(rows, ()) and moves_within(columns, ())
+            dtypes = (DType.BF16, DType.F16) if by_tensor else (DType.BF16,)
+            if reader.dtype in dtypes and moves_within(rows, (m,)) and moves_within(columns, (n,)):
+                if all(x.dtype is reader.dtype and moves_within(x, (n,)) for x in bias):
+                    return rows, columns, *bias
+    return None
+
+
+def call_in_bytes(builder: Builder, node: Contract, reader: Node | None, exact: bool) -> Node:
+    """The value of a product of integers, or of the `scaled_ending` of one in fp8."""
+    rows, columns, depth = node.space
+
+    def stored(scalar: Scalar, shape: Shape, dims: Sequence[int], order: Sequence[int] | None = None) -> Stored:
+        """`dims` says along which of the node's axes each dimension of `shape` runs."""
+        place = dict(zip(dims, axes(shape), strict=True))
+        body = rewrite(scalar, bind_axes(node.space, [place.get(dim, 0) for dim in range(3)]))
+        return Stored(builder.map(shape, lambda _: body), dense_strides(shape, order))
+
+    operands = [stored(node.left, (rows, depth), (0, 2)), stored(node.right, (depth, columns), (2, 1), (1, 0))]
+    host, dtype = Host("aten._int_mm.default", "library", IntegerMatmul()), (reader or node).dtype
+    if ending := scaled_ending(node, reader):
+        by_tensor = all(moves_within(scale, ()) for scale in ending[:2])
+        shapes = ((1, 1), (1, 1)) if by_tensor else ((rows, 1), (1, columns))
+        operands += [stored(scale, shape, (0, 1)) for scale, shape in zip(ending, shapes, strict=False)]
+        operands += [stored(bias, (columns,), (1,)) for bias in ending[2:]]
+        host = Host("aten._scaled_mm.default", "library", ScaledMatmul(dtype, exact))
+    call = builder.add(Call((), DType.BOOL, node.device, host, tuple(operands), (), 1))
+    return builder.add(Result(node.shape, dtype, node.device, call, 0, dense_strides(node.shape)))
