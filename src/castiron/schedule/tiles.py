@@ -144,26 +144,27 @@ def _finished_by_readers(graph: Graph, statistics: Mapping[Node, Shape]) -> Grap
 
         return rewrite(body, rule=moved)
 
+    def copy_of(builder: Builder, node: Map | Reduce, extents: Shape) -> Node:
+        def element(at: Shape, within: Shape) -> Scalar:
+            return from_copies(rewrite(node.body, bind_axes(node.space, at[:-1] + within)), extents, at[-1])
+
+        shape = (*node.shape, product(extents) // _SHARE)
+        if isinstance(node, Map):
+            return builder.map(shape, lambda at: element(at, ()))
+        return builder.reduce(node.op, shape, node.extents, element)
+
     def rule(builder: Builder, node: Node) -> Node | None:
-        original = next(originals)
-        read = next((source for source in node.sources if source in copies), None)
-        extents = statistics.get(original) or (read and copies[read][1])
+        extents, read = statistics.get(next(originals)), next((x for x in node.sources if x in copies), None)
+        if isinstance(node, Map) and read and not extents:
+            row = copies[read][1]
+            if node.numel == read.numel * product(row):
+                stretch = offset(axes(node.shape), dense_strides(node.shape)) % product(row) // _SHARE
+                return builder.map(node.shape, lambda _: from_copies(node.body, row, stretch))
+            extents = row if node.numel == read.numel else None  # such as a mean, or a deviation's reciprocal
         if not extents or not isinstance(node, Map | Reduce):
             return None
-        if original in statistics or (isinstance(node, Map) and read and node.numel == read.numel):
-
-            def element(at: Shape, within: Shape) -> Scalar:
-                return from_copies(rewrite(node.body, bind_axes(node.space, at[:-1] + within)), extents, at[-1])
-
-            op, shape = node.op if isinstance(node, Reduce) else "add", (*node.shape, product(extents) // _SHARE)
-            node = builder.add(node)
-            copies[node] = builder.reduce(op, shape, node.space[len(node.shape) :], element), extents
-            return node
-        if isinstance(node, Map) and read and node.numel == read.numel * product(extents):
-            point = offset(axes(node.shape), dense_strides(node.shape))
-            return builder.map(
-                node.shape, lambda _: from_copies(node.body, extents, point % product(extents) // _SHARE)
-            )
-        return None
+        kept = builder.add(node)
+        copies[kept] = copy_of(builder, node, extents), extents
+        return kept
 
     return transform(graph, rule)
