@@ -43,11 +43,13 @@ STAGES = {
     "export": Stage("second", 50, "benchmarks/gpu_export.py --device {device}"),
     "fuzz": Stage("second", 110, f"-m tests.fuzz {WORKERS} --programs 500 --seconds 75 --reduce 5", 1),
     "operators": Stage("second", 130, f"-m tests.operators {WORKERS} --seconds 90 --results {{out}}/operators.json", 1),
-    "experts": Stage("second", 130, "benchmarks/experts.py --device {device} --tokens 1,4,16,4096,2,8,64,512"),
-    "gemm": Stage("third", 260, f"{COMPARE} castiron-tuned,inductor-tuned gemm"),
+    "experts": Stage("second", 130, "benchmarks/experts.py --device {device} --tokens 1,2,4,8,16,4096"),
+    "gemm8": Stage("third", 140, f"{COMPARE} castiron-tuned,inductor-tuned int8_dequantize fp8_rowwise"),
+    "gemm": Stage("third", 170, f"{COMPARE} castiron-tuned,inductor-tuned linear_gelu swiglu_decode long_k"),
     "gpt_oss": Stage("third", 170, "benchmarks/gpt_oss.py --device {device} --with castiron,inductor-grouped"),
     "costs": Stage("third", 110, "benchmarks/fit_products.py measure {out}/products.json --left-out"),
     "attention": Stage("third", 40, "benchmarks/attention.py"),
+    "tiny": Stage("third", 40, f"{COMPARE} castiron,inductor tiny_mlp"),
     "serving": Stage("third", 90, "benchmarks/serving.py --device {device} --with castiron"),
 }
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from castiron.ir.index import Atom, Index, Symbol, estimate, exact_quotient, interval, terms_of
-from castiron.ir.layout import span
 from castiron.kernels.emitter import Point
+from castiron.kernels.gpu_parts import fits_32_bits
 from castiron.kernels.nest import Nest, Stream, count
 from castiron.kernels.one_pass import early_sums
 from castiron.kernels.rows import ALONG_ROWS, RowKernel
@@ -16,7 +16,6 @@ from castiron.schedule.members import Role
 VECTOR = 8  # elements; enough for a 16-byte access to any type of two bytes or more
 _HELD = 32768  # values that a block can keep in registers
 _SMALL = 1 << 19  # points; a kernel with fewer waits for latency, and not for bandwidth
-_NARROW = 2**31 - 2**20  # leaves room for tiles that hang over the end
 
 
 def power_of_two(n: float) -> int:
@@ -82,10 +81,7 @@ def _ladder(free: Sequence[Index], longest: int) -> list[dict[Index, int]]:
 
 def cases(job: Job, nest: Nest, holds_rows: bool) -> Iterator[Case]:
     """From the case of the example to the general one."""
-    reach = dict.fromkeys(
-        [*(span(slot.shape, slot.strides) for slot in job.slots), *(2 * m.points for m in job.members)]
-    )
-    narrow = tuple(_NARROW - size for size in reach if interval(size)[1] > _NARROW)
+    narrow = fits_32_bits(job, *(2 * member.points for member in job.members))
     wide = any(estimate(condition) < 0 for condition in narrow)
     longest = _longest_held_row(job, nest)
     known = {width: int(interval(width)[1]) for width in nest.columns if interval(width)[1] <= longest}

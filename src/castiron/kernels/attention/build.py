@@ -2,19 +2,17 @@
 
 from castiron.ir.attention import Attention
 from castiron.ir.graph import Node
-from castiron.ir.index import Index, estimate, interval, product
-from castiron.ir.layout import span
+from castiron.ir.index import Index, estimate, product
 from castiron.ir.program import Failure, Variant
 from castiron.ir.target import Target
 from castiron.kernels.attention.cpu import ManyRows
 from castiron.kernels.attention.cpu_decoding import MOST_ROWS, FewRows
 from castiron.kernels.attention.gpu import Flash, choose_tiles
 from castiron.kernels.emitter import Emitter
+from castiron.kernels.gpu_parts import fits_32_bits
 from castiron.kernels.routine import Routine
 from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job
-
-_NARROW = 2**30
 
 
 def build(job: Job, target: Target, name: str) -> Routine | None:
@@ -29,8 +27,7 @@ def build(job: Job, target: Target, name: str) -> Routine | None:
         return Routine(((Variant(kernel, kernel.sizes),),), tuple(failures))
 
     tiles = choose_tiles(node, target)
-    reach = dict.fromkeys([*(span(slot.shape, slot.strides) for slot in job.slots), node.numel, node.length])
-    narrow = tuple(_NARROW - size for size in reach if interval(size)[1] > _NARROW)
+    narrow = fits_32_bits(job, node.numel, node.length, margin=1 << 30)
     fits = all(estimate(condition) >= 0 for condition in narrow)
 
     def variant(aligned: bool, wide: bool, when: tuple[Index, ...] = ()) -> Variant:

@@ -7,10 +7,11 @@ from castiron.ir.attention import Attention
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var, ceildiv, estimate, interval, minimum, product
 from castiron.ir.kernel import Dot, Register, Value
-from castiron.ir.scalar import Const, position
+from castiron.ir.scalar import position
 from castiron.ir.target import Target
 from castiron.kernels.attention.parts import Parts
 from castiron.kernels.emitter import Emitter, Point
+from castiron.kernels.gpu_parts import spread
 from castiron.kernels.products.contraction import inlined
 from castiron.kernels.products.operands import take_apart
 
@@ -118,7 +119,7 @@ class Flash:
             seen = None if stop is None else writer.compute("lt", number, writer.cast(stop, counter))
             if seen is not None and start is not None:
                 seen = writer.compute("and", seen, writer.compute("le", writer.cast(start, counter), number))
-            weights: Value = self._spread(parts.score(point, products, seen), self.row, self.key)
+            weights: Value = spread(writer, parts.score(point, products, seen), self.row, self.key)
             sums: Value = self.sums
             values = parts.load(node.value, keys, parts.channel, self.channel)
             if node.softmax:
@@ -150,13 +151,8 @@ class Flash:
         writer, dtype = self.writer, self.node.dtype
         if left.dtype is not right.dtype or left.dtype not in (DType.F16, DType.BF16):
             left, right = writer.cast(left, dtype), writer.cast(right, dtype)
-        operands = self._spread(left, self.row, along), self._spread(right, across, along)
-        total = self._spread(writer.constant(0, dtype) if total is None else total, self.row, across)
+        operands = spread(writer, left, self.row, along), spread(writer, right, across, along)
+        total = spread(writer, writer.constant(0, dtype) if total is None else total, self.row, across)
         result = writer.register(dtype, total.lanes)
         writer.append(Dot(result, *operands, total, along))
         return result
-
-    def _spread(self, value: Value, *lanes: Var) -> Register:
-        return (
-            value if not isinstance(value, Const) and {*value.lanes} == {*lanes} else self.writer.declare(value, lanes)
-        )

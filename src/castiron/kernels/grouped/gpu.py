@@ -15,6 +15,7 @@ from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, ceildiv
 from castiron.ir.kernel import Deal, Dot, Register, Value
 from castiron.ir.scalar import Scalar, apply, bitcast
+from castiron.kernels.gpu_parts import spread
 from castiron.kernels.gpu_tiling import power_of_two
 from castiron.kernels.grouped.operands import At, Operands, below
 from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, only_above
@@ -53,10 +54,6 @@ def _deal(writer: Writer, value: Value, lane: Var, part: Var, in_runs: bool = Fa
     return results
 
 
-def _spread(writer: Writer, value: Value, *lanes: Var) -> Register:
-    return value if isinstance(value, Register) and set(value.lanes) == set(lanes) else writer.declare(value, lanes)
-
-
 def _scale(byte: Scalar) -> Scalar:
     """What makes a weight of the result of "e2m1". It is infinite where it would overflow."""
     exponent = apply("min", byte.to(DType.I32), 129 + _SHRINK) + (126 - _SHRINK)
@@ -74,7 +71,7 @@ def deal_rows(operands: Operands) -> Var:
     source = At(row.place * node.share, row.limits)
     value = operands.get(node.left, row=source, k=below(start * PLANES + along, node.depth))
     mask = writer.mask([*row.limits, length - 1 - start - part])
-    for number, plane in enumerate(_deal(writer, _spread(writer, value, down, along), along, part)):
+    for number, plane in enumerate(_deal(writer, spread(writer, value, down, along), along, part)):
         at = row.place * node.depth + number * length + start + part
         writer.write(operands.temporary(DEALT, DType.BF16), at, plane, mask)
     return task
@@ -137,7 +134,7 @@ class Product:
             factors = self._by_planes(step, rows) if self._planes else self._by_terms(step)
             for (weights, left, lane), total in zip(factors, itertools.cycle(totals)):
                 summed = writer.register(DType.F32, total.lanes)
-                pair = _spread(writer, weights, self._stacked, lane), _spread(writer, left, rows, lane)
+                pair = spread(writer, weights, self._stacked, lane), spread(writer, left, rows, lane)
                 writer.append(Dot(summed, *pair, total, lane, exact=node.left.dtype is DType.F32))
                 writer.assign(total, summed)
 
@@ -182,7 +179,7 @@ class Product:
             mask = writer.mask((*step.row.limits, *word.limits))
             planes = tuple(writer.read(memory, start + number * length + word.place, mask) for number in range(PLANES))
         else:
-            planes = _deal(writer, _spread(writer, self._left(step), rows, step.terms), step.terms, lane)
+            planes = _deal(writer, spread(writer, self._left(step), rows, step.terms), step.terms, lane)
         for number, plane in enumerate(planes):
             yield writer.compute("e2m1", *packed, writer.constant(number, DType.I32)), plane, lane
 

@@ -8,10 +8,10 @@ from castiron.ir.dtype import DType
 from castiron.ir.graph import Node
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, estimate, interval
-from castiron.ir.layout import span
 from castiron.ir.program import Failure, Variant
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter
+from castiron.kernels.gpu_parts import fits_32_bits
 from castiron.kernels.grouped.gpu import Product, Tiles, by_planes, deal_rows, dot_dtype
 from castiron.kernels.grouped.operands import Operands
 from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, Searching, Sorted, sort_rows
@@ -19,7 +19,6 @@ from castiron.kernels.routine import Routine
 from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job, Slot
 
-_NARROW = 2**31 - 2**24
 _GENERAL = Tiles(16, 64, 32, 4, 2)
 
 
@@ -59,8 +58,7 @@ class _Variants:
     def __init__(self, job: Job, node: Grouped, name: str) -> None:
         self._job, self._node, self._name = job, node, name
         self.failures: list[tuple[Node, Failure]] = []
-        reach = [*(span(slot.shape, slot.strides) for slot in job.slots), node.numel, node.shape[0] * node.depth]
-        self._narrow = tuple(_NARROW - size for size in dict.fromkeys(reach) if interval(size)[1] > _NARROW)
+        self._narrow = fits_32_bits(job, node.numel, node.shape[0] * node.depth, margin=1 << 24)
 
     def operands(self, aligned: bool) -> Operands:
         return Operands(self._node, Emitter(self._job, Writer(), self.failures, aligned, gpu=True))

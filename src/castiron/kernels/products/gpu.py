@@ -13,6 +13,7 @@ from castiron.ir.products import Product, Side, Tiling
 from castiron.ir.scalar import Guard, Holds
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
+from castiron.kernels.gpu_parts import spread
 from castiron.kernels.products.boxes import with_boxes
 from castiron.kernels.products.contraction import Contraction, memory_steps, sort_axes
 from castiron.kernels.products.operands import Operand, dot_dtype, operands_of
@@ -144,7 +145,7 @@ def _accumulate(
     dtype = dot_dtype(loaded[0][0].dtype, loaded[1][0].dtype, total.dtype)
     assert dtype is not None, "an integer product that no Dot takes is a Reduce"
     left, right = (
-        _spread(writer, writer.cast(value, dtype) if dtype is total.dtype else value, (lane, depth_lane))
+        spread(writer, writer.cast(value, dtype) if dtype is total.dtype else value, lane, depth_lane)
         for (value, _), lane in zip(loaded, total.lanes, strict=True)
     )
     scales = [scale for _, scale in loaded if scale is not None]
@@ -173,7 +174,3 @@ def _load(
         inside = writer.test(emitter.mask(point, ()))
         value = writer.compute("select", inside, value, writer.constant(0, value.dtype))
     return value, scale
-
-
-def _spread(writer: Writer, value: Value, lanes: tuple[Var, Var]) -> Register:
-    return value if isinstance(value, Register) and set(value.lanes) == set(lanes) else writer.declare(value, lanes)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from castiron.ir.graph import Contract, Node
 from castiron.ir.index import Atom, Index, Symbol, estimate, interval, terms_of
-from castiron.ir.layout import span
 from castiron.ir.products import Product, Tiling
 from castiron.ir.program import Failure, Variant
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
+from castiron.kernels.gpu_parts import fits_32_bits
 from castiron.kernels.products.gpu import ProductKernel, contraction_of
 from castiron.kernels.products.gpu_costs import GENERAL, Problem, best_tiling
 from castiron.kernels.products.operands import dot_dtype, operands_of
@@ -18,7 +18,6 @@ from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job
 from castiron.schedule.members import Member, Role
 
-_NARROW = 2**31 - 2**20
 _ROW_LIMITS = (16, 128, 1024)
 
 
@@ -57,8 +56,7 @@ def _ladder(anchor: Member, paired: bool, target: Target) -> Iterator[tuple[Tili
 def build(job: Job, target: Target, name: str) -> Routine:
     anchor, *partner = (member for member in job.members if member.role is Role.TEMPLATE)
     failures: list[tuple[Node, Failure]] = []
-    reach = dict.fromkeys([*(span(slot.shape, slot.strides) for slot in job.slots), anchor.points])
-    narrow = tuple(_NARROW - size for size in reach if interval(size)[1] > _NARROW)
+    narrow = fits_32_bits(job, anchor.points)
     wide = any(estimate(condition) < 0 for condition in narrow)
     variants: list[Variant] = []
 
