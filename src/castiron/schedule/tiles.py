@@ -14,7 +14,7 @@ from castiron.ir.scalar import Load, Scalar, apply, guard, holds, identity, posi
 from castiron.schedule.centred import centred_sum
 
 _TILE = 4096  # elements; a task keeps so many in registers
-_SHARE = 2048  # elements of a row, for a task that finishes the statistics itself
+_SHARE = 1024  # elements of a row, for a task that finishes the statistics itself
 _SMALL = 1 << 21  # elements; with more, one further launch hardly counts
 
 
