@@ -5,10 +5,19 @@ import torch
 import torch.nn.functional as F
 from scheduling import check
 from torch import randn
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from castiron.frontend.lower import lower_graph
 from castiron.ir.kernel import Read, statements
+from castiron.ir.program import Launch
+from castiron.options import Options
+from castiron.pipeline import compile_graph
+from castiron.targets.cuda.features import named_target
 
-pytestmark = pytest.mark.parametrize("machine", ["interpreted-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+@pytest.fixture(params=["interpreted-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def machine(request):
+    return request.param
 
 
 def norm(x):
@@ -55,3 +64,11 @@ def test_a_small_spread_survives_a_large_mean_a_drift_and_an_outlier(machine):
 def test_one_compile_serves_every_size_with_gradients(machine):
     calls = ([randn(shape, requires_grad=True)] for shape in [(2, 36_864), (3, 5), (5, 4097)])
     assert len(check(lambda x: norm(x).softmax(1), *calls, machine=machine, dynamic=True).programs) == 2
+
+
+@pytest.mark.parametrize(("fn", "launches"), [(norm, 2), (lambda x: norm(x).argmax(1), 1), (lambda x: x.sum(1), 1)])
+def test_rows_that_one_block_could_hold_are_shared_out_only_for_their_statistics(fn, launches):
+    x = torch.empty(8, 32_768)
+    graph = lower_graph(make_fx(lambda x: [fn(x)], tracing_mode="fake")(x), [x], Options())
+    program = compile_graph(graph, Options(), {"cpu": named_target("sm_90")})
+    assert sum(isinstance(step, Launch) for step in program.steps) == launches

@@ -5,16 +5,16 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from castiron.ir.builder import Builder, load, transform
-from castiron.ir.graph import Computed, Graph, Node, Reduce
+from castiron.ir.graph import Computed, Graph, Node, Reduce, Scan, Sort
 from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum, nonnegative, product
 from castiron.ir.layout import Shape
 from castiron.ir.scalar import Scalar, apply
 from castiron.ir.target import Target
 from castiron.schedule.layouts import preferred_strides, reading_order
-from castiron.schedule.tiles import in_tiles
+from castiron.schedule.tiles import in_tiles, paired_statistics
 
 _FEW_PARTS = 16  # each reader can combine so few for itself, which saves a launch
-_LONG = 16384  # elements; one block takes longer to normalise more than it takes to launch a second kernel
+_LONG = 32768  # elements; one block takes longer to normalise so many than it takes to launch a second kernel
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,24 +76,28 @@ def _plan(
     return (parts, False) if estimate(parts) > 1 else None
 
 
-def _long_rows(graph: Graph, targets: Mapping[str, Target]) -> dict[Reduce, tuple[int, ...]]:
-    """The reductions on a GPU that run along memory and are worth two launches, with the orders of their axes."""
-    found: dict[Reduce, tuple[int, ...]] = {}
+def _long_statistics(graph: Graph, targets: Mapping[str, Target]) -> dict[Node, tuple[int, ...]]:
+    """The paired statistics on a GPU whose rows are better shared among tasks, with the orders of their axes."""
     nodes = [node for node in graph.nodes if isinstance(node, Reduce) and targets[node.device].is_gpu]
-    nodes = [node for node in nodes if estimate(product(node.extents)) > _LONG]
-    strides = preferred_strides(graph) if nodes else {}
-    for node in nodes:
+    nodes = [node for node in nodes if estimate(product(node.extents)) >= _LONG]
+    if not (paired := paired_statistics(nodes)):
+        return {}
+    # Where rows can stay whole and other work runs along them too, one kernel for all of it is better.
+    busy = {product(x.space) for x in graph.nodes if isinstance(x, Reduce | Scan | Sort) and x not in paired}
+    strides = preferred_strides(graph)
+    found: dict[Node, tuple[int, ...]] = {}
+    for node in (node for node in nodes if node in paired):
         order, length, target = reading_order(node, strides), product(node.extents), targets[node.device]
-        is_few = isinstance(node.numel, int) and 8 * node.numel <= target.processors
-        is_along = [axis for axis in order if node.space[axis] != 1][-1] >= len(node.shape)
+        is_few = isinstance(node.numel, int) and 8 * node.numel <= target.processors and node.numel * length not in busy
         is_split = estimate(_row_parts(length, node.numel, False, target)) > 1
+        is_along = [axis for axis in order if node.space[axis] != 1][-1] >= len(node.shape)
         if is_along and (is_few or is_split) and nonnegative(length - 1):
             found[node] = order
     return found
 
 
 def split_reductions(graph: Graph, targets: Mapping[str, Target]) -> Graph:
-    graph = in_tiles(graph, _long_rows(graph, targets))
+    graph = in_tiles(graph, _long_statistics(graph, targets))
     strides = preferred_strides(graph)
     row_spaces = {(node.numel, product(node.extents)) for node in graph.nodes if isinstance(node, Reduce)}
     plans = [

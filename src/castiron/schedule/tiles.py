@@ -95,9 +95,9 @@ class _Tiles:
         return share
 
 
-def _spaces_with_centres(nodes: Collection[Reduce]) -> set[tuple[Shape, Shape]]:
-    """Those in which one of these reductions waits for a centre that comes from another."""
-    found = set()
+def paired_statistics(nodes: Collection[Reduce]) -> set[Node]:
+    """Those of these reductions that wait for a centre, and those of the same rows from which it comes."""
+    found: set[Node] = set()
     for node in nodes:
         centred = centred_sum(node)
         sources = [part.node for part in walk(centred.centre) if isinstance(part, Load)] if centred else []
@@ -105,26 +105,25 @@ def _spaces_with_centres(nodes: Collection[Reduce]) -> set[tuple[Shape, Shape]]:
             if isinstance(source, Map):
                 sources += [each for each in source.sources if each not in sources]
             elif isinstance(source, Reduce) and (source.shape, source.extents) == (node.shape, node.extents):
-                found.add((node.shape, node.extents))
+                found |= {node, source} if source in nodes else set()
     return found
 
 
-def in_tiles(graph: Graph, orders: Mapping[Reduce, tuple[int, ...]]) -> Graph:
-    """`orders` has the reductions whose rows are to be shared among tasks, each with its axes in memory's order."""
-    spaces, originals = _spaces_with_centres(orders), iter(graph.nodes)
+def in_tiles(graph: Graph, orders: Mapping[Node, tuple[int, ...]]) -> Graph:
+    """`orders` has the reductions to do so, each with its axes in memory's order."""
+    originals = iter(graph.nodes)
     small: dict[Node, Shape] = {}
 
     def rule(builder: Builder, node: Node) -> Node | None:
         original = next(originals)
-        if not isinstance(original, Reduce) or original not in orders or (node.shape, original.extents) not in spaces:
+        if original not in orders or not isinstance(node, Reduce):
             return None
-        assert isinstance(node, Reduce)
         result, points = _Tiles(builder, node, orders[original]).reduce(), product(node.space)
         if isinstance(points, int) and points <= _SMALL and product(node.extents) % _SHARE == 0:
             small[result] = node.extents
         return result
 
-    graph = transform(graph, rule) if spaces else graph
+    graph = transform(graph, rule) if orders else graph
     return _finished_by_readers(graph, small) if small else graph
 
 
