@@ -1,6 +1,8 @@
 """Runs a Program on made-up data on the GPU, and times it."""
 
+import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +18,19 @@ _MOST_COPIES = 16
 _ROUND = 500.0  # microseconds
 
 
+@functools.cache
+def _side_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace of many megabytes for each stream that it has run on."""
+    return torch.cuda.Stream(device)
+
+
 class Bench:
     """Holds enough copies of the inputs that each has left the cache before it is read again, as weights have."""
 
     def __init__(self, graph: Graph, cache_bytes: int) -> None:
         inputs = [node for node in graph.nodes if isinstance(node, Input)]
         self._device = torch.device(inputs[0].device)
+        torch.cuda.empty_cache()  # of earlier trials' graphs, whose memory PyTorch can't take back during a capture
         size = sum(estimate(node.numel) * node.dtype.size for node in inputs)
         generator = torch.Generator(self._device).manual_seed(0)
         count = min(2 * cache_bytes // max(size, 1) + 1, _MOST_COPIES)
@@ -49,7 +58,7 @@ class Bench:
         calls = len(self._copies) * max(min(fitting, _MOST_COPIES) // len(self._copies), 1)
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()
-            with torch.cuda.stream(torch.cuda.Stream()):
+            with torch.cuda.stream(_side_stream(self._device, threading.get_ident())):
                 run(list(self._copies[0]))  # a library sets itself up for each stream
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(capture_error_mode="thread_local")
