@@ -116,3 +116,12 @@ def test_a_large_product_takes_the_place_of_what_it_adds_to():
     args = torch.randn(8200, 7), torch.randn(7, 512), torch.tensor([3, 8199, 3]), torch.randn(3, 512)
     (program,) = check(tied_gradient, args, machine="cpu").programs
     assert sum(buffer.shape == (8200, 512) for buffer in program.buffers) == 1
+
+
+def test_a_result_is_not_built_in_an_input_that_is_written_afterwards(machine):
+    def fn(x, rows, index, values):
+        before = x.clone()
+        x[:, rows] = -3
+        return before.scatter_reduce(0, index, values, "amin", include_self=False)
+
+    check(fn, (randn(3, 3, 3), torch.arange(2), torch.randint(3, (3, 3, 3)), randn(3, 3, 3)), machine=machine)

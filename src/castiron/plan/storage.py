@@ -47,8 +47,12 @@ class _Sharer:
         self._storages = self.sharing.storages
         self._steps: dict[Node, int] = {}
         self._find_lifetimes()
+        # These have no choice, so they go first. Any other then sees where the whole chain that it starts must end.
         for node in placement.nodes:
-            if isinstance(node, Update):
+            if isinstance(node, Update) and placement.bases[node] in placement.private:
+                self._merge(self._storages[placement.bases[node]], self._storages[node])
+        for node in placement.nodes:
+            if isinstance(node, Update) and placement.bases[node] not in placement.private:
                 self._overwrite(node, placement.bases[node])
             elif isinstance(node, Result) and node.overwrites is not None:
                 self._overwrite(node, placement.operands[node.call][node.overwrites].node)
@@ -87,9 +91,7 @@ class _Sharer:
             allowed = old.ends_in is owner and new.ends_in in (None, owner)
         else:
             allowed = not isinstance(owner, Constant)
-        if base in self._placement.private or (
-            allowed and old.last == step and self._alike(node, base) and self._reads_only_what_it_writes(node, old)
-        ):
+        if allowed and old.last == step and self._alike(node, base) and self._reads_only_what_it_writes(node, old):
             self._merge(old, new)
         else:
             self.sharing.copies.setdefault(step, []).append((node, base))
