@@ -139,3 +139,7 @@ def test_one_pass_variance_of_drifting_rows(machine):
     x = randn(8, 40_000) + torch.linspace(1e4, 1.1e4, 40_000) * torch.arange(8)[:, None]
     x[1, 0] = 1e7
     check(lambda x: x.var(1), [x], machine=machine, tolerance=2e-5)
+
+
+def test_a_long_sum_down_columns_is_accurate():
+    check(lambda x: x.sum(0), (torch.full((2**22, 2), 0.1),), machine="cpu", tolerance=2e-5)

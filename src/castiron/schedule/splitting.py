@@ -14,6 +14,7 @@ from castiron.schedule.layouts import preferred_strides, reading_order
 from castiron.schedule.tiles import in_tiles, paired_statistics
 
 _FEW_PARTS = 16  # each reader can combine so few for itself, which saves a launch
+_SERIAL = 1024  # rows that a CPU adds one after another, which bounds the rounding error
 _LONG = 32768  # elements; one block takes longer to normalise so many than it takes to launch a second kernel
 
 
@@ -45,7 +46,8 @@ def _column_parts(length: Index, kept: Index, whole_rows: bool, target: Target) 
     if target.is_gpu:
         waves = minimum(maximum(4096 // maximum(kept, 1), 1), 4)
         return maximum(minimum(ceildiv(length, 8), waves * target.processors), 1)
-    return maximum(minimum(ceildiv(length, 64), max(16, 2 * target.processors)), 1)
+    enough = minimum(ceildiv(length, 64), max(16, 2 * target.processors))
+    return maximum(enough, maximum(ceildiv(length, _SERIAL), 1))
 
 
 def _row_parts(length: Index, rows: Index, across: bool, target: Target) -> Index:
