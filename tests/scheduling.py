@@ -22,7 +22,8 @@ class Compiled:
     """`machine` is "cpu", "cuda", or "interpreted-gpu": a GPU's schedule, run on CPU tensors."""
 
     def __init__(self, fn, machine, dynamic=False, **options):
-        self.machine, self.options, self.programs = machine, Options(**options), []
+        self.machine, self.programs = machine, []
+        self.options = Options(for_gpu=machine == "interpreted-gpu", **options)
         self.run = torch.compile(fn, backend=self._backend, dynamic=dynamic, fullgraph=True)
 
     def _backend(self, gm, inputs):

@@ -17,7 +17,8 @@ from castiron.options import Options
 
 
 def write_export(traced: Traced, path: Path, name: str, compiler: Compiler, embed_weights: bool) -> None:
-    options, machine = with_torch_settings(Options(libraries=False)), compiler.machine
+    machine = compiler.machine
+    options = with_torch_settings(Options(libraries=False, for_gpu=machine.target == "cuda"))
     entries, weights = capture(traced, options)
     signatures = [entry.signature for entry in entries]
     adapter = aoti.adapter_values(traced, signatures) if path.suffix == ".pt2" else None

@@ -75,6 +75,10 @@ class Context:
         return map_leaves(lambda x: self.here(x) if isinstance(x, Value) else x, (self.args, self.kwargs))
 
     @property
+    def runs_on_cpu(self) -> bool:
+        return self.device == "cpu" and not self.options.for_gpu
+
+    @property
     def finds_sizes(self) -> bool:
         """Whether the result's shape comes from data. The lowering then says what it is, by what it returns."""
         tensors = (leaf for leaf in flatten(self.fake) if isinstance(leaf, torch.Tensor))
@@ -111,7 +115,7 @@ class Context:
             at = dict(zip(outer + inner, kept + combined, strict=True))
             value = body(tuple(at[dim] for dim in range(len(shape))))
             alone = op == "add" and value.dtype.is_float and all(shape[dim] == 1 for dim in inner)
-            return value + 0 if alone and inner else value  # a sum starts from +0, so it is never -0
+            return value + 0 if alone else value  # a sum starts from +0, so it is never -0
 
         node = self.builder.reduce(op, [shape[dim] for dim in outer], [shape[dim] for dim in inner], placed)
         if not keep:

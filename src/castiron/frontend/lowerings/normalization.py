@@ -64,7 +64,7 @@ def log_softmax_backward(ctx: Context, grad: Value, y: Value, dim: int, dtype: A
 
 def _statistics(ctx: Context, x: Value, dims: Sequence[int], eps: Operand) -> tuple[Value, Value, Value]:
     """The mean, the reciprocal of the standard deviation, and the sum of squares."""
-    mean, squares = moments(ctx, x, dims)
+    mean, squares = moments(ctx, x, dims, x.dtype.widened)
     count, small = count_of(x.shape, dims, mean.dtype), element(eps, (), mean.dtype)
     return mean, ctx.map(mean.shape, lambda at: apply("rsqrt", squares[at] / count + small)), squares
 

@@ -33,15 +33,24 @@ def mean_of(ctx: Context, shape: Sequence[Index], dims: Sequence[int], body: Cal
     return ctx.map(total.shape, lambda at: total[at] / count_of(shape, dims, total.dtype))
 
 
-def moments(ctx: Context, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+def moments(ctx: Context, x: Value, dims: Sequence[int], dtype: DType) -> tuple[Value, Value]:
     """The mean, and the sum of squares around it. Two passes keep a small spread around a large mean."""
-    mean = mean_of(ctx, x.shape, dims, x.wide)
+    mean = mean_of(ctx, x.shape, dims, lambda at: x[at].to(dtype))
 
-    def square(at: At) -> Scalar:
-        centred = x.wide(at) - mean.at(at)
-        return centred * centred
+    def distance(at: At) -> Scalar:
+        return x[at].to(dtype) - mean.at(at)
 
-    return mean, ctx.reduce("add", x.shape, dims, square)
+    squares = ctx.reduce("add", x.shape, dims, lambda at: distance(at) * distance(at))
+    if dtype is not x.dtype or not ctx.runs_on_cpu:  # a GPU's kernel may join the two passes
+        return mean, squares
+    # With no digits to spare, the first sum rounds, and equal values would seem to differ from their mean.
+    excess = ctx.reduce("add", x.shape, dims, distance)
+    count = count_of(x.shape, dims, dtype)
+    error = ctx.map(mean.shape, lambda at: select(is_nan(excess[at] / count), 0, excess[at] / count))
+    return (
+        ctx.map(mean.shape, lambda at: mean[at] + error[at]),
+        ctx.map(mean.shape, lambda at: apply("max", squares[at] - error[at] * excess[at], 0)),
+    )
 
 
 def _finished(ctx: Context, kept: Value) -> Value:
@@ -137,8 +146,8 @@ def _spread(
     **kwargs: Any,
 ) -> Any:
     over = dims_of(x, dims)
-    centre, squares = moments(ctx, x, over)
-    wide = squares.dtype
+    wide = DType.F64 if x.dtype is DType.F32 and ctx.runs_on_cpu else x.dtype.widened  # as eager's kernels do
+    centre, squares = moments(ctx, x, over, wide)
 
     def body(at: At) -> Scalar:
         freedom = count_of(x.shape, over, wide) - element(1 if correction is None else correction, (), wide)
