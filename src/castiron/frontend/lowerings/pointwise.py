@@ -158,7 +158,23 @@ pointwise(_with_prims("fmax"))(lambda x, y: select(is_nan(x) | (y > x), y, x))
 pointwise(_with_prims("fmin"))(lambda x, y: select(is_nan(x) | (y < x), y, x))
 pointwise("angle")(lambda x: select(is_nan(x), x, select(x < 0, const(math.pi, x.dtype), 0)))
 pointwise("xlogy")(lambda x, y: select(x.eq(0) & ~is_nan(y), 0, x * apply("log", y)))
-pointwise("ldexp")(lambda x, y: x * apply("exp2", y))
+
+
+@lowers("ldexp")
+def ldexp(ctx: Context, x: Value, y: Value) -> Value:
+    dtype = ctx.out.dtype
+
+    def body(at: At) -> Scalar:
+        value, exponent = in_opmath(x, at, dtype), y.at(at).to(dtype.widened)
+        if y.dtype.is_float or not x.dtype.is_float:
+            return value * apply("exp2", exponent)
+        # In three steps, as the power alone may overflow where the product doesn't.
+        limit = 3000 if dtype is DType.F64 else 360
+        exponent = clamp(exponent, const(-limit, value.dtype), const(limit, value.dtype))
+        third = apply("trunc", exponent / 3)
+        return value * apply("exp2", exponent - 2 * third) * apply("exp2", third) * apply("exp2", third)
+
+    return ctx.result(body)
 
 
 @pointwise("sign sgn prims::sign")
@@ -283,6 +299,8 @@ def _integer_power(x: Scalar, y: Scalar) -> Scalar:
 @lowers(_with_prims("pow"))
 def power(ctx: Context, x: Operand, y: Operand) -> Value:
     dtype = ctx.out.dtype
+    if dtype.is_integer and isinstance(y, int | Expr):
+        ctx.require(y, "Integers to negative integer powers are not allowed.")
 
     def body(at: At) -> Scalar:
         a, b = in_opmath(x, at, dtype), in_opmath(y, at, dtype)

@@ -62,7 +62,7 @@ class Adaptive:
     @property
     def width(self) -> Index:
         if isinstance(self.size, int) and isinstance(self.count, int):
-            return max((int(self.length(window, False)) for window in range(self.count)), default=0)  # type: ignore[arg-type]
+            return functools.reduce(maximum, (self.length(window, False) for window in range(self.count)), 0)
         return ceildiv(self.size, self.count) + 1
 
     def member(self, window: Index, n: Index) -> tuple[Index, Scalar]:
@@ -232,7 +232,7 @@ def _mean(ctx: Context, x: Value, axes: Axes, *counting: Any) -> Value:
         return guard(exists, x[source].to(x.dtype.widened), 0)
 
     total = over_window(ctx, "add", ctx.out.shape, [axis.width for axis in axes], term)
-    return ctx.result(lambda at: _divided(total[at], at, axes, *counting))
+    return ctx.result(lambda at: _divided(total[at] + 0, at, axes, *counting))  # a sum starts from +0
 
 
 def _mean_backward(ctx: Context, grad: Value, axes: Axes, *counting: Any) -> Value:

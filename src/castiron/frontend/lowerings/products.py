@@ -74,6 +74,8 @@ def add_matmul(
 def add_summed_matmul(ctx: Context, bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1) -> Any:
     if a.dtype is DType.BOOL:
         return NotImplemented
+    if alpha == 0 and not a.dtype.storage_only:
+        return _add(ctx, ctx.full(ctx.out.shape, 0, a.dtype), bias, beta, alpha)
     extents = a.shape[0], a.shape[2]
     total = contract(ctx, ctx.out.shape, extents, lambda at, k: a[k[0], at[0], k[1]], lambda at, k: b[*k, at[1]])
     return _add(ctx, total, bias, beta, alpha)

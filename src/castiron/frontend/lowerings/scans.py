@@ -26,6 +26,8 @@ def scan(ctx: Context, op: str, shape: At, dim: int, body: Callable[[At], Scalar
     """The running `op` along `dim` of `body`, which is given over `shape`."""
     if not shape or 0 in shape:
         return ctx.map(shape, body)
+    if shape[dim] == 1 and op == "add":
+        return ctx.reduce(op, shape, [dim], body)
     space = moved_last(shape, dim)
     term = body(moved_back(axes(space), dim))
     op = {"add": "max", "mul": "min"}.get(op, op) if term.dtype is DType.BOOL else op
