@@ -48,7 +48,8 @@ def test_arg_reductions_take_nan_first_and_then_the_lowest_index(agrees):
 def test_the_sign_of_zero_is_eagers(agrees):
     def fn(x):
         zeros = x.ceil(), x.ceil() + 0.0, x.ceil() - 0.0, 0.0 - x.ceil(), x * 0, x.ceil() + torch.zeros_like(x), x // 9
-        return [1 / zero for zero in (*zeros, x.ceil()[None].sum(0))]
+        sums = x.ceil()[None].sum(0), x.ceil()[0].sum(), x.ceil()[None].cumsum(0), F.avg_pool1d(x.ceil()[None], 2)
+        return [1 / zero for zero in (*zeros, *sums)]
 
     agrees(fn, (torch.linspace(-0.9, 0.9, 19),))
 
@@ -70,6 +71,30 @@ def test_a_small_spread_survives_a_large_mean(agrees):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_equal_values_have_no_spread(dtype):
+    compiled = torch.compile(lambda x: (x.var(1), F.layer_norm(x, [300]), F.group_norm(x, 1)), backend="castiron")
+    for result in compiled(torch.tensor([[1000.1], [1e8 + 8], [-3.3e17]], dtype=dtype).repeat(1, 300)):
+        assert not result.any()
+
+
+def test_a_deviation_survives_squares_that_float32_cannot_hold():
+    x = torch.randn(3, 500) * torch.tensor([[1e18], [1e30], [1e-25]])
+    compiled = torch.compile(lambda x: (x.std(1), x[0].var()), backend="castiron")
+    torch.testing.assert_close(compiled(x), (x.std(1), x[0].var()), rtol=1e-6, atol=0)
+
+
+def test_ldexp_survives_a_power_that_overflows():
+    x, n = torch.tensor([2.0**-149, 3 * 2.0**120, 0, 1, -5]), torch.tensor([276, -260, 9999, 9999, 3])
+    compiled = torch.compile(lambda x, n: torch.ldexp(x, n), backend="castiron")
+    assert compiled(x, n).tolist() == [2.0**127, 3 * 2.0**-140, 0, torch.inf, -40]
+
+
+def test_an_integer_has_no_negative_power():
+    with pytest.raises(RuntimeError, match="negative integer powers"):
+        torch.compile(lambda n: n**-1, backend="castiron")(torch.tensor([1, 2]))
+
+
 def test_every_written_cast_rounds(agrees):
     def fn(x):
         return x - x.half().float(), x - x.bfloat16().float(), (x.bfloat16() * 3 + 1).float(), x.bfloat16() == 0.1
@@ -85,12 +110,20 @@ def test_a_term_scaled_by_a_zero_beta_is_never_read(agrees):
 
 
 def test_a_product_scaled_by_a_zero_alpha_is_never_computed():
-    compiled = torch.compile(lambda bias, a: torch.addmm(bias, a, a, beta=2, alpha=0), backend="castiron")
-    assert compiled(torch.ones(2), torch.full((2, 2), torch.nan)).tolist() == [[2, 2], [2, 2]]
+    def fn(bias, a):
+        return torch.addmm(bias, a, a, beta=2, alpha=0) + torch.addbmm(bias, a[None], a[None], alpha=0)
+
+    compiled = torch.compile(fn, backend="castiron")
+    assert compiled(torch.ones(2), torch.full((2, 2), torch.nan)).tolist() == [[3, 3], [3, 3]]
 
 
 def test_a_softmax_over_queries_is_not_attention(agrees):
     agrees(lambda q, k, v: (q @ k.mT * 0.25).softmax(2) @ v, tuple(torch.randn(3, 1, 2, 6, 16)))
+
+
+def test_attention_weights_that_are_rounded_on_purpose_stay_rounded(agrees):
+    q, k = torch.randint(-1, 2, (2, 2, 40, 16)).float()
+    agrees(lambda q, k, v: (q @ k.mT).softmax(-1).bfloat16().float() @ v, (q, k, torch.randn(2, 40, 16)))
 
 
 def test_pooling_windows_that_hang_over_the_edge(agrees):

@@ -95,9 +95,14 @@ def _reduces(load: Scalar, op: str, term: Scalar, key: Index, between: set[Node]
     return rewrite(_opened(node.body, between), bind_axes(node.space, (*load.position, key))) == term  # type: ignore[arg-type]
 
 
-def _softmax(weight: Scalar, key: Index, between: set[Node]) -> tuple[Scalar, float] | None:
-    """The scores of which `weight` is the softmax, and what a row of -inf gives."""
-    while isinstance(weight, Apply) and weight.op == "cast" and weight.dtype.is_float and weight.dtype.size > 1:
+def _softmax(weight: Scalar, key: Index, between: set[Node], narrowest: int) -> tuple[Scalar, float] | None:
+    """The scores of which `weight` is the softmax, and what a row of -inf gives.
+
+    A kernel divides last, so it can't round the weights. That shows unless other values are as narrow, in bytes.
+    """
+    while isinstance(weight, Apply) and weight.op == "cast" and weight.dtype.is_float:
+        if weight.dtype.size < narrowest:
+            return None
         (weight,) = weight.operands
     tested, empty = None, math.nan
     match weight:
@@ -133,7 +138,7 @@ def _match(first: Node, second: Node, between: set[Node], rounded: bool, target:
     weight, value = _opened(second.left, between), second.right
     if first.numel * second.shape[-1] != second.numel * second.extents[0] or mentions(column, weight):
         return None
-    softmax = _softmax(weight, key, between)
+    softmax = _softmax(weight, key, between, 2 if rounded else max(value.dtype.size, 2))
     if softmax is None or not first.dtype is second.dtype is softmax[0].dtype:
         return None
     score, empty = softmax
