@@ -57,6 +57,13 @@ def test_results_keep_eagers_strides_and_sharing(agrees):
     agrees(fn, (torch.randn(6, 4),))
 
 
+def test_operators_that_tracing_gives_other_strides_than_their_kernels(agrees):
+    def fn(x, spaced, at):
+        return x[None][:, at], x[None][:, at[:, None] * (at > 0)], x[at], 2**x, spaced.index_fill(1, at, 1.0)
+
+    agrees(fn, (torch.randn(3, 3).t(), torch.randn(4, 2, 6).permute(1, 0, 2)[..., ::2], torch.tensor([2, 0, 1])))
+
+
 def test_a_write_leaves_the_strides_as_they_were(agrees):
     def fn(x):
         spaced = x.new_empty_strided(x.shape, (20, 3)).fill_(2).add_(x)
@@ -68,6 +75,7 @@ def test_a_write_leaves_the_strides_as_they_were(agrees):
 
 def test_a_dropout_that_is_off_returns_its_input(agrees):
     agrees(lambda x: torch.nn.functional.dropout(x, training=False).add_(1), (torch.randn(3),))
+    agrees(lambda x: torch.dropout(x, 0.5, train=False).add_(1), (torch.randn(3),))
 
 
 def test_arithmetic_that_changes_nothing_still_gives_new_memory(agrees):
@@ -100,3 +108,17 @@ def test_a_dtype_that_castiron_lacks_passes_through(agrees):
         return narrow.t()[1:].float(), narrow.view(torch.uint8) + 1
 
     agrees(fn, (torch.randn(3, 4),), fallbacks=["_to_copy"])
+
+
+def test_as_strided_counts_from_the_start_of_the_memory_on_every_call(agrees):
+    memory = torch.arange(20.0)
+    agrees(lambda x: x.as_strided((2, 2), (1, 2), 3) + 0, (memory[2:12],), (memory[:10],), (memory[3:13],))
+
+
+def test_a_foreach_operator_sees_its_own_earlier_writes(agrees):
+    def fn(x, y):
+        torch._foreach_add_([x, x], [y, y], alpha=2)
+        torch._foreach_mul_([x, y], [y, x])
+        return x + y
+
+    agrees(fn, (torch.randn(4), torch.randn(4)))

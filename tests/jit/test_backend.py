@@ -66,6 +66,18 @@ def test_strict_names_the_operator_and_the_line():
     assert isinstance(error, castiron.FallbackError) and "eigh" in str(error) and "eigvalsh(x + x.T)" in str(error)
 
 
+def test_a_graph_that_aotautograd_refuses_runs_in_pytorch():
+    def fn(x):
+        y = x + 1
+        y[1:].as_strided((2,), (2,)).zero_()
+        return y
+
+    with pytest.warns(RuntimeWarning, match="as_strided.*PyTorch runs this graph"):
+        assert torch.compile(fn, backend="castiron")(torch.ones(5)).tolist() == [2, 0, 2, 0, 2]
+    with pytest.raises(RuntimeError, match="AOTAutograd, which castiron traces with, fails"):
+        torch.compile(fn, backend="castiron", options={"strict": True})(torch.ones(5))
+
+
 def test_a_graph_that_castiron_cannot_hold_runs_in_pytorch():
     def double(x):
         return x * 2

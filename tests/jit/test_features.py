@@ -242,3 +242,11 @@ def test_a_forked_child_calls_and_compiles():
     process.join(120)
     process.kill()
     assert process.exitcode == 0
+
+
+def test_an_lstm_trains_on_an_input_that_needs_no_gradient():
+    model, x = torch.nn.LSTM(3, 4), torch.randn(2, 2, 3)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        fast = torch.compile(model, backend="castiron", fullgraph=True, options={"strict": True})
+        got, want = (torch.autograd.grad(f(x)[0].sum(), list(model.parameters())) for f in (fast, model))
+    torch.testing.assert_close(got, want)

@@ -14,10 +14,13 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from castiron.compat.faithful import traced_faithfully
 from castiron.compat.wrapping import Boxed, Wrapping
 
+# What it raises for a graph that eager can run and it can't trace.
+REFUSALS = (RuntimeError, AssertionError, NotImplementedError, ZeroDivisionError, GuardOnDataDependentSymNode)
 # Tells Dynamo that these dimensions of a result vary, so that the graph after a break is dynamic from the start.
 mark_varying: Callable[[torch.Tensor, set[int]], None] = (
     getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)

@@ -7,6 +7,11 @@ from typing import Any
 
 import torch._dynamo
 from torch._dynamo.aot_compile_types import SerializableCallable as SerializableCallable
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 
@@ -27,6 +32,31 @@ def tracing_alone() -> AbstractContextManager[Any]:
 def compiling_ahead_of_time() -> bool:
     """Whether the backend was called by `aot_compile`, which wants a `SerializableCallable`."""
     return bool(torch._functorch.config.bypass_autograd_cache_key)
+
+
+def example_of(node: Any) -> torch.Tensor | None:
+    """The fake tensor of a node in Dynamo's graph, if it is a plain one."""
+    value = node.meta.get("example_value") if isinstance(node, Node) else None
+    return value if isinstance(value, torch._subclasses.FakeTensor) and value.layout is torch.strided else None
+
+
+def memory_of(node: Any) -> StorageWeakRef | None:
+    return None if (x := example_of(node)) is None else StorageWeakRef(x.untyped_storage())
+
+
+def name_of(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def guard_offsets(gm: GraphModule) -> None:
+    """`as_strided` counts from the start of a tensor's memory, and Dynamo doesn't guard an argument's place in it."""
+    strided = (node for node in gm.graph.nodes if name_of(node).startswith("as_strided"))
+    seen = {memory_of(source) for node in strided for source in node.all_input_nodes}
+    for node in gm.graph.find_nodes(op="placeholder") if seen and TracingContext.try_get() else ():
+        x, source = example_of(node), getattr(node, "_dynamo_source", None)
+        if x is not None and source and isinstance(x.storage_offset(), int) and memory_of(node) in seen:
+            offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
+            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def _sizes(example_inputs: Sequence[Any]) -> list[torch.SymInt]:

@@ -9,11 +9,18 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+from torch._decomp import decompositions
 from torch._subclasses import fake_impls
 from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+from castiron.compat.dynamo import example_of, memory_of, name_of
+
+_DROPOUTS = (
+    *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
+    *(torch.dropout, torch.feature_dropout, torch.alpha_dropout, torch.feature_alpha_dropout),
+)
 # Common, and their functional forms lay a dense tensor out as it was.
 _HARMLESS = ("add_", "iadd", "sub_", "isub", "mul_", "imul", "relu", "relu_", "silu", "hardtanh", "hardswish")
 _ASSIGNING = {getattr(operator, f"i{name}") for name in "add sub mul truediv floordiv mod pow and or xor".split()}
@@ -39,22 +46,41 @@ def _keeping_strides(call: Callable[..., Any] | str) -> Callable[..., Any]:
         with _KeepingStrides():
             return getattr(args[0], call)(*args[1:], **kwargs) if isinstance(call, str) else call(*args, **kwargs)
 
-    return functools.wraps(call, ("__name__",), ())(in_place)  # type: ignore[arg-type]
+    in_place.__name__ = getattr(call, "__name__", in_place.__name__)
+    return in_place
 
 
-def _example(node: Any) -> torch.Tensor | None:
-    value = node.meta.get("example_value") if isinstance(node, Node) else None
-    return value if isinstance(value, torch._subclasses.FakeTensor) and value.layout is torch.strided else None
+def _one_by_one(call: Callable[..., Any]) -> Callable[..., Any]:
+    def in_turn(written: list[torch.Tensor], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        for n, tensor in enumerate(written):
+            call([tensor], *(arg[n : n + 1] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
+        return written
+
+    return in_turn
+
+
+def _members_interfere(node: Node) -> bool:
+    """Made functional, a write to a list reads all its operands first. In eager, a member sees the earlier writes."""
+    lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
+    if not (name_of(node).startswith("_foreach_") and name_of(node).endswith("_") and lists):
+        return False
+    if any((x := example_of(arg)) is not None and x.ndim for arg in node.args):
+        return False  # a tensor of scalars, one for each member
+    written: set[StorageWeakRef | None] = set()
+    for members in zip(*lists, strict=False):
+        if not written.isdisjoint(filter(None, map(memory_of, members))):
+            return True
+        written.add(memory_of(members[0]))
+    return False
 
 
 def _may_lose_strides(node: Node) -> bool:
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    first, result, out = _example(next(iter(node.args), None)), _example(node), _example(node.kwargs.get("out"))
+    first, result, out = example_of(next(iter(node.args), None)), example_of(node), example_of(node.kwargs.get("out"))
     if out is not None:
-        operands = map(_example, node.all_input_nodes)
+        operands = map(example_of, node.all_input_nodes)
         same_shape = result is not None and str(result.shape) == str(out.shape) and "0" not in map(str, out.shape)
         return same_shape and not all(x is None or _is_contiguous(x) for x in operands)
-    if first is None or _is_contiguous(first) or (name in _HARMLESS and _is_dense(first)):
+    if first is None or _is_contiguous(first) or (name_of(node) in _HARMLESS and _is_dense(first)):
         return False
     return node.target in _ASSIGNING or node.target is operator.setitem or result is first
 
@@ -79,7 +105,8 @@ def _follows(x: torch.Tensor, order: Any) -> bool:
 
 def _drops_nothing(node: Node) -> bool:
     given: dict[str, Any] = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
-    return node.target in _DROPOUTS and bool(node.args) and (given.get("training") is False or given.get("p") == 0)
+    is_off = given.get("training", given.get("train")) is False or given.get("p") == 0
+    return node.target in _DROPOUTS and bool(node.args) and is_off
 
 
 def _itself(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -122,12 +149,14 @@ def _stand_in(node: Node) -> Callable[..., Any] | None:
         return _itself
     if node.target in _BEFORE_2_13 and torch.__version__ < "2.13":
         return _BEFORE_2_13[node.target]
+    if callable(node.target) and _members_interfere(node):
+        return _one_by_one(node.target)
     return _keeping_strides(node.target) if _may_lose_strides(node) else None
 
 
 @contextlib.contextmanager
 def traced_faithfully(gm: GraphModule) -> Iterator[None]:
-    """Meanwhile, writes keep their tensors' strides, and a dropout that is off returns its input and not a copy."""
+    """Meanwhile, each such call is replaced by one that traces to what eager does."""
     changed: list[tuple[Node, str, Any]] = []
     for node in gm.graph.nodes:
         if node.op in ("call_function", "call_method") and (stand_in := _stand_in(node)):
@@ -136,7 +165,11 @@ def traced_faithfully(gm: GraphModule) -> Iterator[None]:
     try:
         if changed:
             gm.recompile()
-        with patch.object(fake_impls, "_unique", functools.partial(_fake_unique, fake_impls._unique)):
+        with (
+            patch.object(fake_impls, "_unique", functools.partial(_fake_unique, fake_impls._unique)),
+            # oneDNN's layer gives its backward a workspace only while autograd records, and crashes without one.
+            patch.object(decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm),
+        ):
             yield
     finally:
         for node, op, target in changed:

@@ -14,15 +14,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from castiron.compat.symbolic import SYMBOLIC
 
-_UNKNOWN_SIZE = 4096
-
-
-def typical(size: Any) -> int:
-    """A size's example value. Asking adds no guard."""
-    if isinstance(size, int):
-        return size
-    return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
-
 
 def surely_positive(size: Any) -> bool:
     return bool(statically_known_true(size > 0))
@@ -34,14 +25,6 @@ def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.dtype == b.dtype and all(
         statically_known_true(n <= 1) or statically_known_true(x == y) for n, x, y in dims
     )
-
-
-def schema_argument(node: Node, name: str) -> Any:
-    """An argument of an ATen node by its name, with its default filled in. None if the operator has no such one."""
-    for position, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
-        if argument.name == name:
-            return node.args[position] if position < len(node.args) else node.kwargs.get(name, argument.default_value)
-    return None
 
 
 def is_tangent(node: Node) -> bool:

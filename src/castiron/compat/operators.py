@@ -33,6 +33,19 @@ def find_operator(name: str) -> Any:
     return functools.reduce(getattr, name.replace("::", ".").split("."), torch.ops)
 
 
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def schema_argument(node: torch.fx.Node, name: str) -> Any:
+    """An argument of an ATen node by its name, with its default filled in. None if the operator has no such one."""
+    op: Any = node.target
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.name == name:
+            return node.args[position] if position < len(node.args) else node.kwargs.get(name, argument.default_value)
+    return None
+
+
 def direct_call(op: Any) -> Callable[..., Any]:
     """The operator without its Python wrapper."""
     return op._op if type(op) is OpOverload else op

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_UNKNOWN_SIZE = 4096
 
 
 def expression(value: Any) -> Any:
@@ -23,8 +24,14 @@ def is_ragged(value: Any) -> bool:
 
 
 def hint(value: Any) -> int | None:
-    example = value.node.hint
+    """An integer's value in the example that is being traced, or None if it comes from data."""
+    example = value if isinstance(value, int) else value.node.hint
     return None if example is None or is_ragged(value) else int(example)
+
+
+def typical(size: Any) -> int:
+    """A size's example value, or else a guess."""
+    return _UNKNOWN_SIZE if (example := hint(size)) is None else example
 
 
 def comes_from_data(value: Any, symbol: Any) -> bool:

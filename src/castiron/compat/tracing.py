@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
@@ -30,9 +30,9 @@ def contents(tensor: torch.Tensor) -> bytes:
         return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
 
 
-def typical(size: int | torch.SymInt) -> int | None:
-    """The value in the example that is being traced, or None if it comes from data."""
-    return size if isinstance(size, int) else hint(size)
+def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
+    """That of the first fake tensor among these, or else a new one."""
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or FakeTensorMode()
 
 
 def run_on_blanks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: int) -> Any:
@@ -40,14 +40,20 @@ def run_on_blanks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: i
 
     def real(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
-            return typical(x) if isinstance(x, torch.SymInt) else x
-        shape, strides = (tree_map(typical, list(sizes)) for sizes in (x.shape, x.stride()))
+            return hint(x) if isinstance(x, torch.SymInt) else x
+        shape, strides = (tree_map(hint, list(sizes)) for sizes in (x.shape, x.stride()))
         reach = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         return torch.full([reach], value, dtype=x.dtype, device=device_of(x)).as_strided(shape, strides)
 
     with _disable_current_modes(), suppress(RuntimeError, TypeError, AssertionError):  # such as a GPU that isn't here
         return op(*tree_map(real, args), **tree_map(real, kwargs))
     return None
+
+
+def run_untraced(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An operator's fake result, with no node in the graph that is being traced."""
+    with disable_proxy_modes_tracing():
+        return op(*args, **kwargs)
 
 
 @contextmanager
@@ -69,8 +75,7 @@ def _refusing_guards(shape_env: Any) -> Iterator[None]:
 
 def trace(function: Callable[..., Any], examples: Sequence[Any], related: Sequence[Any]) -> torch.fx.GraphModule:
     """A functional graph of `function(*examples)`. `related` are other fake values of the same compile."""
-    fakes = (value for value in (*examples, *related) if isinstance(value, FakeTensor))
-    mode = next((fake.fake_mode for fake in fakes), None) or FakeTensorMode()
+    mode = fake_mode_of([*examples, *related])
 
     def own_copy(example: Any) -> Any:
         if not isinstance(example, torch.Tensor):

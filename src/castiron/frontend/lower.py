@@ -1,6 +1,7 @@
 """Turns a functional ATen graph, from AOTAutograd or torch.export, into a Graph."""
 
 import operator
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -168,7 +169,7 @@ class Lowerer:
         self.builder.device = meta.device
         data = tracing.contents(tensor)
         if len(data) == meta.dtype.size and not meta.foreign and not meta.dtype.storage_only:
-            (number,) = memoryview(data).cast(_FORMATS[meta.dtype.label])  # type: ignore[call-overload]
+            (number,) = struct.unpack(_FORMATS[meta.dtype.label], data)
             return Value(self.builder.map(meta.shape, lambda _: const(number, meta.dtype)), meta)
         return Value(self.builder.add(Constant(meta.node_shape, meta.dtype, meta.device, data)), meta)
 

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from castiron.compat.joint import same_layout, schema_argument, traced_in_backward, typical
-from castiron.compat.operators import is_random
+from castiron.compat.joint import same_layout, traced_in_backward
+from castiron.compat.operators import is_random, schema_argument
+from castiron.compat.symbolic import typical
 from castiron.frontend.lowerings.random import SEED, WORDS
 from castiron.frontend.rewriting import insert_before, replace
 from castiron.frontend.values import flatten
@@ -205,7 +206,7 @@ def _rewrite(draw: _Draw, rule: Callable[[_Draw], Any]) -> None:
     if draw.like.device.type not in ("cpu", "cuda") or draw["pin_memory"] or (new := rule(draw)) is None:
         return
     if isinstance(new, tuple):
-        pairs = [(user, new[user.args[1]]) for user in node.users]  # type: ignore[index]
+        pairs = [(user, part) for user in node.users for n, part in enumerate(new) if user.args[1] == n]
     else:
         pairs = [(node, draw.cast(new, draw.dtype))]
     if all(same_layout(old.meta["val"], part.meta["val"]) for old, part in pairs):

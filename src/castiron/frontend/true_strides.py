@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from castiron.compat.operators import find_operator
-from castiron.compat.tracing import run_on_blanks, typical
+from castiron.compat.symbolic import hint
+from castiron.compat.tracing import run_on_blanks, run_untraced
 from castiron.frontend.values import flatten, map_leaves
 
 _MISREPORTED = """
@@ -21,13 +22,18 @@ _MISREPORTED = """
     reflection_pad3d.default replication_pad3d.default roll.default _native_batch_norm_legit.no_stats
     _native_batch_norm_legit_functional.default _native_batch_norm_legit_no_training.default
     div.Tensor_mode binary_cross_entropy.default xlogy.Tensor special_xlog1py.default
+    pow.Scalar index.Tensor index_fill.int_Scalar index_fill.int_Tensor
 """
 
 
 def _order(tensor: torch.Tensor) -> list[int]:
     """The dimensions that matter to the layout, from outermost to innermost."""
-    strides = {dim: typical(stride) for dim, stride in enumerate(tensor.stride()) if typical(tensor.shape[dim]) != 1}
+    strides = {dim: hint(stride) for dim, stride in enumerate(tensor.stride()) if hint(tensor.shape[dim]) != 1}
     return sorted((dim for dim, stride in strides.items() if stride), key=lambda dim: -(strides[dim] or 0))
+
+
+def _orders(results: Any) -> list[list[int]]:
+    return [_order(result) for result in flatten(results)]
 
 
 def _is_permuted(x: Any) -> bool:
@@ -43,21 +49,23 @@ def _like(result: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
 
 
 def _corrected(op: Any, *args: Any, **kwargs: Any) -> Any:
-    if not any(map(_is_permuted, args)):
+    if not any(map(_is_permuted, flatten(args))):
         return NotImplemented
+    if op is torch.ops.aten.index.Tensor and any(index is not None and index.itemsize == 1 for index in args[1]):
+        return NotImplemented  # a mask, so the shape comes from data
     if "batch_norm" in str(op) and args[0].ndim > 3 and _order(args[0])[-1] == 1:
         return NotImplemented  # channels last, which is common and reported rightly
     real = run_on_blanks(op, args, kwargs, 1 if "div" in str(op) else 0)
-    if real is None:
+    if real is None or _orders(real) == _orders(run_untraced(op, args, kwargs)):
         return NotImplemented
-    plain = (x.clone(memory_format=torch.contiguous_format) if _is_permuted(x) else x for x in args)
+    plain = map_leaves(lambda x: x.clone(memory_format=torch.contiguous_format) if _is_permuted(x) else x, args)
     reals = flatten(real)
     return map_leaves(lambda result: _like(result, next(reals)), op(*plain, **kwargs))
 
 
 def _unbroadcast(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """PyTorch 2.11 says that a write into a copy of a broadcast tensor leaves it broadcast."""
-    if not any(typical(stride) == 0 and typical(size) != 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
+    if not any(hint(stride) == 0 and hint(size) != 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
         return NotImplemented
     return op(x.clone(), *args, **kwargs)
 

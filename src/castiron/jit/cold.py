@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from castiron.compat import autograd, dynamo
 from castiron.compat.weights import weight_arguments
 from castiron.compat.wrapping import Boxed, Wrapping
+from castiron.errors import CastironError
 from castiron.frontend.lower import UnsupportedGraph
 from castiron.frontend.lowerings.collectives import overlap_collectives
 from castiron.frontend.randomness import draw_from_seeds
@@ -33,6 +34,21 @@ from castiron.targets.binary import Store
 
 log = logging.getLogger("castiron.compile")
 _TRACING = "tracing with AOTAutograd"
+
+
+class Untraceable(CastironError):
+    """AOTAutograd can't turn the graph into a functional one."""
+
+
+@contextlib.contextmanager
+def _naming_refusals() -> Iterator[None]:
+    try:
+        yield
+    except autograd.REFUSALS as error:
+        if type(error) not in autograd.REFUSALS:  # others are castiron's own, or tell Dynamo what to do next
+            raise
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise Untraceable(f"AOTAutograd, which castiron traces with, fails: {cause}.") from error
 
 
 class Compile:
@@ -58,6 +74,7 @@ class Compile:
     def run(self) -> tuple[Compiled, Callable[..., Any]]:
         keep = self.place is not None or dynamo.compiling_ahead_of_time()
         with (
+            _naming_refusals(),
             progress(_TRACING, self.spent) as self.say,
             autograd.keeping_unused_random() if self.options.eager_random else contextlib.nullcontext(),
         ):

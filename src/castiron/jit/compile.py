@@ -1,6 +1,7 @@
 """From the graph that Dynamo captured to something that runs."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,6 +39,7 @@ def compile_captured(
     check_tools({str(value.device) for value in example_inputs if isinstance(value, torch.Tensor)})
     options, store = with_torch_settings(options), open_store()
     start_build(store)
+    dynamo.guard_offsets(gm)
     if watch is None and (folder := os.environ.get("CASTIRON_DUMP")):
         from castiron.jit.dump import dumping
 
@@ -45,8 +47,14 @@ def compile_captured(
     place = None if watch else place_of(gm, example_inputs, options, store)
     wrapped, compiled = None, place.load(example_inputs) if place else None
     if compiled is None:
-        from castiron.jit.cold import Compile  # a warm start imports none of the compiler
+        from castiron.jit.cold import Compile, Untraceable  # a warm start imports none of the compiler
 
-        compiled, wrapped = Compile(gm, example_inputs, options, store, watch, place, spent).run()
+        try:
+            compiled, wrapped = Compile(gm, example_inputs, options, store, watch, place, spent).run()
+        except Untraceable as reason:
+            if options.strict or watch or dynamo.compiling_ahead_of_time():
+                raise
+            warnings.warn(f"{reason} PyTorch runs this graph.", RuntimeWarning, stacklevel=1)
+            return gm.forward
     function = compiled.function(gm, wrapped)
     return Saveable(compiled, function) if dynamo.compiling_ahead_of_time() else function

@@ -7,8 +7,8 @@ import re
 import torch
 from torch.fx import Node
 
-from castiron.compat.joint import schema_argument, typical
-from castiron.compat.symbolic import SYMBOLIC
+from castiron.compat.operators import schema_argument
+from castiron.compat.symbolic import SYMBOLIC, typical
 from castiron.frontend.lower import can_lower
 from castiron.frontend.lowerings.custom import has_lowering
 

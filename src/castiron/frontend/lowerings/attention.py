@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from castiron.compat.schemas import argument_names
+from castiron.compat.operators import argument_names
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
 from castiron.frontend.registry import lowers

@@ -184,6 +184,6 @@ def convolution_backward(ctx: Context, grad: Value, x: Value, weight: Value, *se
             return NotImplemented
         fake = (*(each if asked else None for each, asked in zip(ctx.fake[:2], wanted, strict=False)), None)
         grads = _vendor_call(ctx, fake, (grad, x, weight), *geometry, [*wanted[:2], False])[:2]
-    return *grads, ctx.reduce("add", grad.shape, [0, *range(2, grad.ndim)], grad.wide, keep=False) if wanted[
-        2
-    ] else None
+    if not wanted[2]:
+        return *grads, None
+    return *grads, ctx.reduce("add", grad.shape, [0, *range(2, grad.ndim)], grad.wide, keep=False)

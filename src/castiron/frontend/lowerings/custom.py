@@ -15,7 +15,7 @@ from castiron.compat.mutation import (
     unpack_functional,
 )
 from castiron.compat.operators import find_operator, qualified_name
-from castiron.compat.tracing import NeedsGuard
+from castiron.compat.tracing import NeedsGuard, fake_mode_of
 from castiron.errors import CastironError
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import Kind, call_eager, is_pytorchs
@@ -116,7 +116,7 @@ def _target(ctx: Context, written: Written, fakes: list[torch.Tensor]) -> Target
     if written.view is None:
         return Target(written.base)
     base = fakes[written.base]
-    with base.fake_mode:  # type: ignore[attr-defined]
+    with fake_mode_of(fakes):
         view = written.of(fakes)
     numbers = view.storage_offset() - base.storage_offset(), *view.shape, *view.stride()
     return Target(written.base, tuple(map(ctx.sizes.index, numbers)))

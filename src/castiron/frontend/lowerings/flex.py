@@ -18,7 +18,7 @@ from castiron.ir.attention import Score, with_scores
 from castiron.ir.builder import bind_axes
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Map, Node
-from castiron.ir.index import nonnegative
+from castiron.ir.index import Index, nonnegative
 from castiron.ir.scalar import Apply, Const, Load, Position, Scalar, apply, const, position, rewrite, select
 
 Function = Callable[..., Scalar]
@@ -40,12 +40,15 @@ def _direct(part: Scalar) -> Scalar:
         case Apply("select", (Const() as known, then, otherwise)):
             return select(known, then, otherwise)
         case Load(node, at):
-            pairs = zip(at, node.shape, strict=True)
-            inside = [
-                isinstance(i, Position) and nonnegative(i.index) and nonnegative(n - 1 - i.index) for i, n in pairs
-            ]
-            return Load(node, tuple(i.index if plain else i for i, plain in zip(at, inside, strict=True)))  # type: ignore[union-attr]
+            return Load(node, tuple(map(_unchecked, at, node.shape)))
     return part
+
+
+def _unchecked(place: Index | Scalar, size: Index) -> Index | Scalar:
+    """A position that is surely in range needs no check."""
+    if isinstance(place, Position) and nonnegative(place.index) and nonnegative(size - 1 - place.index):
+        return place.index
+    return place
 
 
 def _as_function(ctx: Context, gm: GraphModule, count: int, buffers: Sequence[Any]) -> Function:

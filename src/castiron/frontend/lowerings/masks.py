@@ -195,6 +195,10 @@ def _as_positions(ctx: Context, indices: Sequence[Value | None]) -> list[Value |
     sizes = [index.shape[-1] for index in indices if index and index.shape and not indexing.is_mask(index)]
     picks = {index: Picks(ctx, index) for index in indices if index and indexing.is_mask(index)}
     length = next(size for size in (*sizes, *(each.size for each in picks.values())) if size != 1)
+
+    def stretched(column: Value) -> Value:
+        return ctx.map([length], lambda at: column[[minimum(at[0], column.shape[0] - 1)]])
+
     found: list[Value | None] = []
     for index in indices:
         if index not in picks:
@@ -203,8 +207,7 @@ def _as_positions(ctx: Context, indices: Sequence[Value | None]) -> list[Value |
         size = picks[index].size
         fits = maximum(-maximum(size - length, length - size), -maximum(size - 1, 1 - size))
         ctx.require(fits, "shape mismatch: indexing tensors could not be broadcast together")
-        for column in picks[index].coordinates():
-            found.append(ctx.map([length], lambda at, x=column, size=size: x[[minimum(at[0], size - 1)]]))  # type: ignore[misc]
+        found += map(stretched, picks[index].coordinates())
     return found
 
 
