@@ -15,6 +15,7 @@ from castiron.compat import autograd, dynamo
 from castiron.compat.weights import weight_arguments
 from castiron.compat.wrapping import Boxed, Wrapping
 from castiron.errors import CastironError
+from castiron.frontend.layers import LAYERS
 from castiron.frontend.lower import UnsupportedGraph
 from castiron.frontend.lowerings.collectives import overlap_collectives
 from castiron.frontend.randomness import draw_from_seeds
@@ -79,7 +80,7 @@ class Compile:
             autograd.keeping_unused_random() if self.options.eager_random else contextlib.nullcontext(),
         ):
             wrapped = autograd.through_autograd(
-                self.gm, self.inputs, self._runner, self._partition, keep, stride_corrections()
+                self.gm, self.inputs, self._runner, self._partition, keep, stride_corrections() | LAYERS
             )
         first, wrapping = self.first
         direct = wrapping.only_this and self._needs_no_modes(first.code)
