@@ -53,7 +53,7 @@ POINTWISE = [
         "{x}.add({y}, alpha={j})",
     ],
     *["torch.where({m}, {x}, {y})", "torch.where({m}, {x}, {c})", "{x}.masked_fill({m}, {j})", "{x}.fmod({k})"],
-    "{x}.div({j}, rounding_mode='trunc')",
+    "{x}.div(3 * {j}, rounding_mode='trunc')",  # eager dies of SIGFPE if it divides the lowest integer by -1
 ]
 CASTS = [
     *["{x}.to({t})"] * 4,

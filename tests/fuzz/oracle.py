@@ -6,6 +6,7 @@ counts only if it is well beyond what that noise does to the same element.
 """
 
 import functools
+import random
 import re
 import warnings
 
@@ -17,6 +18,7 @@ from .case import data
 _APPROXIMATE = re.compile(
     "exp(?!and)|log(?!ical)|sin|cos|tan|erf|sqrt|pow|soft|norm|var|std|mean|sigmoid|elu\\b|silu|avg"
 )
+_TRIALS, _FULL_TRIALS = 24, 12
 
 
 def observe(case, function, sizes, device):
@@ -38,14 +40,28 @@ def _spaced(x):
     return torch.stack([x, x], -1)[..., 0] if isinstance(x, torch.Tensor) else x
 
 
+def _nearly_equal(a, b):
+    room = 64 * torch.finfo(a.dtype).eps * (a.itemsize > 2)
+    return torch.isclose(a.double(), torch.as_tensor(b, device=a.device).double(), room, room)
+
+
 class _Noise(TorchDispatchMode):
     def __init__(self, trial):
         super().__init__()
         self.trial, self.generator = trial, torch.Generator().manual_seed(trial)
+        self.random = random.Random(trial)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__
+        # A disturbance early on can hide what a later one would show, so some trials pass over half of the operators.
+        if self.trial >= _FULL_TRIALS and self.random.random() < 0.5:
+            return op(*args, **(kwargs or {}))
+        if self.started and self.trial > 1 and name.endswith("norm"):  # which cancels within, against its mean
+            args = args[0].clone(), *args[1:]
+            self.disturb(args[0], True)
+        result = op(*args, **(kwargs or {}))
+        if self.trial == 10 and name in ("eq", "ne") and args[0].is_floating_point():
+            return _nearly_equal(*args) == (name == "eq")  # noise alone never makes two values equal
         if self.trial % 2 and name.endswith("_backward") and isinstance(result, torch.Tensor):
             # Some of eager's kernels treat NaN one way in whole vectors, and another way in single elements.
             result.copy_(op(*map(_spaced, args), **(kwargs or {})))
@@ -77,7 +93,7 @@ class Oracle:
         """How far the noise moves each element. That is infinite if it changes what kind of number it is."""
         spread = {name: torch.zeros_like(x, dtype=torch.float64) for name, x in self.expected.items()}
         function = self.case.function(self.device)
-        for trial in range(12):
+        for trial in range(_TRIALS):
             noise = _Noise(trial)
 
             def noisy(*inputs, noise=noise):
