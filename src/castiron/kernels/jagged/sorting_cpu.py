@@ -78,9 +78,7 @@ class CpuSorter(Sorter):
             columns = [start + (n if n < shortest else minimum(n, last)) for n in range(longest)]
             highest = writer.constant(DType.I64.highest, DType.I64)
             keys = [
-                writer.compute(
-                    "select", writer.test(writer.mask([last - n] * (n >= shortest))), source.key(at), highest
-                )
+                writer.compute("select", writer.test(writer.mask([last - n] * (n >= shortest))), source.key(at), highest)
                 for n, at in enumerate(columns)
             ]
             if target.places:
@@ -157,9 +155,7 @@ def _ranks(row: Row, keys: Sequence[Value]) -> list[Index]:
     return [variable(writer, "rank", len(keys), rank) for rank in ranks]
 
 
-def _merge_ends(
-    source: Row, target: Row, edges: tuple[Index, Index, Index], steps: Index, most: Index
-) -> list[Register]:
+def _merge_ends(source: Row, target: Row, edges: tuple[Index, Index, Index], steps: Index, most: Index) -> list[Register]:
     """Takes `steps` keys at each end of two runs, of which neither is shorter, so no step has to look for an end.
 
     It gives the cursors at the runs' fronts and backs. They count from the start of the memory, which takes an addition
