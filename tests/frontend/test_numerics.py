@@ -152,3 +152,20 @@ def test_foreach_operators_need_no_fallback(agrees):
         return torch._foreach_norm(xs), torch._foreach_pow(ys, 2.0), torch._foreach_maximum(xs, 0.0)
 
     agrees(fn, tuple([torch.randn(5), torch.randn(3, 4).t()] for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, weight: F.layer_norm(x, [32], weight, weight),
+        lambda x, weight: F.group_norm(x, 2, weight, weight),
+        lambda x, weight: F.batch_norm(x, torch.zeros(32), torch.ones(32), weight, weight, training=True),
+    ],
+    ids=["layer", "group", "batch"],
+)
+def test_a_norm_with_float32_weights_keeps_float32_statistics(norm):
+    x, weight = (torch.randn(24, 32) + 100).bfloat16(), torch.randn(32, requires_grad=True)
+    seed = torch.randn(24, 32).bfloat16()
+    (got,) = torch.autograd.grad(torch.compile(norm, backend="castiron")(x, weight), weight, seed)
+    (want,) = torch.autograd.grad(norm(x.float(), weight), weight, seed.float())
+    assert (got - want).norm() < 0.01 * want.norm()
