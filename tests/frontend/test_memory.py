@@ -1,6 +1,7 @@
 """What a program can tell about memory: strides, sharing, the order of reads and writes, and reinterpreted bytes."""
 
 import torch
+import torch.nn.functional as F
 
 
 def channels_last(*shape):
@@ -59,7 +60,9 @@ def test_results_keep_eagers_strides_and_sharing(agrees):
 
 def test_operators_that_tracing_gives_other_strides_than_their_kernels(agrees):
     def fn(x, spaced, at):
-        return x[None][:, at], x[None][:, at[:, None] * (at > 0)], x[at], 2**x, spaced.index_fill(1, at, 1.0)
+        indexed = x[None][:, at], x[None][:, at[:, None] * (at > 0)], x[at], spaced.index_fill(1, at, 1.0)
+        resized = F.interpolate(x[None], scale_factor=2.0)
+        return indexed, resized, 2**x, torch.addr(x, x[0], x[1], beta=0), F.one_hot((x > 0).long(), 2)
 
     agrees(fn, (torch.randn(3, 3).t(), torch.randn(4, 2, 6).permute(1, 0, 2)[..., ::2], torch.tensor([2, 0, 1])))
 
@@ -74,7 +77,7 @@ def test_a_write_leaves_the_strides_as_they_were(agrees):
 
 
 def test_a_dropout_that_is_off_returns_its_input(agrees):
-    agrees(lambda x: torch.nn.functional.dropout(x, training=False).add_(1), (torch.randn(3),))
+    agrees(lambda x: F.dropout(x, training=False).add_(1), (torch.randn(3),))
     agrees(lambda x: torch.dropout(x, 0.5, train=False).add_(1), (torch.randn(3),))
 
 

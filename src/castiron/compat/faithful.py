@@ -50,6 +50,13 @@ def _keeping_strides(call: Callable[..., Any] | str) -> Callable[..., Any]:
     return in_place
 
 
+def _made_contiguous(call: Callable[..., Any]) -> Callable[..., Any]:
+    def contiguous(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs).contiguous()
+
+    return contiguous
+
+
 def _one_by_one(call: Callable[..., Any]) -> Callable[..., Any]:
     def in_turn(written: list[torch.Tensor], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         for n, tensor in enumerate(written):
@@ -144,14 +151,23 @@ def _fake_unique(traced: Any, mode: Any, op: Any, x: torch.Tensor, dim: int | No
     return values, *(part.new_empty(part.shape, dtype=torch.int64) for part in numbers)
 
 
+def _should_be_contiguous(node: Node) -> bool:
+    """Eager's result is contiguous, where the traced one follows the input."""
+    if (result := example_of(node)) is None:
+        return False
+    always = node.target is F.one_hot or (node.target is F.interpolate and result.ndim == 3)
+    return always and not _is_contiguous(result)
+
+
 def _stand_in(node: Node) -> Callable[..., Any] | None:
     if _drops_nothing(node):
         return _itself
-    if node.target in _BEFORE_2_13 and torch.__version__ < "2.13":
-        return _BEFORE_2_13[node.target]
+    mended = _BEFORE_2_13.get(node.target) if torch.__version__ < "2.13" else None
+    if callable(node.target) and _should_be_contiguous(node):
+        return _made_contiguous(mended or node.target)
     if callable(node.target) and _members_interfere(node):
         return _one_by_one(node.target)
-    return _keeping_strides(node.target) if _may_lose_strides(node) else None
+    return mended or (_keeping_strides(node.target) if _may_lose_strides(node) else None)
 
 
 @contextlib.contextmanager

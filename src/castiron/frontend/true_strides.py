@@ -22,7 +22,7 @@ _MISREPORTED = """
     reflection_pad3d.default replication_pad3d.default roll.default _native_batch_norm_legit.no_stats
     _native_batch_norm_legit_functional.default _native_batch_norm_legit_no_training.default
     div.Tensor_mode binary_cross_entropy.default xlogy.Tensor special_xlog1py.default
-    pow.Scalar index.Tensor index_fill.int_Scalar index_fill.int_Tensor
+    pow.Scalar index.Tensor index_fill.int_Scalar index_fill.int_Tensor addr.default isin.Tensor_Tensor
 """
 
 
