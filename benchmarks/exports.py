@@ -172,7 +172,8 @@ def memory_from_c(folder):
 
 def plan(model, inputs, sizes):
     """The Program that an export runs for each call."""
-    from castiron.exporting.capture import capture, trace
+    from castiron.exporting.capture import capture
+    from castiron.exporting.tracing import trace
     from castiron.options import Options
     from castiron.pipeline import compile_frozen
     from castiron.targets.cpu.features import host_target

@@ -61,7 +61,7 @@ def read_call(arguments: Namespace) -> Call:
     """It has been seen to run in eager PyTorch."""
     program = read_program(arguments.program)
     from castiron.compat import exported
-    from castiron.exporting.capture import input_names
+    from castiron.exporting.trees import input_names
 
     check_device(arguments.device)
     program = exported.on_device(program, arguments.device) if arguments.device else program

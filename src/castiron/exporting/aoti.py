@@ -7,10 +7,10 @@ from pathlib import Path
 from castiron.compat import exported
 from castiron.errors import CastironError
 from castiron.exporting import manifest
-from castiron.exporting.capture import Traced
 from castiron.exporting.machines import Machine
 from castiron.exporting.signature import Signature
 from castiron.exporting.tables import c_string
+from castiron.exporting.tracing import Traced
 
 
 def adapter_values(traced: Traced, signatures: Sequence[Signature]) -> dict[str, str]:

@@ -55,7 +55,7 @@ def export(
         from castiron.jit.backend import check_torch  # these imports take seconds
 
         check_torch()
-        from castiron.exporting.capture import trace
+        from castiron.exporting.tracing import trace
         from castiron.exporting.writing import write_export
 
         write_export(trace(model, args, kwargs, dynamic_shapes), Path(path), name, compiler, embed_weights)

@@ -1,9 +1,8 @@
-"""From a model to its entry points: a Graph for each, with contiguous inputs and outputs, and its signature."""
+"""From each traced program to an entry point: its Graph, with contiguous inputs and outputs, and its signature."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from castiron.compat import exported
 from castiron.errors import CastironError
 from castiron.exporting.conditions import Conditions, limits, size_range, symbol_ranges
 from castiron.exporting.signature import MAX_RANK, Port, Signature
+from castiron.exporting.tracing import Traced
+from castiron.exporting.trees import arguments_of, constant, dotted, leaf_paths, spellings, structure
 from castiron.exporting.weights import Weights, dtype_name
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
 from castiron.frontend.true_strides import stride_corrections
@@ -24,13 +25,6 @@ from castiron.options import Options
 
 _NUMBERS = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
 _HELD = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-Path = tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class Traced:
-    programs: Mapping[str, ExportedProgram]
-    least: Mapping[tuple[int, int], int] = field(default_factory=dict)  # what the user asked, by input and dimension
 
 
 @dataclass(frozen=True)
@@ -39,24 +33,6 @@ class Entry:
     graph: Graph
     sources: tuple[int, ...]  # by argument: the number of a weight, or ~ that of an input
     conditions: Conditions
-
-
-def trace(model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Traced:
-    if isinstance(model, torch.nn.Module):
-        if not isinstance(args, tuple | list) and not (args is None and kwargs):
-            raise TypeError(f"args must be a tuple of example inputs, such as (x,), and is {type(args).__name__}.")
-        args, kwargs = exported.with_contiguous_tensors((tuple(args or ()), dict(kwargs or {})))
-        with torch.no_grad():
-            program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
-        return Traced({"forward": program}, exported.least_sizes(model, args, kwargs, dynamic_shapes))
-    programs = model if isinstance(model, Mapping) else {"forward": model}
-    if not programs or not all(isinstance(k, str) and isinstance(p, ExportedProgram) for k, p in programs.items()):
-        raise TypeError("The model must be a torch.nn.Module, an ExportedProgram, or a dict of those programs by name.")
-    if args is not None or kwargs is not None or dynamic_shapes is not None:
-        raise TypeError(
-            "An ExportedProgram has its inputs and sizes already, so args, kwargs and dynamic_shapes are None."
-        )
-    return Traced(programs)
 
 
 def capture(traced: Traced, options: Options) -> tuple[list[Entry], Weights]:
@@ -96,8 +72,8 @@ def _entry(name: str, traced: Traced, weights: Weights, options: Options, decomp
     written, returned = _edit(program)
     examples = [node.meta.get("val") for node in placeholders]
 
-    specs, count = _arguments(original)
-    paths = iter([path for key, spec in specs.items() for path in _paths(spec, (key,))])
+    specs, count = arguments_of(original)
+    paths = iter([path for key, spec in specs.items() for path in leaf_paths(spec, (key,))])
     conditions, sources = Conditions(ranges), []
     inputs: list[Port] = []
     leaves: list[Any] = []
@@ -113,49 +89,33 @@ def _entry(name: str, traced: Traced, weights: Weights, options: Options, decomp
         path, example = next(paths), examples[argument]
         sources.append(~len(inputs))
         if isinstance(example, torch.Tensor | torch.SymInt):
-            port = _port(_dotted(path), example, ranges)
+            port = _port(dotted(path), example, ranges)
             sizes = [
                 (max(low, traced.least.get((len(leaves), n), 0)), high) for n, (low, high) in enumerate(port.sizes)
             ]
             inputs.append(replace(port, sizes=tuple(sizes), is_written=node in written))
-            conditions.add_input(argument, _dotted(path), _spellings(path, len(leaves)), example)
+            conditions.add_input(argument, dotted(path), spellings(path, len(leaves)), example)
             leaves.append({"port": len(inputs) - 1})
         else:
-            leaves.append(_constant(_dotted(path), getattr(spec.arg, "value", example)))
+            leaves.append(constant(dotted(path), getattr(spec.arg, "value", example)))
     conditions.finish(exported.guards(original))
     parts = iter(leaves)
-    arguments = tuple((key, _structure(spec, parts)) for key, spec in specs.items())
+    arguments = tuple((key, structure(spec, parts)) for key, spec in specs.items())
 
     found = {symbol: limits(bounds) for symbol, bounds in program.range_constraints.items()} | ranges
     outputs: list[Port] = []
     leaves = []
-    for path, value in zip(_paths(program.call_spec.out_spec, ()), returned, strict=True):
-        label = _dotted(path) if any(isinstance(key, str) for key in path) else f"output_{len(outputs)}"
+    for path, value in zip(leaf_paths(program.call_spec.out_spec, ()), returned, strict=True):
+        label = dotted(path) if any(isinstance(key, str) for key in path) else f"output_{len(outputs)}"
         if isinstance(value, torch.fx.Node):
             outputs.append(_port(label, value.meta["val"], found))
-        leaves.append({"port": len(outputs) - 1} if isinstance(value, torch.fx.Node) else _constant(label, value))
+        leaves.append({"port": len(outputs) - 1} if isinstance(value, torch.fx.Node) else constant(label, value))
     for ports in (inputs, outputs):
         if len({port.name for port in ports}) < len(ports):
             raise CastironError(f"Two of these would have one name: {', '.join(port.name for port in ports)}.")
-    returns = _structure(program.call_spec.out_spec, iter(leaves))
+    returns = structure(program.call_spec.out_spec, iter(leaves))
     signature = Signature(name, tuple(inputs), tuple(outputs), tuple(conditions.found), arguments, count, returns)
     return Entry(signature, lower_graph(module, examples, options), tuple(sources), conditions)
-
-
-def _arguments(program: ExportedProgram) -> tuple[dict[str, Any], int]:
-    """The TreeSpec of each of forward's arguments, by name, and how many of them were given by position."""
-    (positional, keywords), names = exported.children(program.call_spec.in_spec) or [], exported.argument_names(program)
-    specs = [*(exported.children(positional) or ()), *(exported.children(keywords) or ())]
-    count = positional.num_children
-    names = [*(names[n] if n < len(names) else f"input_{n}" for n in range(count)), *keywords.context]
-    return dict(zip(names, specs, strict=True)), count
-
-
-def input_names(program: ExportedProgram) -> list[str]:
-    """Those of an export's inputs: every leaf of the arguments that isn't constant."""
-    paths = [path for key, spec in _arguments(program)[0].items() for path in _paths(spec, (key,))]
-    pairs = zip(paths, exported.user_inputs(program), strict=True)
-    return [_dotted(path) for path, traced in pairs if isinstance(traced, torch.Tensor | torch.SymInt)]
 
 
 def _tensors(*programs: ExportedProgram) -> Iterator[Mapping[Any, Any]]:
@@ -213,43 +173,3 @@ def _port(name: str, example: Any, ranges: Mapping[Any, tuple[int, int]]) -> Por
             "tensors through torch.view_as_real."
         )
     return Port(name, dtype_name(example), tuple(size_range(size, ranges) for size in example.shape))
-
-
-def _constant(name: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": repr(value)}  # JSON has no such numbers
-    if value is not None and not isinstance(value, int | float | str):
-        raise CastironError(f"castiron can't export {name}, which is a {type(value).__name__}.")
-    return {"constant": value}
-
-
-def _paths(spec: Any, path: Path) -> Iterator[Path]:
-    if (parts := exported.children(spec)) is None:
-        yield path
-    else:
-        for key, part in zip(exported.keys(spec) or range(len(parts)), parts, strict=True):
-            yield from _paths(part, (*path, key))
-
-
-def _structure(spec: Any, leaves: Iterator[Any]) -> Any:
-    if (children := exported.children(spec)) is None:
-        return next(leaves)
-    parts = [_structure(child, leaves) for child in children]
-    if (keys := exported.keys(spec)) is None:
-        return {"list" if spec.type is list else "tuple": parts}
-    kind = "dict" if isinstance(spec.type, type) and issubclass(spec.type, dict) else "namedtuple"
-    return {kind: [[key, part] for key, part in zip(keys, parts, strict=True)]}
-
-
-def _dotted(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
-def _spellings(path: Path, position: int) -> list[str]:
-    """How a guard may name an input: by key or by attribute, and inside *args or **kwargs."""
-    name, *rest = path
-    stem, _, number = name.rpartition("_")
-    starts = [f"L[{name!r}]", f"L['kwargs'][{name!r}]", *[f"L[{stem!r}][{number}]"] * number.isdigit()]
-    for key in rest:
-        starts = [start + step for start in starts for step in (f"[{key!r}]", f".{key}")]
-    return [*starts, f"L['flat_args'][{position}]"]

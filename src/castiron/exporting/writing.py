@@ -8,10 +8,11 @@ from pathlib import Path
 import castiron
 from castiron.exporting import aoti, manifest, placing
 from castiron.exporting.builds import make_build, refuse_host_calls
-from castiron.exporting.capture import Traced, capture
+from castiron.exporting.capture import capture
 from castiron.exporting.compiler import Compiler
 from castiron.exporting.project import Project
 from castiron.exporting.tables import TableWriter, signature_comment
+from castiron.exporting.tracing import Traced
 from castiron.jit.compile import with_torch_settings
 from castiron.options import Options
 
