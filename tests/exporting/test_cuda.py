@@ -76,6 +76,18 @@ for graphs in (False, True):
     assert seen.tolist() == [8, 8] and count("mock_allocations") == before and (count("mock_replays") > 0) == graphs
 """
 
+ON_TWO_STREAMS = """
+import ctypes, sys
+driver, library = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(sys.argv[1] + "/libmodel.so")
+model, session, output = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.create_string_buffer(152)
+assert not library.model_create(None, ctypes.byref(model))
+assert not library.model_open_session(model, 1, ctypes.byref(session))  # CASTIRON_ASYNC
+for stream in (8, 8, 16, 16, 8):
+    before = ctypes.c_int.in_dll(driver, "mock_waits").value
+    assert not library.model_run(session, 0, None, 0, output, 1, ctypes.c_void_p(stream))
+    print(ctypes.c_int.in_dll(driver, "mock_waits").value - before)
+"""
+
 
 @pytest.fixture
 def mock_gpu(tmp_path, monkeypatch):
@@ -104,6 +116,13 @@ def test_against_a_mock_driver(tmp_path, mock_gpu):
     for card, words in (("86", "on compute_80"), ("120", "on compute_80"), ("75", "this GPU is sm_75")):
         done, _ = run_example([folder / "model_run"], tmp_path, inputs, "--repeat", "1", env=env | {"MOCK_ARCH": card})
         assert words in done.stdout + done.stderr
+
+
+def test_a_run_on_another_stream_waits_for_the_last(tmp_path, mock_gpu):
+    model = type("Ramp", (nn.Module,), {"forward": lambda self: torch.arange(999.0).sin()})()
+    folder = castiron.export(model, (), tmp_path / "out", target="cuda", archs=["sm_90"])
+    done = subprocess.run([sys.executable, "-c", ON_TWO_STREAMS, folder], env=mock_gpu, capture_output=True, text=True)
+    assert done.stdout.split() == ["0", "0", "1", "0", "1"], done.stderr
 
 
 @pytest.mark.gpu

@@ -90,5 +90,6 @@ int32_t ci_outcome(castiron_session *session, int end) {
 }
 
 int32_t ci_synchronize(castiron_session *session) {
+    session->is_pending = 0;
     return CI_ON_GPU ? ci_outcome(session, ci_wait(&session->run, 0)) : CASTIRON_OK;
 }

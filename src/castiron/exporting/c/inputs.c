@@ -39,7 +39,8 @@ static int32_t check_memory(const castiron_model *model, const castiron_port *po
 
 int ci_overlap(const castiron_tensor *tensor, const void *data, size_t bytes) {
     uintptr_t first = (uintptr_t)tensor->data, second = (uintptr_t)data;
-    return first < second + bytes && second < first + castiron_bytes(tensor);
+    size_t own = castiron_bytes(tensor);
+    return own && bytes && first < second + bytes && second < first + own;
 }
 
 int32_t ci_check_inputs(const castiron_model *model, const castiron_entry *entry, const castiron_tensor *inputs) {

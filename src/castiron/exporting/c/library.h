@@ -101,6 +101,7 @@ struct castiron_session {
     castiron_model *model;
     ci_atomic busy;
     int is_async, is_preparing;
+    int is_pending; /* its last run may still be queued */
     int32_t error; /* why it stopped a run */
     void *frame, *stream;
     ci_block *blocks; /* they only grow, so a second run at one size allocates nothing */

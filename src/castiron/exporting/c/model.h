@@ -40,7 +40,7 @@ CASTIRON_API int32_t model_reset(castiron_session *session);
 /* Runs an entry point, and fills in `outputs`. Their memory is the session's, on the model's device. It is good
    until the session's next run, to which it may be an input. A CUDA model takes inputs in either kind of memory,
    and works on `stream`, a CUstream or cudaStream_t. NULL is the default stream, and a CPU model ignores it.
-   Reset, wait and copy use the stream of the last run. */
+   Reset, wait and copy use the stream of the last run. A run on a new stream waits for the last to finish. */
 CASTIRON_API int32_t model_run(castiron_session *session, int32_t entry, const castiron_tensor *inputs,
                                int32_t input_count, castiron_tensor *outputs, int32_t output_count, void *stream);
 

@@ -184,6 +184,7 @@ static int32_t return_uploads(castiron_session *session, const castiron_entry *e
         if (entry->inputs[n].is_written && session->inputs[n].owner)
             CI_TRY(ci_copy(session->model, inputs[n].data, CASTIRON_CPU, session->inputs[n].data, CASTIRON_CUDA,
                            castiron_bytes(&inputs[n]), session->stream));
+    session->is_pending = session->is_async;
     return session->is_async ? CASTIRON_OK : ci_synchronize(session);
 }
 
@@ -241,6 +242,9 @@ int32_t ci_run_entry(castiron_session *session, int32_t number, const castiron_t
         return ci_fail(CASTIRON_BAD_CALL, "the %s are a null pointer", input_count && !inputs ? "inputs" : "outputs");
     CI_TRY(claim(session));
     int32_t error = ci_check_inputs(session->model, entry, inputs);
+    /* Nothing else orders two streams, which would share the workspace. The old one may have been destroyed. */
+    if (!error && session->is_pending && stream != session->stream)
+        error = ci_driven(session->model, session->model->driver.cuCtxSynchronize());
     if (!error) {
         session->stream = stream;
         error = run_checked(session, number, inputs, outputs);
