@@ -96,6 +96,17 @@ def test_cmake_rebuilds_it_under_sanitizers_and_find_package_finds_it(tagger, tm
     call(tmp_path / "host/host", env={})
 
 
+@needs("cmake", "make", "cc")
+def test_two_exports_can_be_parts_of_one_cmake_project(tagger, tmp_path):
+    folder = export_mlp(mlp(), tmp_path / "out", name="second", archs=[host_target().arch])
+    (tmp_path / "CMakeLists.txt").write_text(
+        f'cmake_minimum_required(VERSION 3.16)\nproject(host C)\nadd_subdirectory("{tagger[1]}" first)\n'
+        f'add_subdirectory("{folder}" second)\nadd_executable(host "{HERE}/two_models.c")\n'
+        "target_link_libraries(host model::model second::second)\n"
+    )
+    call("cmake", "-S", tmp_path, "-B", tmp_path / "build")
+
+
 @needs("gcc")
 def test_the_safetensors_reader_survives_fuzzing(tagger, tmp_path):
     sources = [HERE / "fuzz_safetensors.c", tagger[1] / "src/safetensors.c", tagger[1] / "src/system.c"]
