@@ -85,7 +85,7 @@ def test_the_example_runs_from_a_moved_folder_and_exits_2_on_bad_input(tagger, f
 
 def test_exporting_again_replaces_only_the_old_export_and_only_on_success(tagger, folder, monkeypatch):
     def replace_all_but_the_new_weights(source, place, replace=os.replace):
-        if place == folder / "second.safetensors":
+        if place == folder / "model.safetensors" and "export" in source.parts:
             raise OSError("the disk failed")
         replace(source, place)
 
@@ -98,18 +98,23 @@ def test_exporting_again_replaces_only_the_old_export_and_only_on_success(tagger
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", replace_all_but_the_new_weights)
         with pytest.raises(OSError, match="disk"):
-            export_tagger(other, folder, archs=HERE, name="second")
-    assert contents(folder) == before
-    (folder / "main.c").write_text("edited")
-    with pytest.warns(UserWarning, match="main.c was edited"):
+            export_tagger(other, folder, archs=HERE)
+    with pytest.raises(castiron.CastironError, match="holds one export, and .* has 'model'"):
         export_tagger(other, folder, archs=HERE, name="second")
-    assert (folder / "main.c.1").read_text() == "edited"
+    assert contents(folder) == before
+    changed = "main.c", "model.safetensors", "src/core.c"
+    for label in changed:
+        (folder / label).write_text("mine")
+    with pytest.warns(UserWarning, match="was changed, so it is kept"):
+        export_tagger(other, folder, archs=HERE, embed_weights=True)
+    assert {file.read_text() for file in folder.rglob("*.old1")} == {"mine"}
+    assert all((folder / f"{label}.old1").exists() for label in changed)
     agree(castiron.load(folder), other)
     agree(old, tagger[0])
-    assert (folder / "notes.txt").exists() and not (folder / "libmodel.so").exists()
+    assert (folder / "notes.txt").exists() and not (folder / "model.safetensors").exists()
     (folder / "manifest.json").unlink()
     with pytest.raises(castiron.CastironError, match="not from an earlier export"):
-        export_tagger(other, folder, archs=HERE, name="second")
+        export_tagger(other, folder, archs=HERE)
 
 
 def test_load_refuses_what_it_cannot_trust(folder):

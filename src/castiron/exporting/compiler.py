@@ -51,7 +51,7 @@ class Compiler:
         if store is not None and (stored := store.get("export-object", key)):
             output.write_bytes(stored)
             return output
-        self.run(file.parent, *flags, "-I.", f"-I{RUNTIME}", "-c", file.name, "-o", output)
+        self.run(file.parent, *flags, f"-I{RUNTIME}", "-c", file.name, "-o", output)
         if store is not None:
             store.put("export-object", key, output.read_bytes())
         return output

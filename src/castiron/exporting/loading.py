@@ -43,6 +43,8 @@ class _Files:
         # An archive that someone made of the folder has the folder's name before each file's.
         names = self._archive.namelist() if self._archive else []
         starts = [name.removesuffix(manifest.NAME) for name in names if name.rpartition("/")[2] == manifest.NAME]
+        if self._archive and any(member.flag_bits & 1 for member in self._archive.infolist()):
+            raise CastironError(f"{path} is encrypted. Unpack it, and load the folder.")
         self._start = starts[0] if len(starts) == 1 else ""
 
     def open(self, name: str) -> IO[bytes]:
@@ -86,7 +88,7 @@ def _open_library(files: _Files, facts: dict[str, Any], path: Path) -> Library:
     image = files.in_memory(facts["library"])
     try:
         if hashlib.file_digest(image, "sha256").hexdigest() != facts["files"][facts["library"]]:
-            raise OSError("its checksum is wrong, so it is damaged")
+            raise OSError("its checksum is wrong, so it is damaged or was changed after the export")
         return Library(image, facts["name"])
     except OSError as error:
         image.close()

@@ -8,21 +8,37 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from castiron.errors import CastironError
 from castiron.exporting import manifest
 from castiron.exporting.machines import Machine
 
-_EDITABLE = "main.c", "CMakeLists.txt"
+# A library, a header or a function of one of these names would hide the system's own.
+_TAKEN = frozenset(
+    "c m dl rt cuda ci va cnd mtx thrd pthread sem timer epoll memfd alloca assert complex ctype dlfcn endian errno "
+    "features fenv float inttypes limits locale malloc math sched setjmp signal stdarg stdbool stddef stdint stdio "
+    "stdlib string strings threads time unistd wchar windows".split()
+)
 
 
 def check_request(path: Path, name: str, machine: Machine) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII) or name == "ci":
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
         raise ValueError(f"name starts the names of C functions, so it is letters, digits and _, and not {name!r}.")
+    if name in _TAKEN:
+        raise ValueError(f"C already has a library, a header or functions with the name {name!r}. Choose another.")
     if path.suffix == ".pt2" and machine.platform != "linux":
         raise ValueError("A .pt2 package can be exported only for Linux.")
     if path.exists() and path.is_dir() == _is_archive(path):
         raise CastironError(f"{path} is a {'folder' if path.is_dir() else 'file'}, so the export can't take its place.")
+    if (earlier := _earlier(path)) and earlier.get("name") != name:
+        raise CastironError(f"A folder holds one export, and {path} has {earlier.get('name')!r}. Export to another.")
+
+
+def _earlier(folder: Path) -> dict[str, Any] | None:
+    """The manifest of the export that a folder holds."""
+    file = folder / manifest.NAME
+    return manifest.parse(file.read_bytes(), folder) if file.exists() else None
 
 
 def _is_archive(path: Path) -> bool:
@@ -50,19 +66,18 @@ def _write_zip(path: Path, files: Mapping[str, Path]) -> None:
 
 def _replace_files(folder: Path, files: Mapping[str, Path], aside: Path) -> None:
     """Replaces all of an earlier export or none of it, and leaves alone whatever else is in its folder."""
-    earlier: dict[str, str] = {}
-    if (folder / manifest.NAME).exists():
-        earlier = {manifest.NAME: "", **manifest.parse((folder / manifest.NAME).read_bytes(), folder)["files"]}
+    facts = _earlier(folder)
+    earlier: dict[str, str | None] = {manifest.NAME: None, **facts["files"]} if facts else {}
     in_the_way = [x for x in files if (folder / x).is_dir() or (x not in earlier and os.path.lexists(folder / x))]
     if (folder / "src").is_symlink() or (folder / "src").is_file():
         in_the_way.append("src")
     if in_the_way:
         raise CastironError(f"{folder / in_the_way[0]} is not from an earlier export, so castiron won't replace it.")
     moves = {folder / label: aside / label for label in earlier if (folder / label).is_file()}
-    for label in _EDITABLE:
-        if folder / label in moves and manifest.checksum(folder / label) != earlier[label]:
-            kept = next(file for n in count(1) if not os.path.lexists(file := folder / f"{label}.{n}"))
-            warnings.warn(f"{folder / label} was edited, so it is kept as {kept.name}.", stacklevel=1)
+    for label, checksum in earlier.items():
+        if checksum and folder / label in moves and manifest.checksum(folder / label) != checksum:
+            kept = next(file for n in count(1) if not os.path.lexists(file := folder / f"{label}.old{n}"))
+            warnings.warn(f"{folder / label} was changed, so it is kept as {kept.name}.", stacklevel=1)
             moves[folder / label] = kept
     for parent in (folder, aside):
         (parent / "src").mkdir(parents=True, exist_ok=True)
