@@ -3,6 +3,7 @@
 import os
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import castiron
+from castiron.exporting import tables
+from castiron.exporting.tracing import trace
 
 
 def module(forward, **tensors):
@@ -202,8 +205,98 @@ def test_an_operator_that_needs_pytorch_is_named_before_any_compiling(tmp_path, 
         ({"archs": ["sm_90"]}, "no CPU architecture"),
         ({"archs": ["x86-64", "armv8-a"]}, "both x86-64 and Arm"),
         ({"name": "a b"}, "letters, digits"),
+        ({"name": "features"}, "C already has"),
     ],
 )
 def test_bad_settings(tmp_path, settings, words):
     with pytest.raises(ValueError, match=words):
         export_mlp(mlp(), tmp_path / "out", **settings)
+
+
+def test_fixed_integers_numpy_scalars_and_examples_that_share_memory(tmp_path, recwarn):
+    def forward(self, x, y, shift, count):
+        return (x.add_(shift) + y * count).topk(2)
+
+    both = torch.zeros(6)
+    model = torch.compile(module(forward), backend="castiron")
+    run = exported(tmp_path, model, (both[:3], both[1:4], torch.tensor(1.0), 3))
+    best = run(np.float32([1, 5, 2]), np.float32([2, 0, 0]), np.float32(10), np.int64(3))
+    assert best.values.tolist() == [17, 15] and best.indices.tolist() == [0, 1]
+    assert run.entries["forward"].inputs == ["x", "y", "shift"]
+    assert not [warning for warning in recwarn if "castiron" in warning.filename]
+
+
+def test_no_part_of_a_structure_is_dropped_in_silence(tmp_path):
+    @dataclass
+    class Batch:
+        x: torch.Tensor
+        bias: torch.Tensor | None = None
+
+    torch.export.register_dataclass(Batch)
+    x = torch.ones(2)
+    run = exported(tmp_path, module(lambda self, batch: {"a": batch.x + 1, "b": batch.x + 2}), (Batch(x),))
+    assert run(Batch(x))[1].tolist() == [3, 3]
+    with pytest.raises(TypeError, match="bias"):
+        run(Batch(x, x))
+    with pytest.raises(castiron.CastironError, match="keys are str or int"):
+        exported(tmp_path, module(lambda self, x: {(1, 2): x + 1, None: x}), (x,))
+
+
+def test_a_line_that_asks_whether_a_size_is_one_gets_a_warning(recwarn):
+    def forward(self, x):
+        y = x.flatten().contiguous() if x.shape[0] > 0 and x.shape[0] % (x.shape[1] - 1) else x
+        return y * 2 if x.shape[1] == 1 else y
+
+    with pytest.warns(UserWarning, match=rf"test_models.py:{forward.__code__.co_firstlineno + 2} .* x.shape\[1\] is 1"):
+        trace(module(forward), (torch.ones(5, 4),), None, ({0: Dim.AUTO, 1: Dim.AUTO},))
+    model = module(lambda self, x: x * 2 if x.shape[1] == 1 else x.flatten())
+    assert trace(model, (torch.ones(5, 4),), None, ({0: Dim.AUTO, -1: Dim("n", min=2)},)).least == {(0, 1): 2}
+    assert not [warning for warning in recwarn if "castiron" in warning.filename]
+
+
+def add_to_total(self, x):
+    return self.total.add_(x) * 1
+
+
+def test_state_may_have_two_names(tmp_path):
+    layer = module(add_to_total, total=torch.zeros(1))
+    run = exported(tmp_path, nn.Sequential(layer, layer), (torch.ones(1),))
+    assert [run(torch.ones(1)).item() for _ in range(2)] == [2, 6]
+
+
+def test_state_that_would_be_wrong_is_refused(tmp_path):
+    def returns_the_old(self, x):
+        old, self.total = self.total, x + 1
+        return old[1:]
+
+    def shrinks(self, x):
+        self.total = x[:1] + 1
+        return x
+
+    whole, x = torch.zeros(2, 3), torch.ones(3)
+    entries = {
+        "add": torch.export.export(module(add_to_total, total=whole[1]), (x,)),
+        "read": torch.export.export(module(lambda self: self.whole * 1, whole=whole), ()),
+    }
+    for model, args, words in (
+        (module(returns_the_old, total=x.clone()), (x,), "returns the buffer total and also assigns"),
+        (module(shrinks, total=x.clone()), (x,), r"float32\[3\], is given a torch.float32\[1\]"),
+        (module(add_to_total, total=whole[1], whole=whole), (x,), "shares memory with"),
+        (entries, None, "writes to total, which shares memory with whole"),
+    ):
+        with pytest.raises(castiron.CastironError, match=words):
+            exported(tmp_path, model, args)
+
+
+def test_an_operator_with_an_effect_is_named(tmp_path):
+    def forward(self, x):
+        return torch.linalg.inv(x)
+
+    with pytest.raises(castiron.FallbackError, match=r"linalg.* at .*test_models.py:\d+"):
+        exported(tmp_path, module(forward), (torch.eye(2),))
+
+
+def test_more_than_a_library_can_hold_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_MOST_DATA", 500)
+    with pytest.raises(castiron.CastironError, match="Leave embed_weights off"):
+        export_mlp(mlp(), tmp_path / "out", archs=HERE, embed_weights=True)

@@ -49,3 +49,10 @@ def assume(text: str | None, example_inputs: Sequence[Any]) -> bool:
     sizes = _sizes(example_inputs)
     env = sizes[0].node.shape_env
     return all(env.evaluate_guards_expression(text, values) for values in ([s.node.hint for s in sizes], sizes))
+
+
+def uncompiled(fn: Any) -> Any:
+    """The function or module that was given to torch.compile, if this is what it gave back."""
+    if isinstance(fn, torch._dynamo.OptimizedModule):
+        return fn._orig_mod
+    return fn if getattr(fn, "_torchdynamo_disable", False) else torch._dynamo.eval_frame.innermost_fn(fn)

@@ -4,6 +4,7 @@ import copy
 import logging
 import operator
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -50,12 +51,45 @@ def composite_decompositions() -> dict[Any, Any]:
     return {op: table[op] for op in table if is_composite(op) and "attention" not in str(op)}
 
 
+def _with_each_buffer_once(program: ExportedProgram) -> ExportedProgram:
+    """PyTorch can't take apart a write to a buffer with two names, so the graph of this copy uses only the first."""
+    tensors = {**program.state_dict, **program.constants}
+    first: dict[int, str] = {}
+    repeats = {
+        node: (name, first[id(tensors[name])])
+        for node, name in program.graph_signature.inputs_to_buffers.items()
+        if first.setdefault(id(tensors[name]), node) != node
+    }
+    if not repeats:
+        return program
+    module, signature = copy.deepcopy((program.graph_module, program.graph_signature))
+    for node, original in zip(module.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name  # copying renames one such as `input`
+    nodes = {node.name: node for node in module.graph.find_nodes(op="placeholder")}
+    state, constants = dict(program.state_dict), dict(program.constants)
+    with module._set_replace_hook(signature.get_replace_hook()):
+        for node, (name, kept) in repeats.items():
+            nodes[node].replace_all_uses_with(nodes[kept])
+            (state if name in state else constants)[name] = torch.empty_like(tensors[name])
+            nodes[node].meta["val"] = contiguous_like(nodes[node].meta["val"])
+    return program._update(module, signature, state_dict=state, constants=constants)
+
+
+def assignments(program: ExportedProgram) -> Iterator[tuple[str, Any, Any]]:
+    """For each `self.buffer = value`: its name, its node and the value's. torch.export makes that a copy at the end."""
+    names = program.graph_signature.inputs_to_buffers
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        buffer, value = node.args[:2]
+        if node.name.startswith("copy__default") and buffer.name in names:  # a traced one is called copy_
+            yield names[buffer.name], buffer, value
+
+
 def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
     """A copy with no operator that writes, whose graph may be edited. It may add to the original's `guards`."""
     if shape_env := _shape_env(program):
-        vars(shape_env).setdefault("guards_of_the_export", len(shape_env.guards))
+        vars(shape_env).setdefault("as_exported", (len(shape_env.guards), set(shape_env.var_to_range)))
     with quietly():
-        program = program.run_decompositions(decompositions)
+        program = _with_each_buffer_once(program).run_decompositions(decompositions)
         return program if all(tensor.is_cpu for tensor in traced_tensors(program)) else on_device(program, "cpu")
 
 
@@ -113,8 +147,11 @@ def module_of(program: ExportedProgram, checked: bool = False) -> torch.nn.Modul
 def guards(program: ExportedProgram) -> list[str]:
     """Conditions on the inputs that tracing came upon, as Python such as `L['x'].size()[0] % 2 == 0`."""
     shape_env = _shape_env(program)
-    later = shape_env.guards[getattr(shape_env, "guards_of_the_export", len(shape_env.guards)) :] if shape_env else ()
-    return [*(program._guards_code or ()), *(PythonPrinter().doprint(guard.expr) for guard in later)]
+    later = []
+    if hasattr(shape_env, "as_exported"):
+        count, symbols = shape_env.as_exported  # each fixed integer gets a symbol afterwards, and a guard that fixes it
+        later = [guard.expr for guard in shape_env.guards[count:] if guard.expr.free_symbols & symbols]
+    return [*(program._guards_code or ()), *map(PythonPrinter().doprint, later)]
 
 
 def argument_names(program: ExportedProgram) -> list[str]:
@@ -129,9 +166,10 @@ def children(spec: Any) -> list[Any] | None:
 
 def keys(spec: Any) -> list[Any] | None:
     """What the parts of a TreeSpec are called, if they have names."""
-    context = getattr(spec.context, "_fields", spec.context)
+    context = getattr(spec.context, "_fields", spec.context) or getattr(spec.type, "__match_args__", spec.context)
     # A dataclass lists its fields first, and a defaultdict its keys last.
-    for names in (context, *(context if isinstance(context, list | tuple) else ())):
+    is_nested = isinstance(context, list | tuple) and spec.type not in (dict, OrderedDict)
+    for names in (context, *(context if is_nested else ())):
         if isinstance(names, list | tuple) and len(names) == spec.num_children:
             if all(isinstance(name, str | int) for name in names):
                 return list(names)
@@ -147,13 +185,15 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def with_contiguous_tensors(tree: Any) -> Any:
-    """Also separates one tensor that is given twice, which torch.export would take for one input."""
-    seen: set[int] = set()
+    """Also separates tensors that share memory, which torch.export would take to do so in every call."""
+    seen: set[torch.UntypedStorage] = set()
 
     def fresh(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in seen or not (tensor.layout is not torch.strided or tensor.is_contiguous()):
+        if tensor.layout is not torch.strided:
+            return tensor
+        if tensor.untyped_storage() in seen or not tensor.is_contiguous():
             return tensor.clone(memory_format=torch.contiguous_format)
-        seen.add(id(tensor))
+        seen.add(tensor.untyped_storage())
         return tensor
 
     return pytree.tree_map_only(torch.Tensor, fresh, tree)
@@ -171,7 +211,7 @@ def least_sizes(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict
             dims.items() if isinstance(dims, dict) else enumerate(dims if isinstance(dims, tuple | list) else ())
         ):
             if isinstance(leaf, torch.Tensor) and getattr(size, "min", None):
-                least[numbers[id(leaf)], dim] = size.min
+                least[numbers[id(leaf)], dim % leaf.ndim] = size.min
 
     combined = _combine_args(model, args, kwargs)
     inputs = combined if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(combined.values())

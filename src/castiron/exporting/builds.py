@@ -5,12 +5,11 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from castiron.errors import FallbackError
 from castiron.exporting import cublaslt
-from castiron.exporting.capture import Entry, host_calls
+from castiron.exporting.capture import Entry
+from castiron.exporting.fallbacks import refuse
 from castiron.exporting.machines import Arch
 from castiron.exporting.weights import Weights
-from castiron.ir.graph import Origin
 from castiron.ir.kernel import Kernel
 from castiron.ir.operators import Region
 from castiron.ir.program import Failure, Invoke, Launch, Program, Require, all_steps
@@ -20,8 +19,6 @@ from castiron.plan.refusals import despite_refusals
 from castiron.runtime.encode import Tables, encode
 from castiron.targets.binary import Binary, Store
 from castiron.targets.cpu.printer import print_function
-
-_RANDOM = ("dropout", "rand", "bernoulli")
 
 
 @dataclass(frozen=True)
@@ -49,20 +46,6 @@ class Build:
         return any(routine.products for routine in self.routines)
 
 
-def _refuse(calls: Sequence[tuple[str, Origin | None]]) -> None:
-    if calls:
-        places = dict.fromkeys(str(origin or name) for name, origin in calls)
-        is_random = any(word in place for place in places for word in _RANDOM)
-        raise FallbackError(
-            f"castiron can't export this model, because only PyTorch can run {'; '.join(places)}"
-            + ". If that is dropout, call model.eval() first." * is_random
-        )
-
-
-def refuse_host_calls(entries: Sequence[Entry]) -> None:
-    _refuse([call for entry in entries for call in host_calls(entry.graph)])
-
-
 def _checked(program: Program, entry: Entry) -> Program:
     found = entry.conditions.found.items()
     checks = (Require(index, Failure("value", f"the inputs must satisfy {words}")) for words, index in found)
@@ -82,7 +65,7 @@ def _compile(entry: Entry, weights: Weights, arch: Arch, options: Options) -> tu
         place = others[0].origin or others[0].operator.name
         warnings.warn(f"cuBLASLt can't compute {place}, so {entry.signature.name} uses none of it.", stacklevel=1)
         return _compile(entry, weights, arch, replace(options, libraries=False))
-    _refuse([(step.operator.name, step.origin) for step in others])
+    refuse([(step.operator.name, step.origin) for step in others])
     return programs
 
 

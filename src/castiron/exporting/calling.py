@@ -5,8 +5,9 @@ import struct
 import sys
 import weakref
 from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import byref, c_char, c_char_p, c_size_t, c_void_p
+from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import IO, Any
 
@@ -67,7 +68,7 @@ class Session:
         library.at_end("close_session", self.handle)
         self.tensors: dict[int, tuple[Any, ...]] = {}  # by entry: its inputs and its outputs
         self.seen: tuple[int, bytes] | None = None  # the entry and the outputs that `views` look at
-        self.views: list[Any] = []
+        self.views: list[tuple[np.ndarray, Any]] = []  # each with its port
 
 
 @cache
@@ -124,6 +125,9 @@ class EntryPoint:
                         memory, on_gpu = _CUDA, self._device_of(n, leaf)
                         stream = c_void_p(torch.cuda.current_stream(on_gpu).cuda_stream)
                     address = leaf.data_ptr()
+                elif isinstance(leaf, np.generic):  # NumPy gives these in place of arrays of rank 0
+                    as_numpy, leaf = True, self._copied(n, np.array(leaf))
+                    address = leaf.ctypes.data
                 else:
                     raise TypeError(f"input {self._inputs[n]['name']!r} must be a tensor, and is {type(leaf).__name__}")
                 held.append(leaf)
@@ -139,8 +143,9 @@ class EntryPoint:
                     library.check(library.function("wait")(session.handle))
                 return [self._fetch(session, outputs, n, as_numpy, on_gpu) for n in range(len(self._outputs))]
             if session.seen != (seen := (self._number, outputs.raw)):
-                session.seen, session.views = seen, [self._view(outputs, n) for n in range(len(self._outputs))]
-            return [_result(view.copy(), port, as_numpy) for view, port in zip(session.views, self._outputs)]  # noqa: B905
+                session.views = [(self._view(outputs, n), port) for n, port in enumerate(self._outputs)]
+                session.seen = seen
+            return [_result(view.copy(), port, as_numpy) for view, port in session.views]
         finally:
             self._give(session)
 
@@ -220,6 +225,7 @@ def _match(structure: Mapping[str, Any], value: Any, name: str, leaves: list[Any
         leaves.append(value)
     elif kind in ("constant", "float"):
         wanted = float(contents) if kind == "float" else contents
+        value = value.item() if isinstance(value, np.generic) else value
         if not isinstance(value, int | float | str | None) or (value != wanted and repr(value) != repr(wanted)):
             raise ValueError(f"{name!r} was fixed at {wanted!r} by the export, and is {value!r}")
     elif kind in ("tuple", "list"):
@@ -230,15 +236,24 @@ def _match(structure: Mapping[str, Any], value: Any, name: str, leaves: list[Any
     else:
         keys = [key for key, _ in contents]
         if not isinstance(value, Mapping):
-            value = {key: getattr(value, key) for key in keys if hasattr(value, str(key))}
+            # A field that was None in the example is no part of the model, and must not be dropped in silence.
+            extras = (
+                [x.name for x in fields(value) if getattr(value, x.name) is not None] if is_dataclass(value) else []
+            )
+            value = {key: getattr(value, key) for key in (*keys, *extras) if hasattr(value, str(key))}
         if value.keys() != set(keys):
-            raise TypeError(f"{name!r} must have exactly {keys}")
+            raise TypeError(f"{name!r} must have exactly {keys}, and has {list(value)}")
         for key, part in contents:
             _match(part, value[key], f"{name}.{key}", leaves)
 
 
 class Fields(dict[Any, Any]):
-    """A dict whose items are attributes too, as those of the outputs of Hugging Face's models are."""
+    """A dict whose items are attributes and have numbers too, as those of the outputs of Hugging Face's models do."""
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, int) and all(isinstance(name, str) for name in self):
+            return tuple(self.values())[key]
+        raise KeyError(key)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -255,8 +270,12 @@ def _builder(structure: Mapping[str, Any]) -> Callable[[Sequence[Any]], Any]:
     if kind in ("tuple", "list"):
         parts, sequence = [_builder(part) for part in contents], tuple if kind == "tuple" else list
         return lambda ports: sequence(part(ports) for part in parts)
-    fields = {key: _builder(part) for key, part in contents}
+    items = {key: _builder(part) for key, part in contents}
     if kind == "dict":
-        return lambda ports: Fields((key, part(ports)) for key, part in fields.items())
-    named = namedtuple("Outputs", map(str, fields), rename=True)  # type: ignore[misc]
-    return lambda ports: named(*(part(ports) for part in fields.values()))
+        return lambda ports: Fields((key, part(ports)) for key, part in items.items())
+    named = _named_tuple(map(str, items))
+    return lambda ports: named(*(part(ports) for part in items.values()))
+
+
+def _named_tuple(names: Iterable[str]) -> Callable[..., Any]:
+    return namedtuple("Outputs", names, rename=True)

@@ -1,6 +1,6 @@
 """From each traced program to an entry point: its Graph, with contiguous inputs and outputs, and its signature."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,16 +11,17 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from castiron.compat import exported
 from castiron.errors import CastironError
-from castiron.exporting.conditions import Conditions, limits, size_range, symbol_ranges
+from castiron.exporting.conditions import Conditions, Ranges, limits, size_range, symbol_ranges
+from castiron.exporting.fallbacks import host_calls, refuse
 from castiron.exporting.signature import MAX_RANK, Port, Signature
 from castiron.exporting.tracing import Traced
-from castiron.exporting.trees import arguments_of, constant, dotted, leaf_paths, spellings, structure
+from castiron.exporting.trees import arguments_of, constant, dotted, input_paths, leaf_paths, spellings, structure
 from castiron.exporting.weights import Weights, dtype_name
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
+from castiron.frontend.origins import origin_of
 from castiron.frontend.true_strides import stride_corrections
 from castiron.frontend.values import DTYPES
-from castiron.ir.graph import Call, Graph, Origin
-from castiron.ir.operators import Region
+from castiron.ir.graph import Graph
 from castiron.options import Options
 
 _NUMBERS = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
@@ -41,16 +42,10 @@ def capture(traced: Traced, options: Options) -> tuple[list[Entry], Weights]:
         for name, tensor in program.state_dict.items():
             weights.add(tensor, name, is_stored=True)
     with exported.without_vendors():
-        return [_whole_entry(name, traced, weights, options) for name in traced.programs], weights
-
-
-def host_calls(graph: Graph) -> Iterator[tuple[str, Origin | None]]:
-    for node in graph.nodes:
-        if isinstance(node, Call) and isinstance(node.operator, Region):
-            for body in node.operator.bodies:
-                yield from host_calls(body)
-        elif isinstance(node, Call):
-            yield node.operator.name, graph.origins.get(node)
+        entries = [_whole_entry(name, traced, weights, options) for name in traced.programs]
+    refuse(call for entry in entries for call in host_calls(entry.graph))
+    weights.check_state()
+    return entries, weights
 
 
 def _whole_entry(name: str, traced: Traced, weights: Weights, options: Options) -> Entry:
@@ -63,18 +58,28 @@ def _whole_entry(name: str, traced: Traced, weights: Weights, options: Options) 
     return _entry(name, traced, weights, options, exported.composite_decompositions() | stride_corrections())
 
 
+def _functional(original: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
+    try:
+        program = exported.functional_on_cpu(original, decompositions)
+    except (AssertionError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        if "compiled_fn to be GraphModule" in reason:
+            reason = "it writes to a tensor that shares memory with another input, buffer or parameter"
+        raise CastironError(f"PyTorch can't prepare this model for export: {reason}") from error
+    effects = (node for node in program.graph.nodes if str(node.target) == "with_effects")
+    refuse([(str(node.args[1]), replace(origin_of(node), operator=str(node.args[1]))) for node in effects])
+    return program
+
+
 def _entry(name: str, traced: Traced, weights: Weights, options: Options, decompositions: dict[Any, Any]) -> Entry:
     original = traced.programs[name]
-    program = exported.functional_on_cpu(original, decompositions)
-    module = program.graph_module
-    placeholders = module.graph.find_nodes(op="placeholder")
+    program = _functional(original, decompositions)
+    placeholders = program.graph.find_nodes(op="placeholder")
     ranges = symbol_ranges(program, [node.meta.get("val") for node in placeholders])
     written, returned = _edit(program)
     examples = [node.meta.get("val") for node in placeholders]
 
-    specs, count = arguments_of(original)
-    paths = iter([path for key, spec in specs.items() for path in leaf_paths(spec, (key,))])
-    conditions, sources = Conditions(ranges), []
+    paths, conditions, sources = input_paths(original), Conditions(ranges), []
     inputs: list[Port] = []
     leaves: list[Any] = []
     for argument, (spec, node) in enumerate(zip(program.graph_signature.input_specs, placeholders, strict=True)):
@@ -86,7 +91,7 @@ def _entry(name: str, traced: Traced, weights: Weights, options: Options, decomp
             continue
         if spec.kind is not InputKind.USER_INPUT:
             raise CastironError(f"castiron can't export a model with side effects or script objects ({node.name}).")
-        path, example = next(paths), examples[argument]
+        path, example = paths[len(leaves)], examples[argument]
         sources.append(~len(inputs))
         if isinstance(example, torch.Tensor | torch.SymInt):
             port = _port(dotted(path), example, ranges)
@@ -99,23 +104,30 @@ def _entry(name: str, traced: Traced, weights: Weights, options: Options, decomp
         else:
             leaves.append(constant(dotted(path), getattr(spec.arg, "value", example)))
     conditions.finish(exported.guards(original))
-    parts = iter(leaves)
+    (specs, count), parts = arguments_of(original), iter(leaves)
     arguments = tuple((key, structure(spec, parts)) for key, spec in specs.items())
 
-    found = {symbol: limits(bounds) for symbol, bounds in program.range_constraints.items()} | ranges
-    outputs: list[Port] = []
-    leaves = []
-    for path, value in zip(leaf_paths(program.call_spec.out_spec, ()), returned, strict=True):
-        label = dotted(path) if any(isinstance(key, str) for key in path) else f"output_{len(outputs)}"
-        if isinstance(value, torch.fx.Node):
-            outputs.append(_port(label, value.meta["val"], found))
-        leaves.append({"port": len(outputs) - 1} if isinstance(value, torch.fx.Node) else constant(label, value))
+    outputs, returns = _outputs(program, returned, ranges)
     for ports in (inputs, outputs):
         if len({port.name for port in ports}) < len(ports):
             raise CastironError(f"Two of these would have one name: {', '.join(port.name for port in ports)}.")
-    returns = structure(program.call_spec.out_spec, iter(leaves))
     signature = Signature(name, tuple(inputs), tuple(outputs), tuple(conditions.found), arguments, count, returns)
-    return Entry(signature, lower_graph(module, examples, options), tuple(sources), conditions)
+    return Entry(signature, lower_graph(program.graph_module, examples, options), tuple(sources), conditions)
+
+
+def _outputs(program: ExportedProgram, returned: Sequence[Any], ranges: Ranges) -> tuple[list[Port], Any]:
+    """The ports, and the structure that they are returned in."""
+    ranges = {**{symbol: limits(bounds) for symbol, bounds in program.range_constraints.items()}, **ranges}
+    ports: list[Port] = []
+    leaves = []
+    for path, value in zip(leaf_paths(program.call_spec.out_spec, ()), returned, strict=True):
+        name = dotted(path) if any(isinstance(key, str) for key in path) else f"output_{len(ports)}"
+        if isinstance(value, torch.fx.Node):
+            leaves.append({"port": len(ports)})
+            ports.append(_port(name, value.meta["val"], ranges))
+        else:
+            leaves.append(constant(name, value))
+    return ports, structure(program.call_spec.out_spec, iter(leaves))
 
 
 def _tensors(*programs: ExportedProgram) -> Iterator[Mapping[Any, Any]]:
@@ -164,7 +176,7 @@ def _edit(program: ExportedProgram) -> tuple[set[torch.fx.Node], list[Any]]:
     return set(writes), returned
 
 
-def _port(name: str, example: Any, ranges: Mapping[Any, tuple[int, int]]) -> Port:
+def _port(name: str, example: Any, ranges: Ranges) -> Port:
     if not isinstance(example, torch.Tensor):
         return Port(name, _NUMBERS[type(example)], (), is_number=True)
     if example.dtype not in DTYPES or example.dim() > MAX_RANK:

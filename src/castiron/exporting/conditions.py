@@ -14,6 +14,7 @@ from castiron.exporting.signature import UNLIMITED
 from castiron.ir.graph import Binding
 from castiron.ir.index import Index, Symbol, floordiv, maximum, minimum, modulo, nonnegative, product
 
+Ranges = Mapping[Any, tuple[int, int]]  # the least and the most of each of sympy's symbols
 _ARITHMETIC: dict[type, Callable[[Index, Index], Index]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -71,7 +72,7 @@ def _linear(expression: Any) -> tuple[Any, int, int] | None:
     return (symbol, int(step), int(start)) if symbol.is_Symbol and step.is_Integer and step > 0 else None
 
 
-def size_range(size: int | torch.SymInt, ranges: Mapping[Any, tuple[int, int]]) -> tuple[int, int]:
+def size_range(size: int | torch.SymInt, ranges: Ranges) -> tuple[int, int]:
     expression = size if isinstance(size, int) else symbolic.expression(size)
     if isinstance(expression, int) or expression.is_number:
         return int(expression), int(expression)
@@ -85,7 +86,7 @@ def size_range(size: int | torch.SymInt, ranges: Mapping[Any, tuple[int, int]]) 
 class Conditions:
     """`found` has each condition in words, with an index that is at least zero if it holds."""
 
-    def __init__(self, ranges: Mapping[Any, tuple[int, int]]) -> None:
+    def __init__(self, ranges: Ranges) -> None:
         self.bindings: list[Binding] = []
         self.found: dict[str, Index] = {}
         self._ranges = ranges

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterable, Sequence
 
+from castiron.errors import CastironError
 from castiron.exporting.builds import Build, Routine, describe_failure, identifier
 from castiron.exporting.signature import DTYPES, Port, Signature
 from castiron.exporting.weights import Weight, Weights, dtype_name
 
 _FAILURES = {"index": "CASTIRON_BAD_INDEX", "value": "CASTIRON_BAD_INPUT"}
 _LONGEST_MESSAGE = 900  # the library's buffer has room for this and a prefix
+_MOST_DATA = 2_000_000_000  # bytes; code reaches the rest of its library by offsets of 32 bits
 
 
 def c_string(text: str | None) -> str:
@@ -87,6 +89,11 @@ class TableWriter:
         place, padding = self._size, 64 - len(contents) % 64
         self.data += contents, bytes(padding)
         self._size += len(contents) + padding
+        if self._size > _MOST_DATA:
+            raise CastironError(
+                f"A library can hold {_MOST_DATA / 1e9:g} GB of tensors, and this model has more. Leave embed_weights "
+                "off, and make large constants persistent buffers, which go in the weights' file."
+            )
         return place
 
     def _port(self, port: Port) -> str:

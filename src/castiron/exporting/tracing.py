@@ -1,5 +1,7 @@
 """From what the user gave to an ExportedProgram for each entry point."""
 
+import operator
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +10,11 @@ import torch
 from torch.export import ExportedProgram
 
 from castiron.compat import exported
+from castiron.compat.dynamo import uncompiled
+from castiron.compat.operators import returns_view
+from castiron.compat.size_one import questions_about_one
+from castiron.errors import CastironError
+from castiron.exporting.trees import dotted, input_paths
 
 
 @dataclass(frozen=True)
@@ -18,17 +25,52 @@ class Traced:
 
 def trace(model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Traced:
     if isinstance(model, torch.nn.Module):
-        if not isinstance(args, tuple | list) and not (args is None and kwargs):
-            raise TypeError(f"args must be a tuple of example inputs, such as (x,), and is {type(args).__name__}.")
-        args, kwargs = exported.with_contiguous_tensors((tuple(args or ()), dict(kwargs or {})))
-        with torch.no_grad():
-            program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
-        return Traced({"forward": program}, exported.least_sizes(model, args, kwargs, dynamic_shapes))
-    programs = model if isinstance(model, Mapping) else {"forward": model}
-    if not programs or not all(isinstance(k, str) and isinstance(p, ExportedProgram) for k, p in programs.items()):
-        raise TypeError("The model must be a torch.nn.Module, an ExportedProgram, or a dict of those programs by name.")
-    if args is not None or kwargs is not None or dynamic_shapes is not None:
-        raise TypeError(
-            "An ExportedProgram has its inputs and sizes already, so args, kwargs and dynamic_shapes are None."
-        )
-    return Traced(programs)
+        traced = _trace_module(uncompiled(model), args, kwargs, dynamic_shapes)
+    else:
+        traced = Traced(model if isinstance(model, Mapping) else {"forward": model})
+        pairs = traced.programs.items()
+        if not pairs or not all(isinstance(name, str) and isinstance(x, ExportedProgram) for name, x in pairs):
+            raise TypeError("The model must be a torch.nn.Module, an ExportedProgram, or a dict of those programs.")
+        if args is not None or kwargs is not None or dynamic_shapes is not None:
+            raise TypeError("An ExportedProgram has its inputs already, so args, kwargs and dynamic_shapes are None.")
+    for program in traced.programs.values():
+        _check_assignments(program)
+    return traced
+
+
+def _trace_module(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Traced:
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("torch.export can't trace TorchScript. Export the module that was scripted.")
+    if not isinstance(args, tuple | list) and not (args is None and kwargs):
+        raise TypeError(f"args must be a tuple of example inputs, such as (x,), and is {type(args).__name__}.")
+    args, kwargs = exported.with_contiguous_tensors((tuple(args or ()), dict(kwargs or {})))
+    with torch.no_grad(), questions_about_one(model) as questions:
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    least = exported.least_sizes(model, args, kwargs, dynamic_shapes)
+    for (number, dim), line in questions.items():
+        if least.get((number, dim), 0) < 2:
+            size = f"{dotted(input_paths(program)[number])}.shape[{dim}]"
+            warnings.warn(
+                f"{line} goes another way when {size} is 1, and the export never does. If that changes the result, "
+                "give that size a Dim with min=2, and export an entry point of its own for 1.",
+                stacklevel=1,
+            )
+    return Traced({"forward": program}, least)
+
+
+def _check_assignments(program: ExportedProgram) -> None:
+    """`self.buffer = value` is traced as a copy into the buffer, which doesn't always mean the same."""
+    returned = set(map(_base, program.graph.output_node().all_input_nodes))
+    for name, buffer, value in exported.assignments(program):
+        old, new = (f"{x.dtype}{list(x.shape)}" for x in (buffer.meta["val"], value.meta["val"]))
+        if old != new:
+            raise CastironError(f"State keeps its dtype and shape, and the buffer {name}, a {old}, is given a {new}.")
+        if buffer in returned and buffer is not value:
+            raise CastironError(
+                f"The model returns the buffer {name} and also assigns to it, which torch.export gets wrong. Return a "
+                "clone of it."
+            )
+
+
+def _base(node: Any) -> torch.fx.Node:
+    return _base(node.args[0]) if node.target is operator.getitem or returns_view(node.target) else node

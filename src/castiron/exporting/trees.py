@@ -22,10 +22,14 @@ def arguments_of(program: ExportedProgram) -> tuple[dict[str, Any], int]:
     return dict(zip(names, specs, strict=True)), count
 
 
+def input_paths(program: ExportedProgram) -> list[Path]:
+    """One for each leaf of the arguments."""
+    return [path for key, spec in arguments_of(program)[0].items() for path in leaf_paths(spec, (key,))]
+
+
 def input_names(program: ExportedProgram) -> list[str]:
     """Those of an export's inputs: every leaf of the arguments that isn't constant."""
-    paths = [path for key, spec in arguments_of(program)[0].items() for path in leaf_paths(spec, (key,))]
-    pairs = zip(paths, exported.user_inputs(program), strict=True)
+    pairs = zip(input_paths(program), exported.user_inputs(program), strict=True)
     return [dotted(path) for path, traced in pairs if isinstance(traced, torch.Tensor | torch.SymInt)]
 
 
@@ -49,10 +53,12 @@ def structure(spec: Any, leaves: Iterator[Any]) -> Any:
     if (children := exported.children(spec)) is None:
         return next(leaves)
     parts = [structure(child, leaves) for child in children]
+    is_dict = isinstance(spec.type, type) and issubclass(spec.type, dict)
     if (keys := exported.keys(spec)) is None:
+        if is_dict:
+            raise CastironError(f"castiron can export only dicts whose keys are str or int, and not {spec.context}.")
         return {"list" if spec.type is list else "tuple": parts}
-    kind = "dict" if isinstance(spec.type, type) and issubclass(spec.type, dict) else "namedtuple"
-    return {kind: [[key, part] for key, part in zip(keys, parts, strict=True)]}
+    return {"dict" if is_dict else "namedtuple": [[key, part] for key, part in zip(keys, parts, strict=True)]}
 
 
 def dotted(path: Path) -> str:

@@ -10,10 +10,15 @@ import torch
 
 from castiron.errors import CastironError
 from castiron.exporting.signature import DTYPES, MAX_RANK
+from castiron.interpret.memory import byte_span
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.data_ptr() + byte_span(tensor)
 
 
 @dataclass(eq=False)
@@ -21,6 +26,7 @@ class Weight:
     tensor: torch.Tensor
     names: list[str] = field(default_factory=list)  # in state_dict; with none, it is embedded in the library
     is_state: bool = False
+    label: str = "a constant"  # for messages
 
     @cached_property
     def data(self) -> memoryview:
@@ -54,12 +60,23 @@ class Weights:
                 raise CastironError(f"Two entry points have different tensors called {name}. They must share weights.")
         elif number is None:
             number = self._by_memory[memory] = len(self.all)
-            self.all.append(Weight(tensor))
+            self.all.append(Weight(tensor, label=name or Weight.label))
         if name is not None:
             self._by_name[name] = number
             if is_stored and name not in self.all[number].names:
                 self.all[number].names.append(name)
         return number
+
+    def check_state(self) -> None:
+        """Each weight gets memory of its own, so a write to one would not show in a view of it."""
+        spans = {weight: _span(weight.tensor) for weight in self.all if weight.tensor.numel()}
+        for state, (start, stop) in ((weight, span) for weight, span in spans.items() if weight.is_state):
+            for other, (other_start, other_stop) in spans.items():
+                if other is not state and start < other_stop and other_start < stop:
+                    raise CastironError(
+                        f"The model writes to {state.label}, which shares memory with {other.label}. Make them one "
+                        "buffer, and take views of it in forward."
+                    )
 
     def add_bytes(self, data: bytes) -> int:
         if data not in self._by_memory:

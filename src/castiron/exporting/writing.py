@@ -7,7 +7,7 @@ from pathlib import Path
 
 import castiron
 from castiron.exporting import aoti, manifest, placing
-from castiron.exporting.builds import make_build, refuse_host_calls
+from castiron.exporting.builds import make_build
 from castiron.exporting.capture import capture
 from castiron.exporting.compiler import Compiler
 from castiron.exporting.project import Project
@@ -22,7 +22,6 @@ def write_export(traced: Traced, path: Path, name: str, compiler: Compiler, embe
     entries, weights = capture(traced, options)
     signatures = [entry.signature for entry in entries]
     adapter = aoti.adapter_values(traced, signatures) if path.suffix == ".pt2" else None
-    refuse_host_calls(entries)
     options = replace(options, libraries=machine.cublaslt)  # only now, since lowering would call on others too
     builds = [make_build(entries, weights, arch, options, compiler.store) for arch in machine.archs]
     tables = TableWriter(name, signatures, builds, weights, embed_weights)

@@ -1,0 +1,72 @@
+"""Finds where a model asks whether a dynamic size is 1. torch.export answers as for a larger one, with no guard."""
+
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice, pairwise
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
+
+from castiron.compat import symbolic
+
+_DEPTH = 10  # calls from such a line down to _line_that_asks
+# PyTorch, Dynamo's guards, and where every Hugging Face model asks, only to skip a causal mask that hides nothing.
+_HARMLESS = torch.__path__[0] + os.sep, "<string>", "transformers/integrations/sdpa_attention.py"
+
+
+@contextmanager
+def questions_about_one(model: torch.nn.Module) -> Iterator[dict[tuple[int, int], str]]:
+    """Once the tracing inside is over: by input and dimension, a line that would go another way if that were 1."""
+    found: dict[tuple[int, int], str] = {}
+    places: dict[Any, tuple[int, int]] = {}
+    asked: dict[tuple[Any, Any], str] = {}
+
+    def note(expression: Any, answer: Any) -> None:
+        if line := _line_that_asks():
+            asked.setdefault((expression, answer), line)
+
+    def watch(_: Any, args: Any, kwargs: Any) -> None:
+        for n, leaf in enumerate(tree_leaves((args, kwargs))):
+            for dim, size in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else ()):
+                if isinstance(size, torch.SymInt):
+                    places.setdefault(symbolic.expression(size), (n, dim))
+                    watched.enter_context(_noting(size.node.shape_env, note))
+
+    with ExitStack() as watched, model.register_forward_pre_hook(watch, with_kwargs=True):
+        yield found
+    for (expression, answer), line in asked.items():
+        for symbol in expression.free_symbols & places.keys():
+            with suppress(ArithmeticError, AssertionError):  # it divides by zero, so a guard rules that size out
+                if (at_one := expression.subs(symbol, 1)).is_Atom and at_one != answer:
+                    found.setdefault(places[symbol], line)
+
+
+def _line_that_asks() -> str | None:
+    """The Python outside PyTorch that is taking the truth of a symbolic value, if any is."""
+    # It keeps no frame: a tensor that outlives its function changes what PyTorch traces.
+    stack = [(x.f_code, line) for x, line in islice(traceback.walk_stack(inspect.currentframe()), _DEPTH)]
+    callers = [caller for (code, _), caller in pairwise(stack) if code.co_name == "__bool__"]
+    if not callers or any(part in callers[-1][0].co_filename for part in _HARMLESS):
+        return None
+    return f"{callers[-1][0].co_filename}:{callers[-1][1]}"
+
+
+@contextmanager
+def _noting(shape_env: Any, note: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Tells `note` of each expression that this one ShapeEnv evaluates, and of its value."""
+
+    def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = ShapeEnv.evaluate_sym_node(shape_env, node, *args, **kwargs)
+        note(node.expr, answer)
+        return answer
+
+    shape_env.evaluate_sym_node = evaluate
+    try:
+        yield
+    finally:
+        vars(shape_env).pop("evaluate_sym_node", None)
