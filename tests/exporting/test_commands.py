@@ -15,6 +15,7 @@ import castiron
 from castiron import cli
 from castiron.cli.arguments import parse
 from castiron.cli.timing import compare
+from castiron.exporting.calling import Fields
 
 COMMANDS = "demo export run explain verify bench cache doctor".split()
 
@@ -116,6 +117,7 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(command, tagger, program,
         "in.npz -o out.txt": "none of those",
         "in.npz -o out.npy": "has 2 outputs",
         "in.npz -o notes.csv/out.npz": "notes.csv",
+        f"in.npz -o {tagger[1]}/model.safetensors": "would replace the weights",
         "in.npz --entry other": "no entry 'other'",
         "in.npz --weights in.safetensors": "is missing from",
     }.items():
@@ -136,6 +138,14 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(command, tagger, program,
     assert "must be torch.float32" in command("verify", program, "ids.npy", status=2)
     assert "can't run" in command("verify", program, "long.npy", status=2)
     assert not list(tmp_path.glob("out*"))
+
+
+def test_odd_paths(command, tagger, capsys):
+    np.savez("in.npz", *tagger_inputs())
+    assert cli.main(["run", str(tagger[1]), "in.npz", "-o", "caf\udce9.npz"]) == 0
+    assert "Written to caf\\udce9.npz" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["export", "model.pt2", "-o", ""])
 
 
 def test_explain_verify_and_bench(command, program, tmp_path):
@@ -159,6 +169,11 @@ def test_results_that_differ_fail_the_check():
     right = torch.tensor([1, torch.inf, torch.nan])
     for other, agrees in ((right + 1e-6, True), (right + 1e-2, False), (right.nan_to_num(), False), (right[:2], False)):
         assert compare({"eager": lambda: lambda: right, "other": lambda x=other: lambda: x}).ok == agrees
+
+
+def test_an_exports_dict_is_compared_with_eagers():
+    x = torch.ones(2)
+    assert not compare({"eager": lambda: lambda: {"a": x, "b": x}, "export": lambda: lambda: Fields(a=x, b=-x)}).ok
 
 
 def test_doctor_says_how_to_fix_what_it_finds(command, monkeypatch, tmp_path):

@@ -16,6 +16,13 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
+def _show(text: str) -> None:
+    """A file's name may be in no encoding, and a tensor's may not be in the terminal's."""
+    encoding = sys.stdout.encoding or "utf-8"
+    with contextlib.suppress(BrokenPipeError):
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     try:
@@ -29,6 +36,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    with contextlib.suppress(BrokenPipeError):
-        print(json.dumps({"ok": outcome.ok, **outcome.facts}, indent=1) if arguments.json else outcome.text, flush=True)
+    _show(json.dumps({"ok": outcome.ok, **outcome.facts}, indent=1) if arguments.json else outcome.text)
     return 0 if outcome.ok else 1

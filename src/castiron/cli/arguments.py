@@ -24,6 +24,12 @@ def _bytes(text: str) -> int:
         raise argparse.ArgumentTypeError(error) from None
 
 
+def _path(text: str) -> Path:
+    if not text:  # as from a shell variable that isn't set; Path would take it for this folder
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text)
+
+
 def _threads(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 1024:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 1024")
@@ -31,7 +37,7 @@ def _threads(text: str) -> int:
 
 
 def _add_compiling(command: argparse.ArgumentParser) -> None:
-    command.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
+    command.add_argument("program", type=_path, help="a .pt2 file from torch.export.save")
     command.add_argument("inputs", nargs="*", default=[], help=f"{_INPUTS}; default: the program's own example")
     command.add_argument("--device", choices=["cpu", "cuda"], help="default: where the program was traced")
     command.add_argument("--mode", choices=MODES, default="default", metavar="MODE", help=", ".join(MODES))
@@ -70,8 +76,8 @@ def _parser() -> argparse.ArgumentParser:
         "model.pt2 -o model.zip --target cuda --archs sm_89 sm_120",
         "prefill.pt2 decode.pt2 -o out/ --name llm --platform windows",
     )
-    export.add_argument("programs", nargs="+", type=Path, help=".pt2 files from torch.export.save: one for each entry")
-    export.add_argument("-o", "--output", required=True, type=Path, help="a folder, a .zip or a .pt2")
+    export.add_argument("programs", nargs="+", type=_path, help=".pt2 files from torch.export.save: one for each entry")
+    export.add_argument("-o", "--output", required=True, type=_path, help="a folder, a .zip or a .pt2")
     export.add_argument("--target", default="cpu", choices=["cpu", "cuda"])
     export.add_argument("--archs", nargs="+", help="such as x86-64-v3 x86-64-v4, or sm_89 sm_120")
     export.add_argument("--platform", choices=["linux", "windows"])
@@ -86,16 +92,16 @@ def _parser() -> argparse.ArgumentParser:
         "out/ inputs.safetensors -o outputs.safetensors",
         "model.pt2 ids=ids.npy mask=mask.npy -o outputs.npz",
     )
-    run.add_argument("model", type=Path, help="an exported folder or .zip, or a .pt2 from torch.export.save")
+    run.add_argument("model", type=_path, help="an exported folder or .zip, or a .pt2 from torch.export.save")
     run.add_argument("inputs", nargs="*", default=[], help=_INPUTS)
-    run.add_argument("-o", "--output", type=Path, help="a .safetensors, .npz or .npy to write; default: print them")
+    run.add_argument("-o", "--output", type=_path, help="a .safetensors, .npz or .npy to write; default: print them")
     run.add_argument("--entry", help="default: the first")
-    run.add_argument("--weights", type=Path, help="a safetensors file to swap in")
+    run.add_argument("--weights", type=_path, help="a safetensors file to swap in")
     run.add_argument("--threads", type=_threads, help="default: one for each core")
 
     explain = add("programs:explain", "say which kernels a program becomes", "model.pt2", "model.pt2 -o report.html")
     _add_compiling(explain)
-    explain.add_argument("-o", "--output", type=Path, help="an HTML page to write")
+    explain.add_argument("-o", "--output", type=_path, help="an HTML page to write")
 
     verify = add("programs:verify", "check each kernel against eager", "model.pt2", "model.pt2 inputs.npz --freeze")
     _add_compiling(verify)

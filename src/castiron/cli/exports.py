@@ -49,6 +49,9 @@ def run(arguments: Namespace) -> Outcome:
     entry = model.entries[name]
     if output:
         check_output(output, len(entry.outputs))
+        weights = arguments.weights, arguments.model / (model.manifest["weights"] or "")
+        if output.exists() and any(file and file.exists() and output.samefile(file) for file in weights):
+            raise CastironError(f"The outputs would replace the weights {output}. Give -o another name.")
     inputs = read_inputs(arguments.inputs, entry.inputs)
     if arguments.weights:
         model.swap_weights(arguments.weights)

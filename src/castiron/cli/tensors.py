@@ -98,6 +98,8 @@ def read_inputs(words: Sequence[str], names: Sequence[str]) -> list[torch.Tensor
 def check_output(path: Path, count: int) -> None:
     if path.suffix not in (".safetensors", ".npz", ".npy"):
         raise CastironError(f"Outputs are written to a {_KINDS} file, and {path} is none of those.")
+    if path.is_dir():
+        raise CastironError(f"{path} is a folder, so the outputs can't take its place.")
     if path.suffix == ".npy" and count != 1:
         raise CastironError(f"A .npy file holds one tensor, and the model has {count} outputs. Write a .npz.")
 

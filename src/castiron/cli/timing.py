@@ -3,13 +3,14 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from castiron.cli.outcome import Outcome, finite, table
 from castiron.compat.exported import leaves
+from castiron.errors import CastironError
 
 _ROUNDS, _SECONDS_A_ROUND = 9, 0.03
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 5e-2, 1: 0.25}  # by the bytes of the narrowest float that the model has
@@ -23,6 +24,20 @@ def _seconds(call: Callable[[], Any], count: int = 1) -> float:
         call()
     wait()
     return (time.perf_counter() - start) / count
+
+
+def _times(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+    counts = {name: math.ceil(_SECONDS_A_ROUND / min(_seconds(call) for _ in range(3))) for name, call in calls.items()}
+    rounds = [[_seconds(call, counts[name]) for name, call in calls.items()] for _ in range(_ROUNDS)]
+    return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def _tensors(result: Any) -> Iterator[torch.Tensor]:
+    for leaf in leaves(result):
+        if isinstance(leaf, Mapping):  # an export's dict is of a class that PyTorch doesn't know
+            yield from _tensors(list(leaf.values()))
+        elif not isinstance(leaf, str | None):
+            yield torch.as_tensor(leaf).clone()
 
 
 def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -50,11 +65,14 @@ def compare(
     for name, make in makers.items():
         start = time.perf_counter()
         calls[name] = make()
-        results[name] = [torch.as_tensor(x).clone() for x in leaves(calls[name]()) if not isinstance(x, str | None)]
+        results[name] = list(_tensors(calls[name]()))
         first[name] = time.perf_counter() - start
-    counts = {name: math.ceil(_SECONDS_A_ROUND / min(_seconds(call) for _ in range(3))) for name, call in calls.items()}
-    rounds = [[_seconds(call, counts[name]) for name, call in calls.items()] for _ in range(_ROUNDS)]
-    times = dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    try:
+        times = _times(calls)
+    except IndexError as error:
+        raise CastironError(
+            f"Timing repeats one call many times, and the model's state can't bear that: {error}"
+        ) from None
 
     eager = next(iter(makers))
     rows, facts, wrong = [("", "first call", "each call", "speed", "distance")], {}, []
@@ -64,6 +82,9 @@ def compare(
         facts[name] = {"first_seconds": first[name], "seconds": times[name], "speed": speed}
         facts[name] |= {"distance": finite(distance)}
         wrong += [name] * (distance > _TOLERANCES[float_bytes] and not is_random)
-    verdict = f"The results of {' and '.join(wrong)} DIFFER from {eager}'s." if wrong else "The results agree."
-    verdict = "The model draws random numbers, so the results were not compared." if is_random else verdict
+    verdict = "The model draws random numbers, so the results were not compared." if is_random else "The results agree."
+    if wrong:
+        verdict = (
+            f"The results of {' and '.join(wrong)} DIFFER from {eager}'s. `castiron verify` says if that is rounding."
+        )
     return Outcome(f"{table(rows, '<>>>>')}\n{verdict}", {"contenders": facts}, not wrong)
