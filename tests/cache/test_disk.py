@@ -122,3 +122,18 @@ def test_bad_sizes_are_named(store, monkeypatch, capsys):
     monkeypatch.setenv("CASTIRON_CACHE_LIMIT", "-1")
     with pytest.raises(SetupError, match="CASTIRON_CACHE_LIMIT"):
         open_store()
+
+
+def test_an_entry_over_the_limit_pushes_out_no_other(tmp_path):
+    store = DiskStore(tmp_path, 1000)
+    store.put("kernel", "small", b"code")
+    store.put("kernel", "large", bytes(1001))
+    assert store.get("kernel", "small") == b"code" and store.get("kernel", "large") is None
+
+
+def test_files_that_only_look_like_entries_are_left(tmp_path):
+    files = [tmp_path / "v1.2/blobs" / ("0" * 64), tmp_path / "v1/videos/film.part"]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        file.write_text("mine")
+    assert DiskStore(tmp_path, 1000).prune(0) == [] and all(file.exists() for file in files)

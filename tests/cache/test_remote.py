@@ -4,6 +4,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 
 import pytest
@@ -84,3 +85,17 @@ def test_a_bad_address_is_named(machine, monkeypatch):
     monkeypatch.setenv("CASTIRON_REMOTE_CACHE", "not an address")
     with pytest.raises(SetupError, match="redis://host"):
         machine("a")
+
+
+def test_a_large_upload_has_more_than_the_usual_time(server, machine, monkeypatch):
+    data = bytes(32 << 20)  # more than the sockets' buffers hold
+    with monkeypatch.context() as patch:
+        patch.setattr(remote, "TIMEOUT", 0.3)
+        patch.setattr(remote, "_SLOWEST_UPLOAD", 1e5)
+        store = remote.RedisStore(server.url, b"ours")
+        store.put("kernel", "first", b"connects" * 100_000)
+        server.send_signal(signal.SIGSTOP)
+        threading.Timer(0.5, server.send_signal, [signal.SIGCONT]).start()
+        store.put("kernel", "key", data)
+    client = redis.Redis.from_url(server.url)
+    assert max(map(client.strlen, client.keys())) > len(data)

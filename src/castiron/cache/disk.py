@@ -17,7 +17,7 @@ from pathlib import Path
 
 FORMAT = "v1"
 _UNFINISHED = ".part"
-_ENTRY_NAME = re.compile(r"[0-9a-f]{64}|.+\.part")
+_ENTRY = re.compile(r"v\d+/[\w-]+/([0-9a-f]{64}|tmp\w+\.part)")  # a path inside the folder
 _ABANDONED_AFTER = 3600  # seconds after which an unfinished file is taken to have lost its writer
 _CHECKS_PER_LIMIT = 32  # the size is measured about this often while one limit's worth of bytes is written
 
@@ -71,6 +71,8 @@ class DiskStore:
         return data
 
     def put(self, kind: str, key: str, data: bytes) -> None:
+        if len(data) > self.limit:  # it would push out every other entry, and then itself
+            return
         path = self._path(kind, key)
         checksum = _checksum(path.name, data)
         with contextlib.suppress(OSError):
@@ -95,7 +97,7 @@ class DiskStore:
         for path in self.root.glob("v[0-9]*/*/*"):
             with contextlib.suppress(OSError):
                 status = path.lstat()
-                if _ENTRY_NAME.fullmatch(path.name) and stat.S_ISREG(status.st_mode):
+                if _ENTRY.fullmatch("/".join(path.parts[-3:])) and stat.S_ISREG(status.st_mode):
                     yield Entry(path, path.parent.name, status.st_size, status.st_mtime)
 
     def prune(self, size: int, above: int = 0) -> list[Entry]:
@@ -108,7 +110,7 @@ class DiskStore:
         for entry in entries:
             if total > size or (entry.path.suffix == _UNFINISHED and entry.used < time.time() - _ABANDONED_AFTER):
                 with contextlib.suppress(OSError):
-                    entry.path.unlink()
+                    entry.path.unlink(missing_ok=True)  # another process may be pruning too
                     total -= entry.size
                     removed.append(entry)
         return removed

@@ -29,7 +29,7 @@ class RedisStore:
         except ImportError:
             raise SetupError("CASTIRON_REMOTE_CACHE needs Redis's client: pip install 'castiron[redis]'") from None
         try:
-            self._client = redis.Redis.from_url(url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=None)
+            self._client = redis.Redis.from_url(url, socket_timeout=REST, socket_connect_timeout=TIMEOUT, retry=None)
             parts = urlsplit(url)
         except ValueError:  # its message may quote the password
             raise SetupError("CASTIRON_REMOTE_CACHE must be an address such as redis://host:6379/0.") from None
@@ -45,7 +45,7 @@ class RedisStore:
         return f"castiron:{FORMAT}:{kind}:{self._signature('name', address(kind, key).encode()).hex()}"
 
     def _ask(self, request: Callable[[], Any], seconds: float) -> Any:
-        """A socket's timeout is for each read, so a thread is what bounds the whole request."""
+        """A thread bounds the whole request. The socket's own timeout only ends a thread that was given up on."""
         if self._failed_at is not None and time.monotonic() < self._failed_at + REST:
             return None
         answer: Future[Any] = Future()

@@ -16,7 +16,7 @@ DEFAULT_LIMIT = "4G"
 
 def parse_size(text: str) -> int:
     """Bytes from text such as 500M or 1.5G."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.strip().upper())
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.strip().upper())
     if not found:
         raise ValueError(f"{text!r} is not a size. Write a number of bytes, or one such as 500M or 2G.")
     return int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))
