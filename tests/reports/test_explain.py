@@ -134,3 +134,27 @@ def test_the_environment_asks_for_every_graph(tmp_path, monkeypatch):
         fast(x).backward()
     assert sorted(path.parent.name for path in tmp_path.glob("graphs/*/run.py")) == ["000_forward", "001_backward"]
     assert x.grad.tolist() == [2] * 4
+
+
+def test_a_compiled_function_with_a_graph_break_is_seen_into():
+    @torch.compile(backend="castiron")
+    def fn(x):
+        x = x.cos()
+        print(end="")
+        return x.sin()
+
+    fn(torch.ones(3))
+    assert castiron.explain(fn, torch.ones(3)).launches == castiron.verify(fn, torch.ones(3)).launches == 2
+
+
+def test_the_backward_leaves_the_graph_of_an_argument_alone():
+    x = torch.zeros(3, requires_grad=True)
+    hidden = x.exp()
+    assert len(castiron.explain(lambda x: x.sin(), hidden, backward=True).runs) == 2
+    hidden.sum().backward()
+    assert x.grad.tolist() == [1, 1, 1]
+
+
+def test_a_keyword_of_the_function_is_pointed_to_kwargs():
+    with pytest.raises(TypeError, match="'input'.* kwargs="):
+        castiron.explain(torch.nn.Tanh(), input=torch.ones(3))

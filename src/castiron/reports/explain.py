@@ -1,6 +1,7 @@
 """Compiles a function, runs it once, and reports what ran."""
 
 import inspect
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from castiron.compat.diagnostics import Notes
+from castiron.compat.dynamo import uncompiled
 from castiron.ir.graph import Origin
 from castiron.ir.kernel import Kernel
 from castiron.ir.program import Invoke, Launch
@@ -19,6 +21,8 @@ from castiron.reports.report import Border, KernelReport, Moment, Remark, Report
 from castiron.reports.stopwatch import Timed
 from castiron.reports.work import Work, work_of
 from castiron.serving.pieces import cut
+
+_NOT_THE_USERS = torch.__path__[0] + os.sep, os.path.dirname(__file__) + os.sep
 
 
 def explain(
@@ -34,7 +38,7 @@ def explain(
     rest = max(time.perf_counter() - start - recorder.seconds - sum(spent.values()), 0)
     tally = Tally(recorder.runs)
     return Report(
-        name=getattr(fn, "__name__", type(getattr(fn, "_orig_mod", fn)).__name__),
+        name=getattr(fn, "__name__", type(uncompiled(fn)).__name__),
         work=tally.work,
         timeline=tally.timeline,
         borders=tally.borders(),
@@ -122,13 +126,13 @@ def _graph_breaks(notes: Notes) -> Iterator[Remark]:
             seen.add(place)
             yield Remark(reason.strip(), place)
         for frame, origin in zip(stack, origins, strict=True):
-            if (frame.filename, frame.name) not in compiled and not frame.filename.startswith(torch.__path__[0]):
+            if (frame.filename, frame.name) not in compiled and not frame.filename.startswith(_NOT_THE_USERS):
                 yield Remark(f"{frame.name} itself runs in eager: Dynamo can't resume it here, as in a loop", origin)
 
 
 def _recompiles(fn: Any, notes: Notes) -> Iterator[Remark]:
     """Those of this call, and all that the function itself has been through under torch.compile."""
-    fn = getattr(fn, "_orig_mod", fn)
+    fn = uncompiled(fn)
     own = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
     for code, reason in [*(pair for pair in notes.earlier_recompiles if pair[0] is own), *notes.recompiles]:
         yield Remark(f"{code.co_name}: {reason}", Origin("", code.co_filename, code.co_firstlineno))

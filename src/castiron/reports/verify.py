@@ -41,6 +41,8 @@ class Verdict:
         return self.problem is None
 
     def __str__(self) -> str:
+        if self and not self.launches:
+            return "No fault, but no generated kernel ran. castiron.explain says what did."
         if self:
             return f"No fault: every result agrees with eager, and {self.launches} kernel launches were checked."
         lines = [f"{f'Kernel {self.kernel}' if self.kernel else 'A result'} is wrong: {self.problem}."]
