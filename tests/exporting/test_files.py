@@ -155,3 +155,26 @@ def test_aotinductors_loader_runs_a_pt2(tagger, tmp_path):
         with pytest.raises(RuntimeError):
             run(ids + 50, mask)
         assert_close(tuple(run(ids.T, mask)), model(ids.T, mask), atol=1e-4, rtol=1e-4)
+
+
+FORKING = """
+import castiron, numpy, os, sys
+run, inputs = castiron.load(sys.argv[1], threads=3), (numpy.ones((200, 64), "int64"), numpy.ones((200, 64), bool))
+for calls in (0, 1):  # before the parent has threads, and after
+    [run(*inputs) for _ in range(calls)]
+    if not os.fork():
+        print(len({run(*inputs)[0].tobytes() for _ in range(3)}), len(os.listdir("/proc/self/task")), flush=True)
+        del run
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+
+
+def test_a_forked_child_gets_threads_of_its_own(tagger):
+    command, source = [sys.executable, "-c", FORKING, tagger[1]], Path(castiron.__file__).parents[1]
+    assert subprocess.check_output(command, cwd=source, text=True, timeout=300) == "1 3\n1 3\n"
+
+
+def test_a_bad_setting_is_not_blamed_on_the_files(tagger):
+    with pytest.raises(ValueError, match="device must be a number"):
+        castiron.load(tagger[1], device="cuda:0")

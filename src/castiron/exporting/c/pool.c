@@ -1,9 +1,8 @@
 /* A model's threads. They start when first needed, spin briefly between kernels, and then sleep.
 
    The caller does the work of any thread that hasn't begun it, so a launch never waits for one to wake, and still
-   finishes in a forked child, which has none of them. */
+   finishes in a forked child that has yet to notice that it has none of them. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "library.h"
 
@@ -25,6 +24,7 @@ struct ci_pool {
     ci_atomic taken, sleepers;
     void (*work)(int64_t, int64_t, void *), *closure;
     int threads, started; /* both count the caller, which is worker 0 */
+    int was_alone;        /* the caller did all of the last launch */
     long process;
     ci_mutex lock;
     ci_condition posted;
@@ -56,29 +56,36 @@ static void worker_main(void *closure) {
 }
 
 static void wake(ci_pool *pool) {
-    if (!ci_load(&pool->sleepers) || pool->process != ci_process()) return;
+    if (!ci_load(&pool->sleepers)) return;
     ci_lock(&pool->lock);
     ci_wake_all(&pool->posted);
     ci_unlock(&pool->lock);
+}
+
+/* Starts afresh if the pool is new, or its threads are those of the process that this was forked from. */
+static void adopt(ci_pool *pool) {
+    if (pool->process == ci_process()) return;
+    pool->process = ci_process();
+    pool->started = 1;
+    pool->sleepers = 0;
+    ci_init_mutex(&pool->lock);
+    ci_init_condition(&pool->posted);
 }
 
 ci_pool *ci_new_pool(int threads) {
     ci_pool *pool = calloc(1, sizeof *pool + threads * sizeof *pool->workers);
     if (!pool) return NULL;
     pool->threads = threads;
-    pool->started = 1;
-    pool->process = ci_process();
-    ci_init_mutex(&pool->lock);
-    ci_init_condition(&pool->posted);
+    adopt(pool);
     return pool;
 }
 
 void ci_free_pool(ci_pool *pool) {
-    if (pool && pool->process == ci_process()) {
-        for (int n = 1; n < pool->started; n++) ci_store(&pool->workers[n].is.state, STOP);
-        wake(pool);
-        for (int n = 1; n < pool->started; n++) ci_join_thread(pool->workers[n].is.thread);
-    }
+    if (!pool) return;
+    adopt(pool);
+    for (int n = 1; n < pool->started; n++) ci_store(&pool->workers[n].is.state, STOP);
+    wake(pool);
+    for (int n = 1; n < pool->started; n++) ci_join_thread(pool->workers[n].is.thread);
     free(pool);
 }
 
@@ -87,11 +94,13 @@ void ci_parallel_for(ci_pool *pool, int workers, void (*work)(int64_t, int64_t, 
         work(0, workers, closure);
         return;
     }
+    /* Asking for the process is a system call, which busy threads are spared. */
+    if (pool->was_alone || pool->started < workers || ci_load(&pool->sleepers)) adopt(pool);
     while (pool->started < workers && pool->started < pool->threads) {
         worker *next = &pool->workers[pool->started];
         next->is.main = worker_main;
         next->is.pool = pool;
-        if (pool->process == ci_process() && ci_start_thread(&next->is.thread, next)) pool->started++;
+        if (ci_start_thread(&next->is.thread, next)) pool->started++;
         else pool->threads = pool->started;
     }
     pool->work = work;
@@ -99,8 +108,11 @@ void ci_parallel_for(ci_pool *pool, int workers, void (*work)(int64_t, int64_t, 
     for (int n = 1; n < workers; n++) ci_store(&pool->workers[n].is.state, POSTED);
     wake(pool);
     work(0, 1, closure);
-    for (int n = 1; n < workers; n++)
+    pool->was_alone = workers > 1;
+    for (int n = 1; n < workers; n++) {
         if (ci_change(&pool->workers[n].is.state, POSTED, IDLE)) work(n, n + 1, closure);
+        else pool->was_alone = 0;
+    }
     for (int n = 1; n < workers; n++)
         for (unsigned spin = 1; ci_load(&pool->workers[n].is.state) != IDLE; spin++) (spin % SPINS ? ci_pause : ci_yield)();
     ci_store(&pool->taken, 0);
