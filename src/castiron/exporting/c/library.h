@@ -128,6 +128,7 @@ int32_t ci_enter(castiron_model *);
 void ci_leave(castiron_model *);
 int32_t ci_grow(castiron_model *, ci_block *, size_t bytes); /* forgets the contents; 0 bytes only frees */
 int32_t ci_new_block(castiron_model *, size_t bytes, ci_slot *);
+ci_slot ci_share_block(ci_slot); /* adds a user */
 void ci_drop_block(castiron_model *, ci_slot *);
 int32_t ci_copy(castiron_model *, void *to, int32_t to_memory, const void *from, int32_t from_memory, size_t bytes, void *stream);
 

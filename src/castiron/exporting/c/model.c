@@ -69,6 +69,11 @@ int32_t ci_new_block(castiron_model *model, size_t bytes, ci_slot *slot) {
     return CASTIRON_OK;
 }
 
+ci_slot ci_share_block(ci_slot slot) {
+    if (slot.owner) ((ci_block *)slot.owner)->users++;
+    return slot;
+}
+
 void ci_drop_block(castiron_model *model, ci_slot *slot) {
     ci_block *block = slot->owner;
     if (block && !--block->users) {

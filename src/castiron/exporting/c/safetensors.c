@@ -153,7 +153,7 @@ static int tensor(char **at, ci_stored *item) {
 static ci_stored *new_item(ci_safetensors *s, const char *name) {
     if (!(s->count & (s->count + 1))) { /* it has room for one less than a power of two */
         ci_stored *grown = realloc(s->items, (2 * s->count + 1) * sizeof *grown);
-        if (!grown) return NULL;
+        if (!grown) return s->is_out_of_memory = 1, NULL;
         s->items = grown;
     }
     ci_stored *item = memset(&s->items[s->count++], 0, sizeof *item);
@@ -206,6 +206,7 @@ static int has_its_size(const ci_stored *item) {
 }
 
 const char *ci_safetensors_open(ci_safetensors *s, FILE *file) {
+    static const char no_memory[] = "there is no memory for its header";
     uint64_t length;
     int64_t size = ci_file_size(file), reached = 0;
     memset(s, 0, sizeof *s);
@@ -214,9 +215,9 @@ const char *ci_safetensors_open(ci_safetensors *s, FILE *file) {
         return size < 0 || ferror(file) ? "it is not a file that can be read" : "it is cut short";
     if (length > LONGEST_HEADER) return "it is not a safetensors file";
     if ((s->start = (int64_t)length + 8) > size) return "it is cut short";
-    if (!(s->header = calloc(1, (size_t)length + 1))) return "there is no memory for its header";
+    if (!(s->header = calloc(1, (size_t)length + 1))) return s->is_out_of_memory = 1, no_memory;
     if (fread(s->header, 1, (size_t)length, file) != length) return "it is cut short";
-    if (!parse(s, s->header + length)) return "its header is damaged";
+    if (!parse(s, s->header + length)) return s->is_out_of_memory ? no_memory : "its header is damaged";
     if (s->count) qsort(s->items, s->count, sizeof *s->items, by_place);
     for (size_t n = 0; n < s->count; n++) {
         if (s->items[n].begin != reached || !has_its_size(&s->items[n]))

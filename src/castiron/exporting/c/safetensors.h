@@ -19,6 +19,7 @@ typedef struct {
     int64_t start; /* of the data */
     ci_stored *items;
     size_t count;
+    int is_out_of_memory; /* if it didn't open, the file is not to blame */
 } ci_safetensors;
 
 /* Takes over the file. NULL, or what is wrong with it. Close it either way. */

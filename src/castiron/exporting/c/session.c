@@ -205,8 +205,7 @@ static void give_outputs(castiron_session *session, const castiron_entry *entry,
         output->data = ci_address(run, item->slot, item->value);
         output->memory = ci_library.description.memory;
         for (int dim = 0; dim < output->rank; dim++) output->shape[dim] = run->registers[ci_layout_of(run, item)->extents[dim]];
-        session->outputs[n] = run->slots[item->slot];
-        if (session->outputs[n].owner) ((ci_block *)session->outputs[n].owner)->users++;
+        session->outputs[n] = ci_share_block(run->slots[item->slot]);
     }
 }
 

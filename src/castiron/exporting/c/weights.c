@@ -76,7 +76,7 @@ static int32_t read_tensor(reader *r, const ci_weight *weight, const ci_stored *
     return CASTIRON_OK;
 }
 
-static int32_t read_stored(reader *r, const ci_weight *weight, int is_used, char *to) {
+static int32_t read_stored(reader *r, const ci_weight *weight, char *to) {
     const ci_stored *first = NULL, *stored;
     uint32_t sums[2];
     for (const char *const *name = weight->names; *name; name++) {
@@ -86,14 +86,14 @@ static int32_t read_stored(reader *r, const ci_weight *weight, int is_used, char
             return ci_fail(CASTIRON_BAD_WEIGHTS, "'%s' and '%s' are one weight in this model, and differ in %s", first->name, *name, r->path);
         if (!first) first = stored;
     }
-    if (first || (!is_used && !r->exported)) return CASTIRON_OK;
+    if (first) return CASTIRON_OK;
     return ci_fail(CASTIRON_BAD_WEIGHTS, "the weight '%s' is missing from %s", weight->names[0], r->path);
 }
 
 static int32_t read_weight(reader *r, const ci_weight *weight, int is_used, ci_slot *slot) {
     int from_file = r->path && weight->names[0];
     size_t bytes = (size_t)weight->bytes;
-    if (!is_used) return from_file && r->exported ? read_stored(r, weight, 0, NULL) : CASTIRON_OK;
+    if (!is_used) return from_file && r->exported ? read_stored(r, weight, NULL) : CASTIRON_OK;
     if (!from_file && weight->place >= 0) {
         const unsigned char *embedded = ci_data + weight->place;
         if (checksum(r, 0, embedded, bytes) != weight->checksum)
@@ -104,7 +104,7 @@ static int32_t read_weight(reader *r, const ci_weight *weight, int is_used, ci_s
     }
     if (!from_file) return CASTIRON_OK; /* state that starts as zeros, which each session makes for itself */
     CI_TRY(ci_new_block(r->model, bytes, slot));
-    return read_stored(r, weight, 1, slot->data);
+    return read_stored(r, weight, slot->data);
 }
 
 /* Entries that prepare a weight in the same way share the result. */
@@ -112,13 +112,12 @@ static void share_equal(castiron_model *model, ci_weights *weights, int number) 
     ci_slot *slot = &weights->held[number];
     const ci_block *block = slot->owner;
     for (ci_slot *other = weights->held + ci_library.weight_count; block && block->bytes && other < slot; other++) {
-        ci_block *found = other->owner;
+        const ci_block *found = other->owner;
         if (!found || found == block || found->bytes != block->bytes || found->data != other->data ||
             block->data != slot->data || memcmp(found->data, block->data, block->bytes))
             continue;
         ci_drop_block(model, slot);
-        *slot = *other;
-        found->users++;
+        *slot = ci_share_block(*other);
         return;
     }
 }
@@ -131,15 +130,14 @@ static int32_t prepare(castiron_session *session, const ci_routine *routine, ci_
     for (int n = 0; n < routine->program.input_count; n++) {
         int source = routine->sources[inputs[n].argument];
         ci_slot *held = &weights->held[source];
-        run->slots[inputs[n].slot] = *held;
-        if (held->owner) ((ci_block *)held->owner)->users++;
+        run->slots[inputs[n].slot] = ci_share_block(*held);
         if (!--uses[source]) ci_drop_block(session->model, held);
     }
     int32_t error = ci_outcome(session, ci_execute(run)), count = error ? 0 : run->return_count;
     for (int n = 0; n < count; n++) {
         ci_slot *held = &weights->held[routine->first_result + n];
+        *held = ci_share_block(run->slots[run->returns[n].slot]);
         held->data = ci_address(run, run->returns[n].slot, run->returns[n].value);
-        if ((held->owner = run->slots[run->returns[n].slot].owner)) ((ci_block *)held->owner)->users++;
     }
     ci_end(run);
     for (int n = 0; n < count && !CI_ON_GPU; n++) share_equal(session->model, weights, routine->first_result + n);
@@ -156,6 +154,7 @@ static int32_t read_all(reader *r, ci_weights *weights, int *uses) {
     if (r->path) {
         FILE *file = ci_open_file(r->path, "r");
         const char *problem = file ? ci_safetensors_open(&r->file, file) : strerror(errno);
+        if (r->file.is_out_of_memory) return ci_no_memory();
         if (problem) return ci_fail(CASTIRON_BAD_WEIGHTS, "could not read weights from %s: %s", r->path, problem);
     }
     fill_table(r);
