@@ -1,5 +1,6 @@
 """What a model may do, through castiron.export and castiron.load."""
 
+import gc
 import os
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -73,6 +74,18 @@ def test_threads_share_a_model(tagger):
     with ThreadPoolExecutor(4) as pool:
         for inputs, results in zip(cases, pool.map(lambda inputs: run(*inputs), cases), strict=True):
             assert_close(results, model(*inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_threads_export_at_once_and_take_a_collection_of_shapes(tmp_path):
+    def work(slope):
+        x, sizes = torch.ones(3, 4).T, torch.export.ShapesCollection()
+        sizes[x] = {0: Dim.DYNAMIC}
+        return exported(tmp_path / str(slope), nn.LeakyReLU(slope), (x,), sizes)(-torch.ones(7, 3)).sum().item()
+
+    usual = gc.get_threshold()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, (1.0, 2.0))) == [-21, -42]
+    assert gc.get_threshold() == usual
 
 
 def test_nested_keyword_written_and_integer_arguments(tmp_path):

@@ -5,22 +5,25 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from castiron.exporting.loading import Model
+
+_RARELY = 500_000  # allocations between two collections
 
 
 @contextmanager
 def _collecting_rarely() -> Iterator[None]:
     """Python would search PyTorch's millions of objects for cycles again and again, for a quarter of the time."""
     usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], 500_000), *usual[1:])
-    try:
+    with ExitStack() as undo:
+        if 0 < usual[0] < _RARELY:  # or else the user, or another thread's export, has seen to it
+            gc.set_threshold(_RARELY, *usual[1:])
+            undo.callback(gc.set_threshold, *usual)
         yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 def export(
@@ -66,4 +69,7 @@ def load(
     path: str | os.PathLike[str], *, threads: int | None = None, device: int = 0, cuda_graphs: bool = False
 ) -> Model:
     """An exported folder or .zip, as a function of torch tensors or NumPy arrays. It runs the library's native code."""
+    for what, number in (("threads", threads or 0), ("device", device)):
+        if not isinstance(number, Integral) or not 0 <= int(number) < 1 << 31:
+            raise ValueError(f"{what} must be a number from 0 up, and is {number!r}.")
     return Model(Path(path), threads or 0, device, cuda_graphs)

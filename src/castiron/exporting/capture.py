@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from castiron.compat import exported
+from castiron.compat.dynamo import tracing_alone
 from castiron.errors import CastironError
 from castiron.exporting.conditions import Conditions, Ranges, limits, size_range, symbol_ranges
 from castiron.exporting.fallbacks import host_calls, refuse
@@ -41,7 +42,7 @@ def capture(traced: Traced, options: Options) -> tuple[list[Entry], Weights]:
     for program in traced.programs.values():  # first, so that they keep state_dict's order
         for name, tensor in program.state_dict.items():
             weights.add(tensor, name, is_stored=True)
-    with exported.without_vendors():
+    with tracing_alone(), exported.without_vendors():
         entries = [_whole_entry(name, traced, weights, options) for name in traced.programs]
     refuse(call for entry in entries for call in host_calls(entry.graph))
     weights.check_state()

@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from castiron.compat import exported
-from castiron.compat.dynamo import uncompiled
+from castiron.compat.dynamo import tracing_alone, uncompiled
 from castiron.compat.operators import returns_view
 from castiron.compat.size_one import questions_about_one
 from castiron.errors import CastironError
@@ -43,8 +43,11 @@ def _trace_module(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes
         raise TypeError("torch.export can't trace TorchScript. Export the module that was scripted.")
     if not isinstance(args, tuple | list) and not (args is None and kwargs):
         raise TypeError(f"args must be a tuple of example inputs, such as (x,), and is {type(args).__name__}.")
-    args, kwargs = exported.with_contiguous_tensors((tuple(args or ()), dict(kwargs or {})))
-    with torch.no_grad(), questions_about_one(model) as questions:
+    args, kwargs = tuple(args or ()), dict(kwargs or {})
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the tensors, and not their copies
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+    args, kwargs = exported.with_contiguous_tensors((args, kwargs))
+    with tracing_alone(), torch.no_grad(), questions_about_one(model) as questions:
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     least = exported.least_sizes(model, args, kwargs, dynamic_shapes)
     for (number, dim), line in questions.items():
