@@ -23,7 +23,7 @@ static int show(const char *path) {
     int32_t (*create)(const castiron_options *, castiron_model **) = (void *)GetProcAddress(library, "model_create");
     void (*destroy)(castiron_model *) = (void *)GetProcAddress(library, "model_destroy");
     const char *(*last_error)(void) = (void *)GetProcAddress(library, "model_last_error");
-    if (!describe || describe()->version != CASTIRON_VERSION) return fprintf(stderr, "%s is not a model\n", path), 2;
+    if (!describe || describe()->version < CASTIRON_VERSION) return fprintf(stderr, "%s is not a model\n", path), 2;
 
     castiron_model *model;
     if (create(NULL, &model)) return fprintf(stderr, "%s\n", last_error()), 2; /* it finds its weights beside itself */

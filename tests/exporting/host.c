@@ -29,6 +29,9 @@ int main(void) {
     CHECK(!strcmp(entry->inputs[1].name, "mask") && entry->inputs[1].max[1] == 64 && entry->outputs[0].min[2] == 50)
 
     FAILS(model_create(NULL, NULL), CASTIRON_BAD_CALL, "null")
+    options.size = 1u << 31;
+    FAILS(model_create(&options, &model), CASTIRON_BAD_CALL, "CASTIRON_DEFAULT_OPTIONS")
+    options.size = sizeof options;
     options.weights = "nowhere";
     FAILS(model_create(&options, &model), CASTIRON_BAD_WEIGHTS, "nowhere")
     options.weights = ".";

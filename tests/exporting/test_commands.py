@@ -176,6 +176,11 @@ def test_an_exports_dict_is_compared_with_eagers():
     assert not compare({"eager": lambda: lambda: {"a": x, "b": x}, "export": lambda: lambda: Fields(a=x, b=-x)}).ok
 
 
+def test_state_that_runs_out_while_being_timed_is_bad_input():
+    with pytest.raises(castiron.CastironError, match="repeats one call"):
+        compare({"eager": lambda: [1, 2, 3].pop})
+
+
 def test_doctor_says_how_to_fix_what_it_finds(command, monkeypatch, tmp_path):
     checks = command("doctor")["checks"]
     assert {"compiler", "CPU", "GPU", "driver", "Triton", "cache"} <= checks.keys()

@@ -79,8 +79,12 @@ def compare(
     for name in makers:
         speed, distance = times[eager] / times[name], max(map(_distance, results[name], results[eager]), default=0.0)
         rows.append((name, _duration(first[name]), _duration(times[name]), f"{speed:.2f}x", f"{distance:.1e}"))
-        facts[name] = {"first_seconds": first[name], "seconds": times[name], "speed": speed}
-        facts[name] |= {"distance": finite(distance)}
+        facts[name] = {
+            "first_seconds": first[name],
+            "seconds": times[name],
+            "speed": speed,
+            "distance": finite(distance),
+        }
         wrong += [name] * (distance > _TOLERANCES[float_bytes] and not is_random)
     verdict = "The model draws random numbers, so the results were not compared." if is_random else "The results agree."
     if wrong:

@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* A library of a later version works with this header. Only castiron_description and castiron_options may grow, at
+   their ends, and there may be new error codes, dtypes, flags and functions. */
 #define CASTIRON_VERSION 1
 #define CASTIRON_MAX_RANK 16
 

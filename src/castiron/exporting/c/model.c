@@ -5,7 +5,8 @@
 
 #include "library.h"
 
-enum { CUDA_OUT_OF_MEMORY = 2, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MOST_THREADS = 1024, MESSAGE = 1024 };
+enum { CUDA_OUT_OF_MEMORY = 2, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+enum { MOST_THREADS = 1024, MESSAGE = 1024, LARGEST_OPTIONS = 256 };
 
 static CI_THREAD_LOCAL char message[MESSAGE];
 
@@ -173,7 +174,8 @@ int32_t ci_create(const castiron_options *options, castiron_model **created) {
     if (!created) return ci_fail(CASTIRON_BAD_CALL, "the place for the model is a null pointer");
     *created = NULL;
     if (!options) options = &defaults;
-    if (options->size < sizeof *options) return ci_fail(CASTIRON_BAD_CALL, "options must start from CASTIRON_DEFAULT_OPTIONS");
+    if (options->size < sizeof *options || options->size > LARGEST_OPTIONS)
+        return ci_fail(CASTIRON_BAD_CALL, "options must start from CASTIRON_DEFAULT_OPTIONS");
     for (size_t n = sizeof *options; n < options->size; n++)
         if (((const char *)options)[n]) return ci_fail(CASTIRON_BAD_CALL, "an option is set that this library is too old to know");
     if (options->threads < 0 || options->threads > MOST_THREADS)
