@@ -132,6 +132,19 @@ def test_what_tracing_assumed_about_sizes_is_checked(tmp_path):
             run(*map(torch.ones, sizes))
 
 
+def test_what_tracing_assumed_with_floats_is_checked_with_pythons_rounding(tmp_path, device):
+    def forward(self, x, y):
+        return self.total.add_(x[: int(x.shape[0] * 0.7)].sum()) * 1, y * 2 if y.shape[0] / x.shape[0] > 0.5 else y
+
+    model = module(forward, total=torch.tensor(0.0))
+    run = exported(tmp_path, model, (torch.ones(89), torch.ones(4)), ({0: Dim.AUTO}, {0: Dim.AUTO}), device)
+    for sizes, words in (((91, 4), "== 62"), ((90, 46), r"y.shape\[0\] / x.shape\[0\] <= 0.5")):
+        with pytest.raises(ValueError, match=f"must satisfy .*{words}"):
+            run(*map(torch.ones, sizes))
+    total, y = run(torch.ones(90), torch.ones(45))  # 90 * 0.7 is a little less than 63
+    assert total == 62 and y.tolist() == [1] * 45
+
+
 def test_control_flow_and_sizes_that_come_from_data(tmp_path, device):
     def forward(self, x, limit):
         y = torch.cond(x.sum() > 0, lambda x: x * self.gain, lambda x: x - 1, (x,))

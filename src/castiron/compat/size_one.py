@@ -24,11 +24,11 @@ def questions_about_one(model: torch.nn.Module) -> Iterator[dict[tuple[int, int]
     """Once the tracing inside is over: by input and dimension, a line that would go another way if that were 1."""
     found: dict[tuple[int, int], str] = {}
     places: dict[Any, tuple[int, int]] = {}
-    asked: dict[tuple[Any, Any], str] = {}
+    asked: dict[tuple[Any, Any], str | None] = {}  # with no line if it left a guard
 
-    def note(expression: Any, answer: Any) -> None:
-        if line := _line_that_asks():
-            asked.setdefault((expression, answer), line)
+    def note(expression: Any, answer: Any, is_guarded: bool) -> None:
+        if is_guarded or (line := _line_that_asks()):
+            asked.setdefault((expression, answer), None if is_guarded else line)
 
     def watch(_: Any, args: Any, kwargs: Any) -> None:
         for n, leaf in enumerate(tree_leaves((args, kwargs))):
@@ -42,7 +42,7 @@ def questions_about_one(model: torch.nn.Module) -> Iterator[dict[tuple[int, int]
     for (expression, answer), line in asked.items():
         for symbol in expression.free_symbols & places.keys():
             with suppress(ArithmeticError, AssertionError):  # it divides by zero, so a guard rules that size out
-                if (at_one := expression.subs(symbol, 1)).is_Atom and at_one != answer:
+                if line and (at_one := expression.subs(symbol, 1)).is_Atom and at_one != answer:
                     found.setdefault(places[symbol], line)
 
 
@@ -57,12 +57,13 @@ def _line_that_asks() -> str | None:
 
 
 @contextmanager
-def _noting(shape_env: Any, note: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Tells `note` of each expression that this one ShapeEnv evaluates, and of its value."""
+def _noting(shape_env: Any, note: Callable[[Any, Any, bool], None]) -> Iterator[None]:
+    """Tells `note` of each expression that this one ShapeEnv evaluates, of its value, and if that left a guard."""
 
     def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
+        before = len(shape_env.guards)
         answer = ShapeEnv.evaluate_sym_node(shape_env, node, *args, **kwargs)
-        note(node.expr, answer)
+        note(node.expr, answer, len(shape_env.guards) > before)
         return answer
 
     shape_env.evaluate_sym_node = evaluate

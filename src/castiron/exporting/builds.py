@@ -12,9 +12,9 @@ from castiron.exporting.machines import Arch
 from castiron.exporting.weights import Weights
 from castiron.ir.kernel import Kernel
 from castiron.ir.operators import Region
-from castiron.ir.program import Failure, Invoke, Launch, Program, Require, all_steps
+from castiron.ir.program import Failure, Invoke, Launch, Program, Require, Step, all_steps
 from castiron.options import Options
-from castiron.pipeline import compile_frozen
+from castiron.pipeline import compile_frozen, compile_graph
 from castiron.plan.refusals import despite_refusals
 from castiron.runtime.encode import Tables, encode
 from castiron.targets.binary import Binary, Store
@@ -46,10 +46,14 @@ class Build:
         return any(routine.products for routine in self.routines)
 
 
-def _checked(program: Program, entry: Entry) -> Program:
-    found = entry.conditions.found.items()
-    checks = (Require(index, Failure("value", f"the inputs must satisfy {words}")) for words, index in found)
-    return replace(program, bindings=(*program.bindings, *entry.conditions.bindings), steps=(*checks, *program.steps))
+def _checked(program: Program, entry: Entry, arch: Arch, options: Options) -> Program:
+    """The conditions come before all else, so that a call which is refused reads and changes nothing."""
+    bindings, found = entry.conditions.bindings, entry.conditions.found.items()
+    checks: list[Step] = [Require(x, Failure("value", f"the inputs must satisfy {words}")) for words, x in found]
+    if entry.guards:  # a branch that is always taken is how one program calls another
+        bodies = compile_graph(entry.guards, options, {"cpu": arch.target}), Program(0, (), {}, {}, (), (), ())
+        checks.append(Invoke(Region("branch", bodies), (), (1, *(binding.symbol for binding in bindings)), ()))
+    return replace(program, bindings=(*program.bindings, *bindings), steps=(*checks, *program.steps))
 
 
 def _calls(program: Program | None) -> list[Invoke]:
@@ -89,7 +93,7 @@ def make_build(entries: Sequence[Entry], weights: Weights, arch: Arch, options: 
         prepare, program = _compile(entry, weights, arch, options)
         prepared = range(build.prepared, build.prepared + (len(prepare.returns) if prepare else 0))
         build.prepared = prepared.stop
-        build.routines.append(routine(_checked(program, entry), entry, takes=prepared))
+        build.routines.append(routine(_checked(program, entry, arch, options), entry, takes=prepared))
         if prepare:
             preparing.append(routine(prepare, entry, gives=prepared))
     build.routines += preparing

@@ -35,6 +35,7 @@ class Entry:
     graph: Graph
     sources: tuple[int, ...]  # by argument: the number of a weight, or ~ that of an input
     conditions: Conditions
+    guards: Graph | None  # of the conditions with floats
 
 
 def capture(traced: Traced, options: Options) -> tuple[list[Entry], Weights]:
@@ -112,8 +113,10 @@ def _entry(name: str, traced: Traced, weights: Weights, options: Options, decomp
     for ports in (inputs, outputs):
         if len({port.name for port in ports}) < len(ports):
             raise CastironError(f"Two of these would have one name: {', '.join(port.name for port in ports)}.")
-    signature = Signature(name, tuple(inputs), tuple(outputs), tuple(conditions.found), arguments, count, returns)
-    return Entry(signature, lower_graph(program.graph_module, examples, options), tuple(sources), conditions)
+    words = (*conditions.found, *conditions.with_floats)
+    signature = Signature(name, tuple(inputs), tuple(outputs), words, arguments, count, returns)
+    graph = lower_graph(program.graph_module, examples, options)
+    return Entry(signature, graph, tuple(sources), conditions, conditions.graph_of_floats(options))
 
 
 def _outputs(program: ExportedProgram, returned: Sequence[Any], ranges: Ranges) -> tuple[list[Port], Any]:

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from castiron.compat import exported, symbolic
+from castiron.exporting.float_guards import function_name, lower_guards, symbolic_value
 from castiron.exporting.signature import UNLIMITED
-from castiron.ir.graph import Binding
+from castiron.ir.graph import Binding, Graph
 from castiron.ir.index import Index, Symbol, floordiv, maximum, minimum, modulo, nonnegative, product
+from castiron.options import Options
 
 Ranges = Mapping[Any, tuple[int, int]]  # the least and the most of each of sympy's symbols
 _ARITHMETIC: dict[type, Callable[[Index, Index], Index]] = {
@@ -84,13 +86,18 @@ def size_range(size: int | torch.SymInt, ranges: Ranges) -> tuple[int, int]:
 
 
 class Conditions:
-    """`found` has each condition in words, with an index that is at least zero if it holds."""
+    """`found` has each condition in words, with an index that is at least zero if it holds.
+
+    `with_floats` has those that no index can express, each with a SymBool.
+    """
 
     def __init__(self, ranges: Ranges) -> None:
         self.bindings: list[Binding] = []
         self.found: dict[str, Index] = {}
+        self.with_floats: dict[str, Any] = {}
         self._ranges = ranges
         self._values: dict[str, tuple[Index, str]] = {}  # by the text that stands for one in a guard or an expression
+        self._traced: dict[str, Any] = {}  # the same, as PyTorch has them
         self._sizes: list[tuple[Any, Symbol, str]] = []
 
     def add_input(self, argument: int, name: str, spellings: Sequence[str], example: Any) -> None:
@@ -102,10 +109,12 @@ class Conditions:
                 value = Symbol(f"given{argument}_{dim}", 0 if is_tensor else None)
                 self.bindings.append(Binding(value, argument, "size" if is_tensor else "value", dim))
                 self._sizes.append((symbolic.expression(size), value, words))
+                self._traced[value.name] = size
                 if not is_tensor:
                     self._limit(symbolic.expression(size), value, words)
             for spelling in spellings:
-                self._values[f"{spelling}.size()[{dim}]" if is_tensor else spelling] = value, words
+                text = f"{spelling}.size()[{dim}]" if is_tensor else spelling
+                self._values[text], self._traced[text] = (value, words), size
 
     def _limit(self, expression: Any, value: Symbol, words: str) -> None:
         low, high = self._ranges.get(expression, (-UNLIMITED, UNLIMITED))
@@ -116,27 +125,40 @@ class Conditions:
 
     def finish(self, guards: Sequence[str]) -> None:
         for expression, value, words in sorted(self._sizes, key=lambda size: not size[0].is_Symbol):
+            self._values[value.name] = value, words
             if (found := _linear(expression)) and str(found[0]) not in self._values:
                 symbol, step, start = found
+                traced = self._traced[value.name]
                 if not expression.is_Symbol:
-                    words = f"(({words} - {start}) // {step})"
+                    words, traced = f"(({words} - {start}) // {step})", (traced - start) // step
+                self._traced[str(symbol)] = traced
                 self._values[str(symbol)] = floordiv(value - start, step), words
-            self._values[value.name] = value, next(text for _, v, text in self._sizes if v is value)
         for expression, value, _ in self._sizes:
             self._add(f"{value.name} == {expression}")
         for guard in guards:
             if ".stride()" not in guard and ".storage_offset()" not in guard:  # the library chooses those itself
                 self._add(guard)
 
+    def graph_of_floats(self, options: Options) -> Graph | None:
+        """It checks `with_floats`, given a number and then the symbol of each of `bindings`."""
+        sizes = [self._traced[binding.symbol.name] for binding in self.bindings]
+        return lower_guards(self.with_floats, sizes, options) if self.with_floats else None
+
     def _add(self, text: str) -> None:
         try:
-            tree = ast.parse(text, mode="eval").body
-            condition = self._condition(tree)
+            self._add_tree(ast.parse(text, mode="eval").body)
         except (SyntaxError, NotImplementedError):
             warnings.warn(f"The exported model is right only if {text}, and it can't check that.", stacklevel=1)
-            return
-        if not nonnegative(condition) and condition not in self.found.values():
-            self.found[self._words(tree)] = condition
+
+    def _add_tree(self, tree: ast.expr) -> None:
+        try:
+            condition = self._condition(tree)
+        except NotImplementedError:
+            holds = symbolic_value(tree, self._traced)
+            self.with_floats[self._words(tree)] = holds
+        else:
+            if not nonnegative(condition) and condition not in self.found.values():
+                self.found[self._words(tree)] = condition
 
     def _words(self, tree: ast.expr) -> str:
         values = self._values
@@ -173,8 +195,6 @@ class Conditions:
                 return product([self._index(left)] * power)
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
                 return _ARITHMETIC[type(op)](self._index(left), self._index(right))
-            case ast.Call(function, [_, *_] as arguments):
-                name = ast.unparse(function).rpartition(".")[2].removeprefix("sym_").lower()
-                if name in _FUNCTIONS:
-                    return reduce(_FUNCTIONS[name], map(self._index, arguments))
+            case ast.Call(function, [_, *_] as arguments) if function_name(function) in _FUNCTIONS:
+                return reduce(_FUNCTIONS[function_name(function)], map(self._index, arguments))
         raise NotImplementedError
