@@ -290,6 +290,25 @@ def test_state_may_have_two_names(tmp_path):
     assert [run(torch.ones(1)).item() for _ in range(2)] == [2, 6]
 
 
+def test_a_saved_program_may_have_derived_sizes_and_state_with_two_names(tmp_path):
+    def forward(self, x):
+        return self.total.add_(x.view(-1, 2).sum(0)) + self.same
+
+    model = module(forward, **dict.fromkeys(("total", "same"), torch.zeros(2)))
+    program = torch.export.export(model, (torch.ones(6),), dynamic_shapes=({0: 2 * Dim("pairs", max=9)},))
+    torch.export.save(program, tmp_path / "model.pt2")
+    run = exported(tmp_path, torch.export.load(tmp_path / "model.pt2"), None)
+    assert run(torch.ones(8)).tolist() == [8, 8]
+    for size in (7, 20):
+        with pytest.raises(ValueError, match="x"):
+            run(torch.ones(size))
+
+
+def test_a_lazily_conjugated_weight_is_conjugated_once(tmp_path):
+    model = module(lambda self, x: (self.phase * x).imag, phase=torch.tensor([2j, 3j]).conj())
+    assert exported(tmp_path, model, (torch.ones(2),))(torch.ones(2)).tolist() == [-2, -3]
+
+
 def test_state_that_would_be_wrong_is_refused(tmp_path):
     def returns_the_old(self, x):
         old, self.total = self.total, x + 1

@@ -54,12 +54,12 @@ def composite_decompositions() -> dict[Any, Any]:
 def _with_each_buffer_once(program: ExportedProgram) -> ExportedProgram:
     """PyTorch can't take apart a write to a buffer with two names, so the graph of this copy uses only the first."""
     tensors = {**program.state_dict, **program.constants}
-    first: dict[int, str] = {}
-    repeats = {
-        node: (name, first[id(tensors[name])])
-        for node, name in program.graph_signature.inputs_to_buffers.items()
-        if first.setdefault(id(tensors[name]), node) != node
-    }
+    first: dict[object, str] = {}
+    repeats = {}
+    for node, name in program.graph_signature.inputs_to_buffers.items():
+        if type(x := tensors[name]) is torch.Tensor and x.layout is torch.strided and x.data_ptr():
+            if (kept := first.setdefault((x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj()), node)) != node:
+                repeats[node] = name, kept
     if not repeats:
         return program
     module, signature = copy.deepcopy((program.graph_module, program.graph_signature))
@@ -87,6 +87,8 @@ def assignments(program: ExportedProgram) -> Iterator[tuple[str, Any, Any]]:
 def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
     """A copy with no operator that writes, whose graph may be edited. It may add to the original's `guards`."""
     if shape_env := _shape_env(program):
+        for derived in [key for key in shape_env.var_to_range if not key.is_Symbol]:
+            del shape_env.var_to_range[derived]  # torch.export.load leaves such as 2*n here, and then trips on them
         vars(shape_env).setdefault("as_exported", (len(shape_env.guards), set(shape_env.var_to_range)))
     with quietly():
         program = _with_each_buffer_once(program).run_decompositions(decompositions)

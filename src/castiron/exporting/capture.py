@@ -153,7 +153,7 @@ def _edit(program: ExportedProgram) -> tuple[set[torch.fx.Node], list[Any]]:
         for node in placeholders:
             if isinstance(traced := node.meta.get("val"), torch.Tensor):
                 contiguous = exported.contiguous_like(traced)
-                if str(contiguous.stride()) != str(traced.stride()):
+                if str(contiguous.stride()) != str(traced.stride()) or traced.is_conj() or traced.is_neg():
                     node.meta["val"], copy = contiguous, call(aten.clone.default, traced, node)
                     node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
 
