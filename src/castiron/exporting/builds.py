@@ -5,23 +5,20 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from castiron.errors import FallbackError
 from castiron.exporting import cublaslt
-from castiron.exporting.capture import Entry, host_calls
+from castiron.exporting.capture import Entry
+from castiron.exporting.fallbacks import refuse
 from castiron.exporting.machines import Arch
 from castiron.exporting.weights import Weights
-from castiron.ir.graph import Origin
 from castiron.ir.kernel import Kernel
 from castiron.ir.operators import Region
-from castiron.ir.program import Failure, Invoke, Launch, Program, Require, all_steps
+from castiron.ir.program import Failure, Invoke, Launch, Program, Require, Step, all_steps
 from castiron.options import Options
-from castiron.pipeline import compile_frozen
+from castiron.pipeline import compile_frozen, compile_graph
 from castiron.plan.refusals import despite_refusals
 from castiron.runtime.encode import Tables, encode
 from castiron.targets.binary import Binary, Store
 from castiron.targets.cpu.printer import print_function
-
-_RANDOM = ("dropout", "rand", "bernoulli")
 
 
 @dataclass(frozen=True)
@@ -49,24 +46,14 @@ class Build:
         return any(routine.products for routine in self.routines)
 
 
-def _refuse(calls: Sequence[tuple[str, Origin | None]]) -> None:
-    if calls:
-        places = dict.fromkeys(str(origin or name) for name, origin in calls)
-        is_random = any(word in place for place in places for word in _RANDOM)
-        raise FallbackError(
-            f"castiron can't export this model, because only PyTorch can run {'; '.join(places)}"
-            + ". If that is dropout, call model.eval() first." * is_random
-        )
-
-
-def refuse_host_calls(entries: Sequence[Entry]) -> None:
-    _refuse([call for entry in entries for call in host_calls(entry.graph)])
-
-
-def _checked(program: Program, entry: Entry) -> Program:
-    found = entry.conditions.found.items()
-    checks = (Require(index, Failure("value", f"the inputs must satisfy {words}")) for words, index in found)
-    return replace(program, bindings=(*program.bindings, *entry.conditions.bindings), steps=(*checks, *program.steps))
+def _checked(program: Program, entry: Entry, arch: Arch, options: Options) -> Program:
+    """The conditions come before all else, so that a call which is refused reads and changes nothing."""
+    bindings, found = entry.conditions.bindings, entry.conditions.found.items()
+    checks: list[Step] = [Require(x, Failure("value", f"the inputs must satisfy {words}")) for words, x in found]
+    if entry.guards:  # a branch that is always taken is how one program calls another
+        bodies = compile_graph(entry.guards, options, {"cpu": arch.target}), Program(0, (), {}, {}, (), (), ())
+        checks.append(Invoke(Region("branch", bodies), (), (1, *(binding.symbol for binding in bindings)), ()))
+    return replace(program, bindings=(*program.bindings, *bindings), steps=(*checks, *program.steps))
 
 
 def _calls(program: Program | None) -> list[Invoke]:
@@ -82,7 +69,7 @@ def _compile(entry: Entry, weights: Weights, arch: Arch, options: Options) -> tu
         place = others[0].origin or others[0].operator.name
         warnings.warn(f"cuBLASLt can't compute {place}, so {entry.signature.name} uses none of it.", stacklevel=1)
         return _compile(entry, weights, arch, replace(options, libraries=False))
-    _refuse([(step.operator.name, step.origin) for step in others])
+    refuse([(step.operator.name, step.origin) for step in others])
     return programs
 
 
@@ -106,7 +93,7 @@ def make_build(entries: Sequence[Entry], weights: Weights, arch: Arch, options: 
         prepare, program = _compile(entry, weights, arch, options)
         prepared = range(build.prepared, build.prepared + (len(prepare.returns) if prepare else 0))
         build.prepared = prepared.stop
-        build.routines.append(routine(_checked(program, entry), entry, takes=prepared))
+        build.routines.append(routine(_checked(program, entry, arch, options), entry, takes=prepared))
         if prepare:
             preparing.append(routine(prepare, entry, gives=prepared))
     build.routines += preparing

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import castiron
 from castiron.exporting import aoti, manifest, placing
-from castiron.exporting.builds import make_build, refuse_host_calls
-from castiron.exporting.capture import Traced, capture
+from castiron.exporting.builds import make_build
+from castiron.exporting.capture import capture
 from castiron.exporting.compiler import Compiler
 from castiron.exporting.project import Project
 from castiron.exporting.tables import TableWriter, signature_comment
+from castiron.exporting.tracing import Traced
 from castiron.jit.compile import with_torch_settings
 from castiron.options import Options
 
@@ -22,7 +23,6 @@ def write_export(traced: Traced, path: Path, name: str, compiler: Compiler, embe
     entries, weights = capture(traced, options)
     signatures = [entry.signature for entry in entries]
     adapter = aoti.adapter_values(traced, signatures) if path.suffix == ".pt2" else None
-    refuse_host_calls(entries)
     options = replace(options, libraries=machine.cublaslt)  # only now, since lowering would call on others too
     builds = [make_build(entries, weights, arch, options, compiler.store) for arch in machine.archs]
     tables = TableWriter(name, signatures, builds, weights, embed_weights)

@@ -101,6 +101,7 @@ struct castiron_session {
     castiron_model *model;
     ci_atomic busy;
     int is_async, is_preparing;
+    int is_pending; /* its last run may still be queued */
     int32_t error; /* why it stopped a run */
     void *frame, *stream;
     ci_block *blocks; /* they only grow, so a second run at one size allocates nothing */
@@ -127,6 +128,7 @@ int32_t ci_enter(castiron_model *);
 void ci_leave(castiron_model *);
 int32_t ci_grow(castiron_model *, ci_block *, size_t bytes); /* forgets the contents; 0 bytes only frees */
 int32_t ci_new_block(castiron_model *, size_t bytes, ci_slot *);
+ci_slot ci_share_block(ci_slot); /* adds a user */
 void ci_drop_block(castiron_model *, ci_slot *);
 int32_t ci_copy(castiron_model *, void *to, int32_t to_memory, const void *from, int32_t from_memory, size_t bytes, void *stream);
 
