@@ -88,7 +88,8 @@ class Machine:
             for image, path in paths.items():
                 path.write_bytes(image)
             entries = [(str(paths[binary.image]), binary.symbol) for binary in binaries]
-            if self.target.features <= host.features:
+            # AVX2's VNNI and AVX-512's are different instructions, and a CPU may have either alone.
+            if self.target.features <= host.features and ("+" not in self.arch or self.target.arch == host.arch):
                 for job, entry in zip(jobs, entries, strict=True):
                     _call(job, *entry)
             elif self.arch == "armv8-a" and shutil.which("qemu-aarch64"):

@@ -51,7 +51,7 @@ TEMPLATES = {
 
 
 def program_of(function, args, arch):
-    options = Options(libraries=False, strict=True)
+    options = Options(libraries=False, strict=True, for_gpu=True)
     graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, options)
     return compile_graph(graph, options, {"cpu": named_target(arch)})
 

@@ -61,7 +61,7 @@ class Traced:
         self.stage, self.device, self.graphs = "aten", device, []
         # The choice of machine and mode is arbitrary but must survive the reduction of the case, like the first seed.
         choice = zlib.crc32(repr(case.gradients).encode() + repr(max(case.sizes[0])).encode())
-        self.options = Options(deterministic=choice % 5 == 0)
+        self.options = Options(deterministic=choice % 5 == 0, for_gpu=choice % 7 < 2)
         self.general = choice % 3 == 0
         processors = (1, 2, 16, 132)[choice // 5 % 4]
         self.native = {name: replace(target_for(name), processors=processors) for name in {"cpu", device}}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from scheduling import check
+from scheduling import Compiled, check
 
 from castiron.ir import kernel as ir
 from castiron.ir.dtype import DType
@@ -181,7 +181,9 @@ def test_an_infinite_pixel_stays_within_its_windows(machine):
     image = whole(1, 3, 24, 24)
     image[0, 2, 9, 9] = torch.inf
     args = image, torch.ones(16, 3, 3, 3, dtype=BF16)
-    compiled = check(F.conv2d, args, machine=machine, libraries=False)
+    # Not against eager's bfloat16 kernel, which multiplies the pixel by its own padding on some CPUs.
+    compiled, device = Compiled(F.conv2d, machine, libraries=False), "cuda" if machine == "cuda" else "cpu"
+    assert torch.equal(compiled.run(*(x.to(device) for x in args)).cpu(), F.conv2d(*(x.double() for x in args)))
     assert (1, 4, 24, 24) in [buffer.shape for buffer in compiled.programs[0].buffers]
 
 

@@ -44,7 +44,7 @@ class CpuSorter(Sorter):
             descends = writer.compute("lt", row.key(column + 1, limits), row.key(column, limits))
             mark = writer.compute("select", descends, writer.number(self.length + column + 1), zero)
             writer.assign(total, writer.compute("add", total, mark))
-        return variable(writer, "descents", 2**63, writer.fold("add", total, self.lane) if self.lane else total)
+        return variable(writer, "descents", _ANYWHERE, writer.fold("add", total, self.lane) if self.lane else total)
 
     def _sort_any(self, unsorted: Row) -> None:
         writer = self.row.writer
