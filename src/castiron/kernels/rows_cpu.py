@@ -129,7 +129,10 @@ class _CpuRows(RowKernel):
         whole_lines = (
             exact_quotient(lane.extent * member.node.dtype.size, 64) is not None or estimate(lane.extent) >= 4096
         )
-        return straight and whole_lines and estimate(member.points) * member.node.dtype.size >= self.target.far_bytes
+        # Where a kernel's traffic overflows the cache, an ordinary store would first have to read each line from memory.
+        overflows = sum(stream.bytes for stream in self.nest.streams) >= self.target.far_bytes
+        is_large = estimate(member.points) * member.node.dtype.size >= self.target.far_bytes // 4
+        return straight and whole_lines and overflows and is_large
 
     def build(self) -> Kernel:
         rows, widest = self.nest.rows, self.nest.widest
@@ -222,12 +225,12 @@ class _CpuRows(RowKernel):
         heavy = 2 * cost >= _HEAVY
         copies = 2 if (totals.registers or heavy) and cost < 2 * _HEAVY and estimate(most) >= 8 * width else 1
         head: Index = 0
-        if any(map(self.streams_past_cache, members)):  # streaming stores need aligned addresses
+        if streams := any(map(self.streams_past_cache, members)):  # streaming stores need aligned addresses
             head = minimum(self.aligning_steps(loop, row, start, width), length)
             head = head if head == 0 else self.writer.bind("head", most + 1, head)
 
         body = Stretch(start + head, length - head, most)
-        self._tiles(members, row, visit, totals, loop, body, width, copies, fetches=heavy)
+        self._tiles(members, row, visit, totals, loop, body, width, copies, fetches=heavy or streams)
         step = width * copies
         if head == 0 and exact_quotient(loop.extent, step) is not None:
             return
