@@ -119,6 +119,26 @@ def test_dtypes(sizes, layouts, dtypes, total):
     check_matmul(runner(matmul(sizes, layouts, dtypes, total)), sizes, layouts, dtypes, total)
 
 
+@pytest.mark.parametrize(
+    "sizes, interpreted",
+    [((1, 9, 35, 44), True), ((2, 37, 70, 44), False), ((1, 2, 40, 2404), False), ((1, 7, 33, 3400), False)],
+    ids=str,
+)
+@pytest.mark.parametrize("layouts", ["nt", "nn", "tt"])
+@pytest.mark.parametrize("dtype, total", [(DType.I8, DType.I32), (DType.BF16, DType.F32)], ids=str)
+def test_operands_that_lie_in_whole_words(sizes, layouts, dtype, total, interpreted):
+    target = named_target("x86-64-v4+vnni+bf16") if interpreted else HOST
+    run = runner(matmul(sizes, layouts, (dtype, dtype), total), target, interpreted)
+    check_matmul(run, sizes, layouts, (dtype, dtype), total)
+
+
+@pytest.mark.parametrize("dtype, product", [(torch.int8, torch._int_mm), (torch.bfloat16, torch.mm)])
+def test_words_at_an_odd_address_that_the_epilogue_reads_too(dtype, product):
+    x = torch.randint(-2, 3, (40 * 40 + 1,)).to(dtype)[1:].view(40, 40)
+    found = torch.compile(lambda x: product(x, x.t()) + x, backend="castiron")(x)
+    assert torch.equal(found.double(), x.double() @ x.double().T + x)
+
+
 @pytest.mark.parametrize("layouts", ["nt", "tn"])
 def test_one_compile_serves_every_size(layouts):
     symbols = [Symbol(name, hint=20) for name in ("z", "x", "y", "r")]

@@ -44,6 +44,13 @@ class Argument:
         return f"b{self.slot}"
 
 
+class Words(Argument):
+    """A buffer that is only read, seen as a wider type than its own. It need not be aligned to that."""
+
+    def __repr__(self) -> str:
+        return f"w{self.slot}"
+
+
 @dataclass(frozen=True)
 class Scratch:
     """CPU only: memory that is private to a task, starts on a cache line, and holds anything at first."""

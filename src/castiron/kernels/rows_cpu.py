@@ -129,7 +129,7 @@ class _CpuRows(RowKernel):
         whole_lines = (
             exact_quotient(lane.extent * member.node.dtype.size, 64) is not None or estimate(lane.extent) >= 4096
         )
-        # Where a kernel's traffic overflows the cache, an ordinary store would first have to read each line from memory.
+        # Where a kernel's traffic overflows the cache, an ordinary store would first read each line from memory.
         overflows = sum(stream.bytes for stream in self.nest.streams) >= self.target.far_bytes
         is_large = estimate(member.points) * member.node.dtype.size >= self.target.far_bytes // 4
         return straight and whole_lines and overflows and is_large

@@ -218,7 +218,7 @@ class Writer:
         used.update(_mentions((*extents, *(scratch.size for scratch in self._scratch if scratch in used))))
         return Kernel(
             name,
-            tuple(sorted((thing for thing in used if isinstance(thing, Argument)), key=lambda a: a.slot)),
+            tuple(sorted((thing for thing in used if isinstance(thing, Argument)), key=lambda a: (a.slot, str(a)))),
             tuple(sorted((thing for thing in used if isinstance(thing, Symbol)), key=lambda s: s.name)),
             task,
             tuple(lane for lane in self.lanes if lane in used),

@@ -1,61 +1,32 @@
-"""Writes one task of a product on a CPU: packing, the loops over tiles, and handing the sums on."""
+"""Writes one task of a product on a CPU: the loops over tiles, and handing the sums on."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 
-from castiron.ir import kernel as ir
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index, Var, ceildiv, estimate, maximum, minimum, product, substitute
+from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum
 from castiron.ir.kernel import Register, Scratch, Value
-from castiron.ir.layout import unflatten
-from castiron.ir.scalar import Const
 from castiron.kernels.emitter import Emitter, Point
+from castiron.kernels.products.cpu_operands import BIAS, Limits, Operands
 from castiron.kernels.products.cpu_plan import Plan
-from castiron.kernels.products.cpu_problem import Problem, Side
+from castiron.kernels.products.cpu_problem import Problem
 
-Limits = dict[Var, tuple[Index, ...]]
 _LINE = 64  # bytes
 _UNROLLED = 4  # steps of the depth in one round of the innermost loop
-# dot4 wants unsigned rows, so each of their bytes gets 128 more. One more row, of this alone, finds what that adds.
-_BIAS = Const(0x80808080 - (1 << 32), DType.I32)
 
 
-class Blocks:
+class Blocks(Operands):
     """`sink` gets each vector of finished sums, its point, and which of the splits of the depth it is the sum of."""
 
     def __init__(
         self, problem: Problem, plan: Plan, emitter: Emitter, sink: Callable[[Value, Point, Index], None]
     ) -> None:
-        self.problem, self.plan, self.emitter, self.sink = problem, plan, emitter, sink
-        self.writer = writer = emitter.writer
-        self.lanes, self.lane = problem.lanes, writer.lane("lane", problem.lanes)
-        self.m, self.n, self.k = plan.rows.var, plan.columns.var, Var("word", problem.depth)
-        self.position = problem.position
-        (self.tall, self.wide), (down, across, self.deep) = plan.tile, plan.block
-
-        counts = (problem.batch.extent, plan.splits, ceildiv(self.m.extent, down), ceildiv(self.n.extent, across))
-        self.task = Var("task", product(counts))
-        self.batch, self.split, row, column = (
-            0 if count == 1 else writer.bind("block", count, index)
-            for count, index in zip(counts, unflatten(self.task, counts), strict=True)
-        )
-        self.top, self.left = row * down, column * across
-        self.height, self.width = minimum(down, self.m.extent - self.top), minimum(across, self.n.extent - self.left)
-
-        # Rows are finished, and packed if they run across, a group at a time.
-        self.transposed = self.n != problem.inner
-        self.group = math.lcm(self.tall, self.lanes) if self.transposed else self.tall
-        if plan.columns_first or self.transposed or (plan.pack_rows and plan.rows.runs != "depth"):
-            self.group *= -(-min(96 if plan.columns_first else 48, down) // self.group)
+        super().__init__(problem, plan, emitter)
+        self.sink, writer, (down, across, _) = sink, self.writer, plan.block
         self.rounds = maximum(ceildiv(self.k.extent, self.deep * plan.splits), 1)
         self.pitch = across + self.lanes  # of `sums`; a power of two would crowd a few sets of the cache
         kept = self.group if self.rounds == 1 else ceildiv(down, self.group) * self.group
         self.sums = writer.scratch(problem.sum_dtype, kept * self.pitch)
-        self.spaced = (-(-self.deep // self.lanes) + 1) * self.lanes  # the depth of packed panels, with room to overrun
-        self.row_pitch = -(-self.tall // self.lanes) * self.lanes
-        self.rows = writer.scratch(problem.word_dtype, self.group // self.tall * self.row_pitch * self.spaced)
-        self.columns = writer.scratch(problem.word_dtype, across * self.spaced)
+        self.excess = writer.scratch(DType.I32, across)  # what BIAS adds to each column's sums in this round
 
     def write(self) -> None:
         writer, plan = self.writer, self.plan
@@ -66,6 +37,8 @@ class Blocks:
                 self._pack_transposing()
             elif plan.pack_columns:
                 self._pack_across(plan.columns, self.columns, self.left, self.width, plan.block[1], self.wide)
+            if self.problem.per_word == 4 and not plan.dots:
+                self._find_excess()
             with self._steps("group", self.height, plan.block[0], self.group) as first:
                 count = minimum(self.group, self.height - first)
                 if plan.pack_rows and plan.rows.runs != "depth":
@@ -74,125 +47,6 @@ class Blocks:
                 self._multiply(self.top + first, count, kept)
                 with writer.when(writer.mask([self.round + 1 - self.rounds])):
                     self._finish(self.top + first, count, kept * self.pitch)
-
-    @contextmanager
-    def _steps(self, name: str, length: Index, longest: int, step: int) -> Iterator[Index]:
-        """0, step, 2 * step and so on below `length`, which is at most `longest`."""
-        most = -(-longest // step)
-        stop = ceildiv(length, step)
-        with self.writer.loop(name, 0, stop, min(stop, most) if isinstance(stop, int) else most) as count:
-            yield count * step
-
-    @contextmanager
-    def _along_depth(self, side: Side) -> Iterator[tuple[Index, Callable[[Index], Value]]]:
-        """Loops over this block of the depth by vectors, and gives where each starts and a way to load it.
-
-        A vector may run past the end of its stretch, so each must be stored before the next.
-        """
-        stretch, lanes, lane = self.problem.stretch, self.lanes, self.lane
-        ragged = stretch % lanes != 0 and not side.even
-        stretch = lanes if side.even else stretch
-        with self._steps("stretch", self.depth, self.deep, stretch) as outer:
-            with self._steps("vector", stretch, stretch, lanes) as inner:
-                k = outer + inner
-                if ragged:
-                    yield k, lambda at: self._load_stretch(side, at, (self.start + outer) // stretch, inner + lane)
-                else:
-                    whole = self.k.extent % lanes == 0 and self.deep % lanes == 0
-                    limits = None if whole else self._within(self.k, self.start + k + lane)
-                    yield k, lambda at: self._load(side, at, k + lane, limits)
-
-    def _within(self, var: Var, index: Index) -> Limits:
-        return {var: (var.extent - 1 - index,)}
-
-    def _clamped(self, var: Var, index: Index) -> Index:
-        """Past the edge, a tile repeats the last row or column. Those sums are never used."""
-        inside = minimum(index, var.extent - 1)
-        return inside if inside == index or isinstance(inside, int) else self.writer.bind("edge", var.extent, inside)
-
-    def _load(self, side: Side, at: Index, k: Index, limits: Limits | None = None) -> Value:
-        """Word `k` of this block. Past a limit of the depth it is zero, whatever a prologue would make of it."""
-        problem, writer = self.problem, self.writer
-        node, term, bits = problem.contraction.node, problem.term, 32 // problem.per_word
-        word: Value | None = None
-        for part in range(problem.per_word):
-            place, found = self.start + k + part * problem.depth, dict(limits or {})
-            bounds = found.pop(self.k, ())
-            if part and term.extent % problem.per_word != 0:
-                bounds += (term.extent - 1 - place,)
-            point = Point({problem.batch: self.batch, side.var: at, term: place}, found | {term: bounds})
-            value = self.emitter.scalar(node, side.scalar, self.position, point)
-            if problem.op == "dot2_bf16":
-                value = writer.cast(writer.cast(value, DType.U16, "bitcast"), DType.I32)
-            else:
-                value = writer.cast(writer.cast(value, node.dtype), problem.dtype)
-            value = writer.compute("select", writer.test(writer.mask(bounds)), value, writer.constant(0, value.dtype))
-            if part + 1 < problem.per_word:
-                value = writer.compute("and", value, writer.constant((1 << bits) - 1, DType.I32))
-            if word is not None:
-                value = writer.compute(
-                    "or", word, writer.compute("shl", value, writer.constant(part * bits, DType.I32))
-                )
-            word = value
-        assert word is not None
-        return writer.compute("xor", word, _BIAS) if problem.per_word == 4 and side is self.plan.rows else word
-
-    def _load_stretch(self, side: Side, at: Index, number: Index, place: Index) -> Value:
-        """With a variable of its own for the place within a stretch, the index algebra sees that it is contiguous."""
-        problem, node = self.problem, self.problem.contraction.node
-        outer, inner = Var("stretch", problem.depth // problem.stretch), Var("place", problem.stretch)
-        point = Point(
-            {problem.batch: self.batch, side.var: at, outer: number, inner: place}, self._within(inner, place)
-        )
-        position = tuple(substitute(index, {problem.term: outer * problem.stretch + inner}) for index in self.position)
-        value = self.emitter.scalar(node, side.scalar, position, point)
-        return self.writer.cast(self.writer.cast(value, node.dtype), problem.dtype)
-
-    def _prefetch(self, side: Side, at: Index, k: Index, further: Index = 0) -> None:
-        if side.source:
-            (memory, start), problem = side.source, self.problem
-            for part in range(problem.per_word):
-                term = self.start + k + part * problem.depth
-                place = substitute(start, {problem.batch: self.batch, side.var: at, problem.term: term})
-                self.writer.append(ir.Prefetch(self.emitter.argument(memory.argument), place + further))
-
-    def _pack_across(self, side: Side, packed: Scratch, first: Index, count: Index, most: int, width: int) -> None:
-        """Into panels of `width`, each of which has a whole number of vectors for each step of the depth."""
-        writer, pitch = self.writer, -(-width // self.lanes) * self.lanes
-
-        def copy(whole: bool) -> None:
-            with self._steps("k", self.depth, self.deep, 1) as k, self._steps("panel", count, most, width) as panel:
-                self._prefetch(side, first + panel, k + 16)
-                for part in range(0, pitch, self.lanes):
-                    at = first + panel + part + self.lane
-                    value = self._load(side, at, k, None if whole else self._within(side.var, at))
-                    place = (panel // width * self.spaced + k) * pitch + part + self.lane
-                    writer.write(packed, place, writer.declare(value, (self.lane,)))
-
-        spare = side.var.extent - first - (ceildiv(count, width) - 1) * width - pitch
-        if pitch == width and side.var.extent % width == 0 and first % width == 0:
-            spare = 0
-        for whole, bound in ((True, spare), (False, -1 - spare)):
-            if (mask := writer.mask([bound])).bounds != (-1,):
-                with writer.when(mask):
-                    copy(whole)
-
-    def _transpose(self, values: Sequence[Value]) -> tuple[Register, ...]:
-        rows = tuple(self.writer.declare(value, (self.lane,)) for value in values)
-        results = tuple(self.writer.register(row.dtype, (self.lane,)) for row in rows)
-        self.writer.append(ir.Transpose(results, rows))
-        return results
-
-    def _pack_transposing(self) -> None:
-        with self._steps("column", self.width, self.plan.block[1], self.lanes) as column:
-            places = [self._clamped(self.n, self.left + column + each) for each in range(self.lanes)]
-            start = column // self.wide * self.spaced * self.wide + column % self.wide + self.lane
-            with self._along_depth(self.plan.columns) as (k, load):
-                values = [load(at) for at in places]
-                for each in range(self.lanes):
-                    self._prefetch(self.plan.columns, self.left + column + self.lanes + each, k)
-                for step, vector in enumerate(self._transpose(values)):
-                    self.writer.write(self.columns, start + (k + step) * self.wide, vector)
 
     def _multiply(self, top: Index, count: Index, kept: Index) -> None:
         """A group of rows, times all the block's columns. Its sums start at row `kept`."""
@@ -224,20 +78,6 @@ class Blocks:
                 for column, vectors in self._column_panels():
                     tile(row, column, vectors)
 
-    def _panel(self, top: Index) -> list[Index]:
-        return [self._clamped(self.m, top + each) for each in range(self.tall)]
-
-    def _packed_row(self, row: Index, each: int) -> Index:
-        """Where a row that is packed along the depth starts. Panels that take turns share their room."""
-        return (row * self.plan.columns_first + each) * self.spaced
-
-    def _pack_along_depth(self, top: Index, row: Index) -> None:
-        if self.plan.pack_rows and self.plan.rows.runs == "depth":
-            rows = self._panel(top + row)
-            with self._along_depth(self.plan.rows) as (k, load):
-                for each, at in enumerate(rows):
-                    self.writer.write(self.rows, self._packed_row(row, each) + k + self.lane, load(at))
-
     def _column_panels(self) -> Iterator[tuple[Index, int]]:
         """Where each starts, and its vectors. The last may need fewer, which matters if there are few panels."""
         size, lanes, whole = self.n.extent, self.lanes, self.wide // self.lanes
@@ -254,17 +94,20 @@ class Blocks:
     def _add_products(self, totals: list[list[Register]], row: Callable[[int], Value], values: list[Value]) -> None:
         compute, op = self.writer.compute, self.problem.op
         for each, row_totals in enumerate(totals):
-            a = row(each) if each < self.tall else _BIAS
+            a = row(each)
             for total, b in zip(row_totals, values, strict=True):
                 self.writer.assign(
                     total, compute(op, a, b, total) if op else compute("add", compute("mul", a, b), total)
                 )
 
-    def _unbiased(self, totals: list[list[Register]]) -> Iterator[tuple[int, int, Value]]:
-        for row in range(self.tall):
-            for column, total in enumerate(totals[row]):
-                biased = len(totals) > self.tall
-                yield row, column, self.writer.compute("sub", total, totals[-1][column]) if biased else total
+    def _find_excess(self) -> None:
+        for column, vectors in self._column_panels():
+            parts = [part * self.lanes + self.lane for part in range(vectors)]
+            totals = self._zeros(1, vectors)
+            with self.writer.loop("k", 0, self.depth, self.deep) as k:
+                self._add_products(totals, lambda _: BIAS, self._column_vectors(column, parts, k))
+            for part, total in zip(parts, totals[0], strict=True):
+                self.writer.write(self.excess, column + part, total)
 
     def _keep(self, place: Index, value: Value) -> None:
         writer = self.writer
@@ -274,12 +117,9 @@ class Blocks:
             value = writer.compute("add", value, earlier)
         writer.write(self.sums, place, value)
 
-    def _zeros(self, count: int) -> list[list[Register]]:
+    def _zeros(self, rows: int, count: int) -> list[list[Register]]:
         zero = self.writer.constant(0, self.problem.dtype)
-        return [
-            [self.writer.declare(zero, (self.lane,)) for _ in range(count)]
-            for _ in range(self.tall + (self.problem.per_word == 4))
-        ]
+        return [[self.writer.declare(zero, (self.lane,)) for _ in range(count)] for _ in range(rows)]
 
     def _outer_products(self, top: Index, in_group: Index, column: Index, vectors: int, sums: Index) -> None:
         writer, plan, row = self.writer, self.plan, top + in_group
@@ -293,24 +133,19 @@ class Blocks:
             return writer.read(self.rows, along if plan.rows.runs == "depth" else across, stable=False)
 
         parts = [part * self.lanes + self.lane for part in range(vectors)]
-        padded = (plan.columns.panel or 1) % self.wide == 0 or self.n.extent % self.wide == 0
-        totals = self._zeros(vectors)
+        totals = self._zeros(self.tall, vectors)
         with writer.loop("k", 0, self.depth, self.deep, stages=_UNROLLED) as k:
-            if plan.pack_columns:
-                start = column * self.spaced + k * self.wide
-                values = [writer.read(self.columns, start + part, stable=False) for part in parts]
-            else:
-                places = [self.left + column + part for part in parts]
-                values = [
-                    self._load(plan.columns, at, k, None if padded else self._within(self.n, at)) for at in places
-                ]
-            self._add_products(totals, lambda each: element(each, k), values)
+            self._add_products(totals, lambda each: element(each, k), self._column_vectors(column, parts, k))
             if plan.columns_first:
                 self._fetch_next_weights(in_group, column, k)
             else:
                 self._fetch_next_operands(row, column, vectors, k)
-        for each, part, total in self._unbiased(totals):
-            self._keep(sums + each * self.pitch + parts[part], total)
+        for each, row_totals in enumerate(totals):
+            for part, total in zip(parts, row_totals, strict=True):
+                value: Value = total
+                if self.problem.per_word == 4:
+                    value = writer.compute("sub", total, writer.read(self.excess, column + part, stable=False))
+                self._keep(sums + each * self.pitch + part, value)
 
     def _fetch_next_operands(self, row: Index, column: Index, vectors: int, k: Index) -> None:
         plan = self.plan
@@ -339,11 +174,15 @@ class Blocks:
     def _dots(self, rows: Sequence[Index], places: Sequence[Index], sums: Index) -> None:
         writer, plan, lanes = self.writer, self.plan, self.lanes
         columns = [self._clamped(self.n, self.left + place) for place in places]
-        totals = self._zeros(self.wide)
+        is_biased = self.problem.per_word == 4
+        totals = self._zeros(self.tall + is_biased, self.wide)
 
         def add(k: Index, limits: Limits | None) -> None:
+            def row(each: int) -> Value:
+                return self._load(plan.rows, rows[each], k + self.lane, limits) if each < self.tall else BIAS
+
             values = [self._load(plan.columns, at, k + self.lane, limits) for at in columns]
-            self._add_products(totals, lambda each: self._load(plan.rows, rows[each], k + self.lane, limits), values)
+            self._add_products(totals, row, values)
             for at in columns if self.tall > 1 and not limits else ():
                 self._prefetch(plan.columns, at, k + 128)
 
@@ -353,8 +192,10 @@ class Blocks:
             k = self.depth // lanes * lanes
             with writer.when(writer.mask([self.depth - 1 - k, self.depth])):
                 add(k, self._within(self.k, self.start + k + self.lane))
-        for each, column, total in self._unbiased(totals):
-            self._keep(sums + each * self.pitch + places[column], writer.fold("add", total, self.lane))
+        for each in range(self.tall):
+            for place, total, excess in zip(places, totals[each], totals[-1], strict=True):
+                value = writer.compute("sub", total, excess) if is_biased else total
+                self._keep(sums + each * self.pitch + place, writer.fold("add", value, self.lane))
 
     def _finish(self, top: Index, count: Index, sums: Index) -> None:
         writer, lanes, lane, across = self.writer, self.lanes, self.lane, self.plan.block[1]

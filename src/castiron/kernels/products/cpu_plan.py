@@ -67,7 +67,7 @@ class _Search:
         self.registers = 32 if target.features & {"avx512", "neon"} else 16
         fused = "fma" in target.features if problem.dtype.is_float else problem.per_word == 4
         self.registers -= not fused
-        self.extra = int(problem.per_word == 4)  # the row that corrects for making the others unsigned
+        self.extra = int(problem.per_word == 4)  # the row of dot products that corrects for making others unsigned
 
     def outer(self, rows: Side, columns: Side) -> Iterator[tuple[float, Plan]]:
         """Plans that add up outer products: a broadcast element of each row times a few vectors of columns."""
@@ -78,18 +78,20 @@ class _Search:
         narrow = columns.step is not None and columns.step <= 4 * lanes and columns.var.extent % lanes == 0
         for vectors in range(1, 5):
             in_panels = columns.panel is not None and columns.panel % (vectors * lanes) == 0
+            if columns.panel and columns.panel % lanes == 0 and not in_panels:
+                continue  # packing them again gains nothing
             few = columns.runs == "across" and height <= 8 and not columns.panel
             pack_columns = not (in_panels or few or (columns.runs == "across" and narrow and not columns.panel))
             column_cost = (
                 {"across": _COPY, "depth": _TRANSPOSE, None: _GATHER}[columns.runs] if pack_columns else _STREAM
             )
-            most = min((self.registers - 1) // vectors - 1 - self.extra, 12 if pack_rows else 8, height)
+            most = min((self.registers - 1) // vectors - 1, 12 if pack_rows else 8, height)
             least = max(most - 2, 1) if isinstance(rows.var.extent, int) else most  # a guess at a size divides nothing
-            count = min(range(least, most + 1), key=lambda n: _up(height, n) / n * _round(n + self.extra, vectors))
+            count = min(range(least, most + 1), key=lambda n: _up(height, n) / n * _round(n, vectors))
             plan = Plan(rows, columns, False, pack_rows, pack_columns, (count, vectors * lanes), (0, 0, 0), 1)
             # Columns that lie far apart are read a few at a time, as that many long streams.
             streams = 8 if few and not narrow else None
-            yield from self._blocks(plan, _round(count + self.extra, vectors), row_cost, column_cost, _REVISIT, streams)
+            yield from self._blocks(plan, _round(count, vectors), row_cost, column_cost, _REVISIT, streams)
 
     def dots(self, rows: Side, columns: Side) -> Iterator[tuple[float, Plan]]:
         """Plans for a few rows, which read both operands along the depth as they are."""

@@ -7,7 +7,7 @@ from typing import Literal
 from castiron.ir.builder import bind_axes
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Input
-from castiron.ir.index import Index, Var, ceildiv, coefficient, estimate, leaves, substitute
+from castiron.ir.index import Index, Var, ceildiv, coefficient, estimate, exact_quotient, leaves, substitute
 from castiron.ir.layout import Shape, axes, offset
 from castiron.ir.scalar import Apply, Load, Scalar, walk
 from castiron.ir.target import Target
@@ -29,11 +29,12 @@ class Side:
     step: int | None = None  # if it is a plain load, about how far apart its elements are along the depth
     even: bool = False  # its elements are equally far apart along the whole depth
     panel: int | None = None  # if it is stored in whole panels already, their width
+    words: tuple[Input, Index] | None = None  # if it can be read a word at a time, from where, and its first word
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Narrow operands are multiplied several to a word. Word w holds terms w, w + depth, w + 2 * depth and so on."""
+    """Narrow operands are multiplied several to a word. `term_of` says which."""
 
     contraction: Contraction
     batch: Var
@@ -51,6 +52,10 @@ class Problem:
     @property
     def depth(self) -> Index:
         return ceildiv(self.term.extent, self.per_word)
+
+    def term_of(self, word: Index, part: int) -> Index:
+        """Neighbours share a word if memory has them so. Or else terms far apart do, so that each part is one load."""
+        return word * self.per_word + part if self.left.words or self.right.words else word + part * self.depth
 
     @property
     def word_dtype(self) -> DType:
@@ -95,10 +100,28 @@ def describe(member: Member, target: Target) -> Problem:
         op, per_word = "dot2_bf16", 2
     if per_word > 1 or dtype is not node.dtype:
         left, right = (replace(side, step=None, panel=None) for side in (left, right))
+    if per_word > 1:
+        worded = [_in_words(side, contraction, position, term, per_word) for side in (left, right)]
+        if all(side.words or side.runs != "depth" for side in worded):
+            left, right = worded
     lanes = target.vector_bytes // max(dtype.size, 4)
     stretch = _stretch(contraction, steps, lanes) if per_word == 1 else lanes
     inner = m if last in contraction.rows else n
     return Problem(contraction, batch, left, right, inner, term, op, per_word, dtype, longest, stretch, lanes)
+
+
+def _in_words(side: Side, contraction: Contraction, position: Shape, term: Var, per_word: int) -> Side:
+    load = inlined(side.scalar)
+    if not isinstance(load, Load) or not isinstance(load.node, Input) or load.children:
+        return side
+    values = bind_axes(contraction.node.space, position)
+    at = [substitute(index, values) for index in load.position if not isinstance(index, Scalar)]
+    start = offset(at, load.node.strides) - term
+    first = exact_quotient(start, per_word)
+    if load.dtype.size * per_word != 4 or term.extent % per_word != 0 or term in leaves(start) or first is None:
+        return side
+    # Rows of bytes are changed on their way in, so they are worth packing.
+    return replace(side, words=(load.node, first), step=1 if per_word == 2 else None)
 
 
 def _stretch(contraction: Contraction, steps: list[int], lanes: int) -> int:

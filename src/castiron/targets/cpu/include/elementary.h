@@ -12,8 +12,15 @@ INLINE f32xN clamp_f32xN(f32xN x, f32 low, f32 high) {
 // This gives (1 + p) * 2^n in two steps, so that the result can be subnormal or infinite. A product that underflows is
 // many times slower than others. So callers clamp n at -254, where both factors are zero, as in a masked softmax.
 INLINE f32xN scale_f32xN(f32xN p, f32xN rounded) {
+#if defined(__AVX512F__) && BYTES >= 16
+  u16 above;
+  __asm__("vcmpneqps %2, %1, %0" : "=k"(above) : "v"(rounded), "v"(splat_f32xN(0x1.8p23f)));
+  __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(p) : "v"(p + 1), "v"(rounded - (0x1.8p23f + 254)), "Yk"(above));
+  return p;
+#else
   u32xN both = AS(u32xN, rounded), half = both >> 1 << 23;
   return fma_f32xN(p, AS(f32xN, half), AS(f32xN, half)) * AS(f32xN, (both << 23) - half);
+#endif
 }
 
 // a + b * x. Polynomials are built from these pairs where a short chain of operations matters most.

@@ -84,6 +84,10 @@ INLINE void make_room_i32x1(void) {
   __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",
                    "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
 #endif
+#ifdef __AVX512F__
+  __asm__ volatile("" ::: "xmm16", "xmm17", "xmm18", "xmm19", "xmm20", "xmm21", "xmm22", "xmm23", "xmm24", "xmm25",
+                   "xmm26", "xmm27", "xmm28", "xmm29", "xmm30", "xmm31");
+#endif
 }
 
 // The larger of the two, and a if either is NaN.
@@ -198,8 +202,13 @@ INLINE i32xN dot2_i32xN(i32xN a, i32xN b, i32xN c) {
 #endif
 }
 
+// Around assembly that updates a register, gcc would copy and spill a tile's sums at every step.
 INLINE i32xN dot4_i32xN(i32xN a, i32xN b, i32xN c) {
-#if defined(__AVX512VNNI__) && N >= 4
+#if defined(__AVX512VNNI__) && N == 16 && !defined(__clang__)
+  c = __builtin_ia32_vpdpbusd_v16si(c, a, b);
+#elif defined(__AVXVNNI__) && N == 8 && !defined(__clang__)
+  c = __builtin_ia32_vpdpbusd_v8si(c, a, b);
+#elif defined(__AVX512VNNI__) && N >= 4
   __asm__("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
 #elif defined(__AVXVNNI__) && N >= 4
   __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
@@ -225,7 +234,14 @@ INLINE i32xN e2m1_bits_i32xN(i32xN codes) {
 }
 
 INLINE f32xN dot2_bf16_f32xN(i32xN a, i32xN b, f32xN c) {
-#if defined(__AVX512BF16__) && N >= 4
+#if defined(__AVX512BF16__) && N == 16 && !defined(__clang__)
+#if __GNUC__ >= 13
+  typedef __bf16 pairs __attribute__((vector_size(64)));
+#else
+  typedef short pairs __attribute__((vector_size(64)));
+#endif
+  return __builtin_ia32_dpbf16ps_v16sf(c, (pairs)a, (pairs)b);
+#elif defined(__AVX512BF16__) && N >= 4
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
   return c;
 #else
