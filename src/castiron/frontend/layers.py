@@ -3,6 +3,9 @@
 They are taken apart while AOTAutograd traces, and not by a lowering, as their parts need guards on the sizes.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -79,7 +82,7 @@ def encoder_layer(
     return x
 
 
-LAYERS = {
+LAYERS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten._native_multi_head_attention.default: multi_head_attention,
     torch.ops.aten._transformer_encoder_layer_fwd.default: encoder_layer,
 }

@@ -34,6 +34,12 @@ def bind_axes(space: Shape, position: Sequence[Index]) -> dict[Atom, Index]:
     return {axis: index for axis, index in zip(axes(space), position, strict=True) if isinstance(axis, Var)}
 
 
+def in_place_of(read: Load, body: Scalar) -> Scalar:
+    """`body` is over the axes of the node that is read. This is its value at the position, which isn't from data."""
+    assert not read.children
+    return rewrite(body, bind_axes(read.node.shape, read.indices))
+
+
 def load(node: Node, position: Sequence[Index | Scalar]) -> Scalar:
     """An element of a node, looking through views and uniform values."""
     plain = [index for index in position if not isinstance(index, Scalar)]
@@ -43,7 +49,7 @@ def load(node: Node, position: Sequence[Index | Scalar]) -> Scalar:
             return body
         if isinstance(body, Load) and node.is_view:
             values = bind_axes(node.shape, plain)
-            inner = (recombine(substitute(index, values)) for index in body.position if not isinstance(index, Scalar))
+            inner = (recombine(substitute(index, values)) for index in body.indices)
             return Load(body.node, tuple(inner))
     return Load(node, tuple(position))
 

@@ -251,6 +251,11 @@ class Load(Scalar):
         return tuple(index for index in self.position if isinstance(index, Scalar))
 
     @property
+    def indices(self) -> tuple[Index, ...]:
+        """The position, with 0 for any part of it that comes from data."""
+        return tuple(0 if isinstance(index, Scalar) else index for index in self.position)
+
+    @property
     def label(self) -> object:
         return self.node, tuple(None if isinstance(index, Scalar) else index for index in self.position)
 

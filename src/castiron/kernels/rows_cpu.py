@@ -81,7 +81,7 @@ class _CpuRows(RowKernel):
     def _carried(self) -> dict[Node, Scratch]:
         """Room for a row of each member that a later stage reads, unless computing it again is better."""
         footprints = Footprints(lambda node: node in self.members or not isinstance(node, Map))
-        carried = {}
+        carried: dict[Node, Scratch] = {}
         for reader in self.job.members:
             for access in footprints[reader.node].accesses:
                 member = self.members.get(access.node)
@@ -89,7 +89,7 @@ class _CpuRows(RowKernel):
                     size = member.width * (self.width if self.across else 1)
                     if member.node not in carried and estimate(size) * member.node.dtype.size <= self.target.near_bytes:
                         carried[member.node] = self.writer.scratch(member.node.dtype, size)
-        return carried  # type: ignore[return-value]
+        return carried
 
     def column_lane(self, width: Index) -> Var | None:
         return None if self.across else self.lane
@@ -164,7 +164,7 @@ class _CpuRows(RowKernel):
         self.block, self.part = (0, 0) if task.extent == 1 else (task // self.parts, task % self.parts)
 
         for member in self.with_role(Role.COLUMNS):
-            self._columns([member], Point(), lambda point, _, m=member: self.store(m, neutral(m.node), point))  # type: ignore[misc]
+            self._clear(member)
         first = self.block * block_size
         with self.writer.loop("row", first, minimum(first + block_size, total), total) as row:
             places: dict[Atom, Index] = {}
@@ -176,6 +176,9 @@ class _CpuRows(RowKernel):
                 limits[rows[-1]] = (rows[-1].extent - 1 - places[rows[-1]],)
             self.run_row(Point(places, limits))
         return self.writer.finish(self.shared.name, task)
+
+    def _clear(self, member: Member) -> None:
+        self._columns([member], Point(), lambda point, _: self.store(member, neutral(member.node), point))
 
     def sweep(self, members: Sequence[Member], row: Point) -> Mapping[Node, Value]:
         totals = self._columns(members, row, lambda point, totals: self.visit(members, point, totals))

@@ -62,8 +62,7 @@ def moves_within(scalar: Scalar, allowed: Sequence[Index]) -> bool:
     """Whether the scalar is a load whose position depends on no other axes."""
     if not isinstance(scalar, Load) or scalar.children:
         return False
-    indices = [index for index in scalar.position if not isinstance(index, Scalar)]
-    return all(leaf in allowed for index in indices for leaf in leaves(index) if isinstance(leaf, Var))
+    return all(leaf in allowed for index in scalar.indices for leaf in leaves(index) if isinstance(leaf, Var))
 
 
 def is_plain(node: Contract) -> bool:

@@ -17,7 +17,7 @@ _MOST_DIMENSIONS = 5
 
 
 def _is_strided(load: Load, strides: Shape) -> bool:
-    return not any(calls(offset(load.position, strides)))  # type: ignore[arg-type]
+    return not any(calls(offset(load.indices, strides)))
 
 
 def lay_out_operands(graph: Graph, targets: Mapping[str, Target]) -> Graph:

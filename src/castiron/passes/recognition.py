@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from castiron.ir.attention import Attention, Score, mentions
-from castiron.ir.builder import Builder, bind_axes, transform
+from castiron.ir.builder import Builder, bind_axes, in_place_of, transform
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Graph, Map, Node, Reduce
 from castiron.ir.index import Index, estimate, interval
@@ -79,7 +79,7 @@ def _opened(scalar: Scalar, between: set[Node]) -> Scalar:
 
     def look_through(part: Scalar) -> Scalar:
         if isinstance(part, Load) and isinstance(part.node, Map) and part.node in between and not part.children:
-            return rewrite(_opened(part.node.body, between), bind_axes(part.node.shape, part.position))  # type: ignore[arg-type]
+            return in_place_of(part, _opened(part.node.body, between))
         return part
 
     return rewrite(scalar, rule=look_through)
@@ -92,7 +92,7 @@ def _reduces(load: Scalar, op: str, term: Scalar, key: Index, between: set[Node]
     node = load.node
     if node.op != op or node.extents != (getattr(key, "extent", 1),):
         return False
-    return rewrite(_opened(node.body, between), bind_axes(node.space, (*load.position, key))) == term  # type: ignore[arg-type]
+    return rewrite(_opened(node.body, between), bind_axes(node.space, (*load.indices, key))) == term
 
 
 def _softmax(weight: Scalar, key: Index, between: set[Node], narrowest: int) -> tuple[Scalar, float] | None:
@@ -151,7 +151,7 @@ def _match(first: Node, second: Node, between: set[Node], rounded: bool, target:
     width, (length,), (depth,) = second.shape[-1], second.extents, first.extents
     *_, key_axis, channel, along = axes((*second.shape, length, width, depth))
     assert key_axis == key
-    at = bind_axes(first.space, (*loads[0].position, along))  # type: ignore[arg-type]
+    at = bind_axes(first.space, (*loads[0].indices, along))
     query, keys = sorted((rewrite(side, at) for side in first.scalars), key=lambda side: mentions(key, side))
     product: Scalar = Score(0, first.dtype)
     if target.is_gpu and rounded and empty == 0 and value.dtype is DType.F32:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from castiron.ir.builder import Builder, bind_axes, load, transform
+from castiron.ir.builder import Builder, bind_axes, in_place_of, load, transform
 from castiron.ir.graph import Graph, Map, Node, Reduce, Update
 from castiron.ir.index import Index, Var, leaves, substitute
 from castiron.ir.layout import axes
@@ -53,7 +53,7 @@ def _one_hot(value: Scalar, along: Var) -> tuple[Scalar, Scalar] | None:
     if isinstance(value, Load) and isinstance(value.node, Map) and not value.children:
         top = value.node.body
         if isinstance(top, Apply) and top.op in ("select", "cast"):
-            return _one_hot(rewrite(top, bind_axes(value.node.shape, value.position)), along)  # type: ignore[arg-type]
+            return _one_hot(in_place_of(value, top), along)
     elif isinstance(value, Apply) and value.op == "cast":
         found = _one_hot(value.operands[0], along)
         return found and (found[0], found[1].to(value.dtype))

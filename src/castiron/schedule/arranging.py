@@ -11,7 +11,7 @@ from castiron.ir.builder import Builder, transform
 from castiron.ir.graph import Computed, Graph, Map, Node, Reduce, Update
 from castiron.ir.index import estimate
 from castiron.ir.layout import Shape, axes, dense_strides, offset, stride_order
-from castiron.ir.scalar import Load, Scalar
+from castiron.ir.scalar import Load
 from castiron.schedule.layouts import preferred_strides, reading_order, steps
 
 
@@ -53,7 +53,7 @@ def arrange_layouts(graph: Graph) -> Graph:
 def _lies_in_order(node: Arranged, strides: Shape) -> bool:
     """Whether the node only looks at memory that is as it wishes, given that memory's strides."""
     assert isinstance(node.body, Load)
-    at = offset([index for index in node.body.position if not isinstance(index, Scalar)], strides)
+    at = offset(node.body.indices, strides)
     found = steps(at, axes(node.shape))
     ordered = [found[dim] for dim in node.order if node.shape[dim] != 1]
     return ordered == sorted(ordered, reverse=True) and ordered[-1:] in ([], [1])

@@ -7,9 +7,9 @@ alone. That gives the online softmax and a one-pass variance, however the user w
 from dataclasses import dataclass
 from typing import Literal
 
-from castiron.ir.builder import bind_axes
+from castiron.ir.builder import in_place_of
 from castiron.ir.graph import Map, Node, Reduce
-from castiron.ir.index import Var
+from castiron.ir.index import Atom, Index, Var
 from castiron.ir.layout import axes
 from castiron.ir.scalar import Apply, Load, Scalar, rewrite
 
@@ -25,7 +25,7 @@ class Centred:
 
 def _opened(scalar: Scalar) -> Scalar:
     while isinstance(scalar, Load) and isinstance(scalar.node, Map) and not scalar.children:
-        scalar = rewrite(scalar.node.body, bind_axes(scalar.node.shape, scalar.position))  # type: ignore[arg-type]
+        scalar = in_place_of(scalar, scalar.node.body)
     return scalar
 
 
@@ -39,6 +39,6 @@ def centred_sum(node: Node) -> Centred | None:
     if not isinstance(inner, Apply) or inner.op != "sub":
         return None
     value, centre = inner.operands
-    first_column = {axis: 0 for axis in axes(node.space)[len(node.shape) :] if isinstance(axis, Var)}
-    is_same = rewrite(centre, first_column) == centre  # type: ignore[arg-type]
+    first_column: dict[Atom, Index] = {axis: 0 for axis in axes(node.space)[len(node.shape) :] if isinstance(axis, Var)}
+    is_same = rewrite(centre, first_column) == centre
     return Centred("exp" if top.op == "exp" else "square", value, centre) if is_same else None

@@ -15,7 +15,7 @@ from castiron.frontend.lowerings.attention import Heads, is_used
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Operand, Value, element, flatten
 from castiron.ir.attention import Score, with_scores
-from castiron.ir.builder import bind_axes
+from castiron.ir.builder import in_place_of
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Map, Node
 from castiron.ir.index import Index, nonnegative
@@ -67,7 +67,7 @@ def _as_function(ctx: Context, gm: GraphModule, count: int, buffers: Sequence[An
             return part
         if part.children:
             raise _NotScalar
-        return rewrite(body, bind_axes(part.node.shape, part.position))  # type: ignore[arg-type]
+        return in_place_of(part, body)
 
     def body_of(node: Node) -> Scalar | None:
         """None for a node that doesn't depend on the arguments."""

@@ -13,7 +13,7 @@ from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Value
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index, ceildiv, exact_quotient, maximum, minimum, product
+from castiron.ir.index import Index, ceildiv, estimate, exact_quotient, maximum, minimum, product
 from castiron.ir.layout import Shape, dense_strides, offset
 from castiron.ir.scalar import Scalar, apply, const, guard, holds, identity, position, select
 
@@ -62,7 +62,7 @@ class Adaptive:
     @property
     def width(self) -> Index:
         if isinstance(self.size, int) and isinstance(self.count, int):
-            return functools.reduce(maximum, (self.length(window, False) for window in range(self.count)), 0)
+            return max((estimate(self.length(window, False)) for window in range(self.count)), default=0)
         return ceildiv(self.size, self.count) + 1
 
     def member(self, window: Index, n: Index) -> tuple[Index, Scalar]:

@@ -33,7 +33,7 @@ def _memory(scalar: Scalar, space: Shape, position: Shape) -> tuple[Input, Index
     if not isinstance(load, Load) or not isinstance(load.node, Input) or load.children:
         return None
     values = bind_axes(space, position)
-    at = [substitute(index, values) for index in load.position if not isinstance(index, Scalar)]
+    at = [substitute(index, values) for index in load.indices]
     return load.node, offset(at, load.node.strides)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from castiron.ir.builder import bind_axes
+from castiron.ir.builder import in_place_of
 from castiron.ir.graph import Contract, Input, Map, Node
 from castiron.ir.index import Index, Var, leaves, product
 from castiron.ir.layout import Shape, axes, offset, unflatten
@@ -50,7 +50,7 @@ def variables(scalar: Scalar) -> set[Var]:
     indices: list[Index] = []
     for part in walk(scalar):
         if isinstance(part, Load):
-            indices += [index for index in part.position if not isinstance(index, Scalar)]
+            indices += part.indices
         elif isinstance(part, Position | Holds):
             indices.append(part.index)
     return {leaf for index in indices for leaf in leaves(index) if isinstance(leaf, Var)}
@@ -61,8 +61,7 @@ def inlined(scalar: Scalar) -> Scalar:
 
     def look_through(part: Scalar) -> Scalar:
         if isinstance(part, Load) and isinstance(part.node, Map) and not part.children:
-            at = [index for index in part.position if not isinstance(index, Scalar)]
-            return rewrite(inlined(part.node.body), bind_axes(part.node.shape, at))
+            return in_place_of(part, inlined(part.node.body))
         return part
 
     return rewrite(scalar, rule=look_through)
@@ -74,7 +73,7 @@ def memory_steps(scalar: Scalar, space: Shape, strides: Mapping[Node, Shape] | N
     for part in walk(inlined(scalar) if strides is None else scalar):
         if isinstance(part, Load) and (strides is not None or isinstance(part.node, Input)):
             own = part.node.strides if isinstance(part.node, Input) else (strides or {})[part.node]
-            at = offset([0 if isinstance(index, Scalar) else index for index in part.position], own)
+            at = offset(part.indices, own)
             best = max(best, at, key=lambda index: sum(isinstance(leaf, Var) for leaf in leaves(index)))
     return steps(best, axes(space))
 

@@ -110,13 +110,16 @@ def describe(member: Member, target: Target) -> Problem:
     return Problem(contraction, batch, left, right, inner, term, op, per_word, dtype, longest, stretch, lanes)
 
 
+def _logical(load: Load, node: Contract, position: Shape) -> list[Index]:
+    """What an operand loads, over the logical variables."""
+    return [substitute(index, bind_axes(node.space, position)) for index in load.indices]
+
+
 def _in_words(side: Side, contraction: Contraction, position: Shape, term: Var, per_word: int) -> Side:
     load = inlined(side.scalar)
     if not isinstance(load, Load) or not isinstance(load.node, Input) or load.children:
         return side
-    values = bind_axes(contraction.node.space, position)
-    at = [substitute(index, values) for index in load.position if not isinstance(index, Scalar)]
-    start = offset(at, load.node.strides) - term
+    start = offset(_logical(load, contraction.node, position), load.node.strides) - term
     first = exact_quotient(start, per_word)
     if load.dtype.size * per_word != 4 or term.extent % per_word != 0 or term in leaves(start) or first is None:
         return side
@@ -159,8 +162,7 @@ def _side(contraction: Contraction, scalar: Scalar, own: tuple[int, ...], var: V
     if not loads:
         return side
     load, memory = max(loads, key=lambda found: estimate(found[1].numel))
-    values = bind_axes(node.space, position)
-    at = [0 if isinstance(index, Scalar) else substitute(index, values) for index in load.position]
+    at = _logical(load, node, position)
     start = offset(at, memory.strides)
     is_large = estimate(memory.numel) * memory.dtype.size > _FIRST_CACHE
     side = replace(side, even=coefficient(start, term) is not None)
