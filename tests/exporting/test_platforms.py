@@ -138,6 +138,22 @@ def test_the_best_kernels_of_this_machine_are_picked(tmp_path):
     assert castiron.load(folder).arch == host_target().arch
 
 
+class Gram(torch.nn.Module):
+    def forward(self, x):
+        return torch._int_mm(x, x.t()) if x.dtype is torch.int8 else x @ x.t()
+
+
+@needs()
+@pytest.mark.parametrize(
+    "dtype, best", [(torch.float32, "x86-64-v4"), (torch.int8, "x86-64-v4+vnni"), (torch.bfloat16, "x86-64-v4+bf16")]
+)
+def test_narrow_products_get_their_instructions_by_default(dtype, best, tmp_path):
+    x = torch.randint(-2, 3, (40, 48)).to(dtype)
+    model = castiron.load(castiron.export(Gram(), (x,), tmp_path / "out"))
+    assert model.manifest["archs"][0] == best and "x86-64-v3" in model.manifest["archs"]
+    assert torch.equal(model(x).double(), x.double() @ x.double().T)
+
+
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
 def test_arm(tagger, tmp_path):
     runner = export_tagger(tagger[0], tmp_path / "out", archs=["armv8-a"]) / "model_run"

@@ -4,7 +4,7 @@ import os
 import platform as host
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import or_
@@ -12,6 +12,8 @@ from operator import or_
 import torch
 
 from castiron.errors import SetupError
+from castiron.ir.dtype import DType
+from castiron.ir.graph import Contract, Graph
 from castiron.ir.target import Target
 from castiron.targets.cpu import features as cpu
 from castiron.targets.cpu.toolchain import find_compiler
@@ -48,6 +50,7 @@ class Machine:
     archs: tuple[Arch, ...]  # the best first
     compiler: tuple[str, ...]
     cublaslt: bool
+    is_usual: bool  # the user named no archs
 
     def library(self, name: str) -> str:
         return f"{name}.dll" if self.platform == "windows" else f"lib{name}.so"
@@ -75,7 +78,17 @@ def choose_machine(target: str, archs: Sequence[str] | None, platform: str | Non
         processor, *others = {"aarch64" if "neon" in arch.target.features else "x86_64" for arch in chosen}
         if others:
             raise ValueError("One library can't hold code for both x86-64 and Arm. Export once for each.")
-    return Machine(target, platform, processor, chosen, _compiler(platform, processor), cublaslt)
+    return Machine(target, platform, processor, chosen, _compiler(platform, processor), cublaslt, archs is None)
+
+
+def fitted_to(machine: Machine, graphs: Iterable[Graph]) -> Machine:
+    """The usual CPUs, and one more if its instructions multiply the model's narrow types several times as fast."""
+    if not machine.is_usual or (machine.target, machine.processor) != ("cpu", "x86_64"):
+        return machine
+    products = [node for graph in graphs for node in graph.nodes if isinstance(node, Contract)]
+    extensions = "+vnni" * any(node.dtype is DType.I32 for node in products)
+    extensions += "+bf16" * any(node.left.dtype is node.right.dtype is DType.BF16 for node in products)
+    return replace(machine, archs=_cpu_archs([f"x86-64-v4{extensions}", *_usual_cpus(machine.processor)]))
 
 
 def _usual_cpus(processor: str) -> list[str]:

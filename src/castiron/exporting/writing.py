@@ -10,6 +10,7 @@ from castiron.exporting import aoti, manifest, placing
 from castiron.exporting.builds import make_build
 from castiron.exporting.capture import capture
 from castiron.exporting.compiler import Compiler
+from castiron.exporting.machines import fitted_to
 from castiron.exporting.project import Project
 from castiron.exporting.tables import TableWriter, signature_comment
 from castiron.exporting.tracing import Traced
@@ -18,9 +19,9 @@ from castiron.options import Options
 
 
 def write_export(traced: Traced, path: Path, name: str, compiler: Compiler, embed_weights: bool) -> None:
-    machine = compiler.machine
-    options = with_torch_settings(Options(libraries=False, for_gpu=machine.target == "cuda"))
+    options = with_torch_settings(Options(libraries=False, for_gpu=compiler.machine.target == "cuda"))
     entries, weights = capture(traced, options)
+    machine = fitted_to(compiler.machine, (entry.graph for entry in entries))
     signatures = [entry.signature for entry in entries]
     adapter = aoti.adapter_values(traced, signatures) if path.suffix == ".pt2" else None
     options = replace(options, libraries=machine.cublaslt)  # only now, since lowering would call on others too
