@@ -25,7 +25,8 @@ def observe(case, function, sizes, device):
     """All that a caller can see: the results, their gradients, and the whole memory of each input afterwards."""
     inputs = case.inputs(sizes, device)
     learned = [x.requires_grad_() for x in inputs if case.gradients and x.is_floating_point() and x._base is None]
-    with warnings.catch_warnings(action="ignore"):
+    # What oneDNN makes of an infinity depends on the processor.
+    with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False):
         results = list(function(*inputs))
         seen = {f"result {n}": result for n, result in enumerate(results)}
         if results := [result for result in results if result.requires_grad]:
