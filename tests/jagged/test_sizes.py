@@ -102,3 +102,11 @@ def assign(x, values):
 def test_bad_counts_are_errors(fn, args, message):
     with pytest.raises(RuntimeError, match=message):
         Compiled(lambda *args: fn(*args), "cpu").run(*map(torch.tensor, args))
+
+
+def test_a_limit_that_tracing_puts_beyond_64_bits(machine):
+    def fn(x):
+        places = (x > 0).nonzero()
+        return places[places > 0]
+
+    check(fn, *some_all_and_none(3, 4, 5), machine=machine, dynamic=True, strict=True)

@@ -153,7 +153,12 @@ class Sizes:
         if kind in ("BooleanTrue", "BooleanFalse"):
             return const(bool(expr), DType.BOOL)
         if kind in _RELATIONS and all(part.is_integer for part in expr.args):
-            return Holds(_RELATIONS[kind](self._index(expr.args[0]) - self._index(expr.args[1])))
+            left, right = map(self._index, expr.args)
+            if any(isinstance(side, int) and abs(side) > 1 << 63 for side in (left, right)):
+                # No size gets there. PyTorch makes such limits by multiplying its stand-in for infinity.
+                left, right = (side if isinstance(side, int) else 0 for side in (left, right))
+                return const(nonnegative(_RELATIONS[kind](left - right)), DType.BOOL)
+            return Holds(_RELATIONS[kind](left - right))
         if kind.startswith("BitwiseFn_bitwise_"):
             return apply(kind.rpartition("_")[2], *(position(self._index(part)) for part in expr.args))
         if kind == "Piecewise":
