@@ -18,6 +18,8 @@ CAUSAL = torch.ones(7, 7, dtype=torch.bool).triu(1)
 )
 @torch.no_grad()
 def test_an_encoder_layer_needs_no_fallback(settings, masks, dynamic):
+    if dynamic and torch.__version__ < "2.13":
+        pytest.skip("Dynamo can't trace this layer with symbolic sizes")
     layer, x = nn.TransformerEncoderLayer(16, 4, 24, batch_first=True, **settings).eval(), torch.randn(2, 7, 16)
     for weight in layer.parameters():
         weight.normal_(std=0.3)
