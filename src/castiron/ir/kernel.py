@@ -164,6 +164,7 @@ class Prefetch:
 
     memory: Memory
     offset: Index
+    far: bool = False  # only into the second cache, which can wait for more lines at once than the first
 
 
 @dataclass(frozen=True)

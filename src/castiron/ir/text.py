@@ -263,7 +263,7 @@ def show_statement(s: k.Statement) -> str:
         case k.Choose():
             return f"{s.result} = {list(s.options)}[{s.index}]"
         case k.Prefetch():
-            return f"prefetch {s.memory}[{s.offset}]"
+            return f"prefetch {'far ' * s.far}{s.memory}[{s.offset}]"
         case k.Fail():
             return f"fail {s.code}{_mask(s.mask)}"
     return type(s).__name__.lower()

@@ -263,8 +263,9 @@ class _CpuRows(RowKernel):
         """
         if not self.nest.rows:
             return
+        overflows = any(map(self.streams_past_cache, self.job.members))
         for stream in self.nest.streams:
-            bypasses = stream.is_write and any(map(self.streams_past_cache, self.job.members))
+            bypasses = stream.is_write and overflows
             large, starts_line = stream.bytes >= self.target.near_bytes, columns * stream.element_bytes % 64 == 0
             if large and starts_line and coefficient(stream.offset, loop) == 1 and not bypasses:
                 rows = max(_AHEAD // (max(estimate(loop.extent), 1) * stream.element_bytes), 1) - stream.is_write
@@ -272,7 +273,7 @@ class _CpuRows(RowKernel):
                 ahead = ahead if self.whole_rows else _AHEAD // stream.element_bytes
                 at = substitute(point.place(stream.offset + ahead), {self.lane: 0})
                 if leaves(stream.offset) <= {*point.places, *symbols_in(stream.offset)}:
-                    self.writer.append(Prefetch(self.emitter.argument(stream.slot), at))
+                    self.writer.append(Prefetch(self.emitter.argument(stream.slot), at, overflows and self.whole_rows))
 
     def _tiles(
         self,

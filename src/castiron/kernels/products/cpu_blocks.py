@@ -11,6 +11,7 @@ from castiron.kernels.products.cpu_plan import Plan
 from castiron.kernels.products.cpu_problem import Problem
 
 _LINE = 64  # bytes
+_AHEAD = 384  # words; about as far as a dot product gets while memory answers
 _UNROLLED = 4  # steps of the depth in one round of the innermost loop
 
 
@@ -183,8 +184,8 @@ class Blocks(Operands):
 
             values = [self._load(plan.columns, at, k + self.lane, limits) for at in columns]
             self._add_products(totals, row, values)
-            for at in columns if self.tall > 1 and not limits else ():
-                self._prefetch(plan.columns, at, k + 128)
+            for at in () if limits else columns:
+                self._prefetch(plan.columns, at, k + _AHEAD, far=True)
 
         with self._steps("k", self.depth - lanes + 1, self.deep, lanes) as k:
             add(k, None)

@@ -133,13 +133,13 @@ class Operands:
         value = self.emitter.scalar(node, side.scalar, position, point)
         return self.writer.cast(self.writer.cast(value, node.dtype), problem.dtype)
 
-    def _prefetch(self, side: Side, at: Index, k: Index, further: Index = 0) -> None:
+    def _prefetch(self, side: Side, at: Index, k: Index, further: Index = 0, far: bool = False) -> None:
         if side.source:
             (memory, start), problem = side.source, self.problem
             for part in range(1 if side.words else problem.per_word):
                 term = problem.term_of(self.start + k, part)
                 place = substitute(start, {problem.batch: self.batch, side.var: at, problem.term: term})
-                self.writer.append(ir.Prefetch(self.emitter.argument(memory.argument), place + further))
+                self.writer.append(ir.Prefetch(self.emitter.argument(memory.argument), place + further, far))
 
     def _pack_across(self, side: Side, packed: Scratch, first: Index, count: Index, most: int, width: int) -> None:
         """Into panels of `width`, each of which has a whole number of vectors for each step of the depth."""

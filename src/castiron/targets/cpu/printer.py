@@ -104,8 +104,9 @@ class _Printer:
                 self.define(result, access.read(indices, statement, self.condition(statement.mask)))
             case ir.Write():
                 access.write(indices, statement, self.value(statement.value), self.condition(statement.mask))
-            case ir.Prefetch(memory, offset):
-                code.line(f"__builtin_prefetch((void *)((u64){memory} + ({indices.text(offset)}) * sizeof *{memory}));")
+            case ir.Prefetch(memory, offset, far):
+                address = f"(void *)((u64){memory} + ({indices.text(offset)}) * sizeof *{memory})"
+                code.line(f"__builtin_prefetch({address}, 0, {2 if far else 3});")
             case ir.Declare(result, value):
                 self.define(result, self.value(value))
             case ir.Assign(register, value):
