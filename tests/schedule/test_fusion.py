@@ -1,6 +1,9 @@
 """Each program gives eager's result in the number of launches that its data flow needs."""
 
+from dataclasses import replace
+
 import pytest
+import scheduling
 import torch
 import torch.nn.functional as F
 from scheduling import check
@@ -143,3 +146,19 @@ def test_one_pass_variance_of_drifting_rows(machine):
 
 def test_a_long_sum_down_columns_is_accurate():
     check(lambda x: x.sum(0), (torch.full((2**22, 2), 0.1),), machine="cpu", tolerance=2e-5)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("widths", [(48, 80), (4099, 5003)], ids=str)
+def test_results_of_several_widths_stream_past_a_small_cache(widths, dynamic, monkeypatch):
+    small = replace(scheduling.target_for("cpu"), near_bytes=1 << 12, far_bytes=1 << 12)
+    monkeypatch.setattr(scheduling, "target_for", lambda device: small)
+
+    def fn(x, y):
+        total = x.sum(1, keepdim=True) + y.sum(1, keepdim=True)
+        return x * total, y.softmax(1) - total
+
+    compiled = check(fn, [randn(37, width) for width in widths], machine="cpu", dynamic=dynamic, tolerance=1e-3)
+    kernels = [variant.kernel for launch in compiled.launches for variant in launch.variants]
+    streams = any(getattr(statement, "streaming", False) for kernel in kernels for statement in statements(kernel.body))
+    assert streams or (dynamic and widths[0] < 4096)

@@ -118,6 +118,9 @@ class _CpuRows(RowKernel):
             return self.emitter.read(self.carried[node], self._carried_offset(self.members[node]), point, stable=False)
         return super().recall(node, position, point)
 
+    def _stored_at(self, member: Member) -> Index:
+        return offset(self.nest.positions[member.node], self.memory(member.node)[1])
+
     def streams_past_cache(self, member: Member) -> bool:
         slot, columns = self.slots[member.node], self.nest.columns[member.width]
         if slot is None or not columns or not isinstance(member.node, Map):
@@ -125,7 +128,7 @@ class _CpuRows(RowKernel):
         if self.across or self.transposed or self.job.in_place or member.gathered:
             return False
         lane = self._lane_last(columns)[-1]
-        straight = coefficient(offset(self.nest.positions[member.node], self.job.slots[slot].strides), lane) == 1
+        straight = coefficient(self._stored_at(member), lane) == 1
         whole_lines = (
             exact_quotient(lane.extent * member.node.dtype.size, 64) is not None or estimate(lane.extent) >= 4096
         )
@@ -228,12 +231,13 @@ class _CpuRows(RowKernel):
         heavy = 2 * cost >= _HEAVY
         copies = 2 if (totals.registers or heavy) and cost < 2 * _HEAVY and estimate(most) >= 8 * width else 1
         head: Index = 0
-        if streams := any(map(self.streams_past_cache, members)):  # streaming stores need aligned addresses
-            head = minimum(self.aligning_steps(loop, row, start, width), length)
+        if streamed := next(filter(self.streams_past_cache, members), None):  # such stores need aligned addresses
+            at = row.inside({loop: start}).place(self._stored_at(streamed))
+            head = minimum(ceildiv(at, width) * width - at, length)
             head = head if head == 0 else self.writer.bind("head", most + 1, head)
 
         body = Stretch(start + head, length - head, most)
-        self._tiles(members, row, visit, totals, loop, body, width, copies, fetches=heavy or streams)
+        self._tiles(members, row, visit, totals, loop, body, width, copies, fetches=heavy or bool(streamed))
         step = width * copies
         if head == 0 and exact_quotient(loop.extent, step) is not None:
             return
