@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ import torch
 from castiron.ir.builder import load
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Node, Stored
-from castiron.ir.index import Expr, Index
+from castiron.ir.index import Expr, Index, estimate, minimum
 from castiron.ir.layout import Shape
 from castiron.ir.scalar import Number, Scalar, const, position
 
@@ -25,6 +25,18 @@ At: TypeAlias = Sequence[Index]
 def carrier(dtype: torch.dtype) -> DType:
     """The IR's dtype for PyTorch's. Complex numbers are pairs of reals, and what else it lacks is integers."""
     return DTYPES.get(dtype) or (DTYPES[dtype.to_real()] if dtype.is_complex else INTEGERS[dtype.itemsize])
+
+
+def broadcast(place: Index, size: Index) -> Index:
+    """Where a dimension of `size` is read. A guard can make a size such as n // 4 be 1, as only its hint shows."""
+    if size == 1:
+        return 0
+    return minimum(place, size - 1) if estimate(size) == 1 else place
+
+
+def common_size(sizes: Iterable[Index]) -> Index:
+    """That to which these are broadcast."""
+    return max(sizes, key=lambda size: (estimate(size) != 1, size != 1), default=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,9 +109,7 @@ class Value:
     def at(self, at: At) -> Scalar:
         """The element at a position in a shape to which this one is broadcast."""
         shape = self.node.shape
-        return load(
-            self.node, [0 if size == 1 else i for size, i in zip(shape, at[len(at) - len(shape) :], strict=True)]
-        )
+        return load(self.node, [broadcast(i, size) for size, i in zip(shape, at[len(at) - len(shape) :], strict=True)])
 
     def wide(self, at: At) -> Scalar:
         """Like `at`, in the dtype that arithmetic is done in."""

@@ -7,7 +7,7 @@ from castiron.frontend.context import Context
 from castiron.frontend.lowerings.pointwise import floored_quotient, times
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Operand, Value, element, replaced
+from castiron.frontend.values import At, Operand, Value, common_size, element, replaced
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, maximum, product
 from castiron.ir.layout import Shape
@@ -98,7 +98,7 @@ def advanced_indexing(ctx: Context, x: Value, indices: Sequence[Value | None]) -
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     rank = max(index.ndim for index in given.values())
     columns = ([index.shape[n] for index in given.values() if index.ndim >= -n] for n in range(-rank, 0))
-    common = [next((size for size in sizes if size != 1), 1) for sizes in columns]
+    common = [common_size(sizes) for sizes in columns]
     # The indexed dimensions are replaced where they stand if they are adjacent, and otherwise at the front.
     first = min(given) if max(given) - min(given) < len(given) else 0
     rest = [size for dim, size in enumerate(x.shape) if dim not in given]

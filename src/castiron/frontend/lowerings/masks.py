@@ -10,7 +10,7 @@ from castiron.frontend.lowerings import indexing
 from castiron.frontend.lowerings.scans import scan
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Value
+from castiron.frontend.values import At, Value, broadcast, common_size
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Update
 from castiron.ir.index import Index, ceildiv, estimate, interval, maximum, minimum, nonnegative, product
@@ -194,7 +194,7 @@ def _as_positions(ctx: Context, indices: Sequence[Value | None]) -> list[Value |
     """Index tensors with each mask replaced by its coordinates."""
     sizes = [index.shape[-1] for index in indices if index and index.shape and not indexing.is_mask(index)]
     picks = {index: Picks(ctx, index) for index in indices if index and indexing.is_mask(index)}
-    length = next(size for size in (*sizes, *(each.size for each in picks.values())) if size != 1)
+    length = common_size((*sizes, *(each.size for each in picks.values())))
 
     def stretched(column: Value) -> Value:
         return ctx.map([length], lambda at: column[[minimum(at[0], column.shape[0] - 1)]])
@@ -242,9 +242,7 @@ def index_put(
         value = x[at]
         if supply != 0:
             place = apply("min", picks.rank(at[first:end]), position(supply - 1))
-            where = [
-                0 if size == 1 else i for size, i in zip(values.shape, (*at[:first], place, *at[end:]), strict=True)
-            ]
+            where = [broadcast(i, size) for size, i in zip(values.shape, (*at[:first], place, *at[end:]), strict=True)]
             new = values[where].to(x.dtype)
             if accumulate:
                 new = x[at] | new if x.dtype is DType.BOOL else (x.wide(at) + new.to(x.dtype.widened)).to(x.dtype)
