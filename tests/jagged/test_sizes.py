@@ -110,3 +110,11 @@ def test_a_limit_that_tracing_puts_beyond_64_bits(machine):
         return places[places > 0]
 
     check(fn, *some_all_and_none(3, 4, 5), machine=machine, dynamic=True, strict=True)
+
+
+def test_squeezing_a_size_from_data_is_right_or_an_error():
+    one = torch.tensor([0.0, 1, 0])
+    check(lambda x: x.nonzero().squeeze(1), (one,), machine="cpu")
+    compiled = check(lambda x: x.nonzero().squeeze(), (one + 1,), (one * 0,), machine="cpu")
+    with pytest.raises(RuntimeError, match="squeeze can't drop"):
+        compiled.run(one)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from castiron.compat.symbolic import hint
 from castiron.frontend.context import Context
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import INTEGERS, At, Value, inserted, replaced
@@ -77,12 +78,23 @@ def same(ctx: Context, x: Value, *args: Any, **kwargs: Any) -> Value:
 
 
 @lowers(
-    with_copies("view.default squeeze unsqueeze _reshape_alias"),
+    with_copies("view.default unsqueeze _reshape_alias"),
     "_unsafe_view _reshape_copy prims::reshape prims::collapse prims::collapse_view prims::split_dim prims::squeeze",
     raw=True,
 )
 def reshape(ctx: Context, x: Value, *args: Any) -> Value:
     return reshaped(ctx, x, ctx.out.node_shape)
+
+
+@lowers(with_copies("squeeze"), raw=True)
+def squeeze(ctx: Context, x: Value, dim: int | Sequence[int] | None = None) -> Value:
+    """Tracing takes a size from data to be no 1, and a graph's ranks are fixed."""
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    problem = "squeeze can't drop a size of 1 that comes from data. Name the other dimensions that it should drop"
+    for n in dims:
+        if x.meta and x.meta.shape and hint(x.meta.fake.shape[n]) is None and (size := x.meta.shape[n]) != 1:
+            ctx.require(maximum(size - 2, -size), problem)
+    return reshape(ctx, x)
 
 
 @lowers(with_copies("expand"), raw=True)
