@@ -33,6 +33,11 @@ def test_broadcasting(name):
     check(lambda x, y: PROGRAMS[name](x, y.chunk(4)[-1]), *calls, machine="cpu", dynamic=True)
 
 
+def test_one_row_for_the_one_place_of_a_mask():
+    x = torch.randn(13, 5)
+    check(lambda x, y: put(x, x[:, 0] == x[:, 0].max(), y.chunk(4)[-1]), (x, x + 1), machine="cpu", dynamic=True)
+
+
 def test_gradients():
     args = [torch.randn(13, 5, requires_grad=True) for _ in range(2)]
     check(lambda x, y: (x * y.chunk(4)[-1]).tanh(), args, machine="cpu", dynamic=True)

@@ -242,7 +242,8 @@ def index_put(
         value = x[at]
         if supply != 0:
             place = apply("min", picks.rank(at[first:end]), position(supply - 1))
-            where = [broadcast(i, size) for size, i in zip(values.shape, (*at[:first], place, *at[end:]), strict=True)]
+            pairs = zip(values.shape, (*at[:first], place, *at[end:]), strict=True)
+            where = [i if isinstance(i, Scalar) else broadcast(i, size) for size, i in pairs]
             new = values[where].to(x.dtype)
             if accumulate:
                 new = x[at] | new if x.dtype is DType.BOOL else (x.wide(at) + new.to(x.dtype.widened)).to(x.dtype)
