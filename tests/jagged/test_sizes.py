@@ -118,3 +118,12 @@ def test_squeezing_a_size_from_data_is_right_or_an_error():
     compiled = check(lambda x: x.nonzero().squeeze(), (one + 1,), (one * 0,), machine="cpu")
     with pytest.raises(RuntimeError, match="squeeze can't drop"):
         compiled.run(one)
+
+
+def test_no_element_is_divided_by_zero_in_an_empty_result():
+    def fn(x, divisor):
+        return x.nonzero() % divisor, x[x > 0] // divisor
+
+    compiled = check(fn, (torch.zeros(3).long(), torch.tensor(0)), machine="cpu")
+    with pytest.raises(RuntimeError, match="ZeroDivision"):
+        compiled.run(torch.ones(3).long(), torch.tensor(0))

@@ -175,7 +175,10 @@ class Emitter:
             value = self._choose(scalar, frame)
         else:
             assert isinstance(scalar, Ensure)
-            self._check(self._emit(scalar.condition, frame), Failure("value", scalar.message), frame)
+            # A check that is the same at every point leaves its loops, and must then pass if they are empty.
+            some = (size - 1 for size in frame.node.shape if not nonnegative(size - 1))
+            checked = replace(frame, point=replace(point, bounds=(*point.bounds, *some)))
+            self._check(self._emit(scalar.condition, frame), Failure("value", scalar.message), checked)
             value = self._emit(scalar.value, frame)
         frame.values[scalar] = value
         return value
