@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from scheduling import Compiled, check
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from tuner_stand_ins import tune_without_a_card
 
 from castiron.frontend.lower import lower_graph
 from castiron.interpret.program import run_program
@@ -17,7 +18,6 @@ from castiron.ir.verify import verify_graph, verify_program
 from castiron.options import Options
 from castiron.pipeline import compile_graph
 from castiron.targets.cuda.features import named_target
-from castiron.tune import products, search
 from castiron.tune.choices import add_choices, read_choices
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -50,11 +50,7 @@ def card(monkeypatch, tmp_path):
             verify_program(program, dict.fromkeys(("cpu", "cuda:0"), named_target("sm_90")))
             self.run = program
 
-    monkeypatch.setenv("CASTIRON_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(search, "_BUDGET", float("inf"))
-    monkeypatch.setattr(products, "_can_time", lambda site: True)
-    for name, stand_in in (("Executable", Executable), ("Bench", Bench), ("try_kernels", lambda *args: None)):
-        monkeypatch.setattr(search, name, stand_in)
+    tune_without_a_card(monkeypatch, tmp_path, Executable, Bench)
     return Bench
 
 

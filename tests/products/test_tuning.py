@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scheduling import check
+from tuner_stand_ins import tune_without_a_card
 
 from castiron.errors import CastironError
 from castiron.interpret.program import run_program
 from castiron.ir.graph import Input
 from castiron.ir.program import Invoke
 from castiron.options import parse_options
-from castiron.tune import products, search
+from castiron.tune import search
 from castiron.tune.choices import add_choices, read_choices
 
 ARGS = [torch.randint(-2, 3, shape).bfloat16() for shape in ((96, 1024), (128, 1024), (128,))]
@@ -66,11 +67,7 @@ def timed(monkeypatch, tmp_path):
             programs.append(program)
             return 1 if any(isinstance(step, Invoke) for step in program.steps) else 2
 
-    monkeypatch.setenv("CASTIRON_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(search, "_BUDGET", float("inf"))
-    monkeypatch.setattr(products, "_can_time", lambda site: True)
-    for name, stand_in in (("Executable", Executable), ("Bench", Bench), ("try_kernels", lambda *args: None)):
-        monkeypatch.setattr(search, name, stand_in)
+    tune_without_a_card(monkeypatch, tmp_path, Executable, Bench)
     return programs
 
 

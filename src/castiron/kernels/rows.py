@@ -122,10 +122,9 @@ class RowKernel:
         start = self.part * size
         return Stretch(start, maximum(minimum(size, extent - start), 0), size)
 
-    def aligning_steps(self, loop: Var, point: Point, start: Index, multiple: int) -> Index:
-        """How far along `loop` from `start` the largest access first lies at a multiple."""
-        largest = max(self.nest.streams, key=lambda stream: (stream.bytes, stream.is_write))
-        at = point.inside({loop: start}).place(largest.offset)
+    def aligning_steps(self, access: Index, loop: Var, point: Point, start: Index, multiple: int) -> Index:
+        """How far along `loop` from `start` the offset `access` first is a multiple."""
+        at = point.inside({loop: start}).place(access)
         return ceildiv(at, multiple) * multiple - at
 
     def sweep(self, members: Sequence[Member], row: Point) -> Mapping[Node, Value]:

@@ -232,8 +232,7 @@ class _CpuRows(RowKernel):
         copies = 2 if (totals.registers or heavy) and cost < 2 * _HEAVY and estimate(most) >= 8 * width else 1
         head: Index = 0
         if streamed := next(filter(self.streams_past_cache, members), None):  # such stores need aligned addresses
-            at = row.inside({loop: start}).place(self._stored_at(streamed))
-            head = minimum(ceildiv(at, width) * width - at, length)
+            head = minimum(self.aligning_steps(self._stored_at(streamed), loop, row, start, width), length)
             head = head if head == 0 else self.writer.bind("head", most + 1, head)
 
         body = Stretch(start + head, length - head, most)

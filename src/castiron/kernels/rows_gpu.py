@@ -225,7 +225,8 @@ class _GpuRows(RowKernel):
         assert self.edge_lane
         loops, start = self.nest.columns[width], self.part * self.part_size
         length = length if self.parts == 1 else minimum(length, self.part_size)
-        head = self.aligning_steps(loops[0], row, start, VECTOR)
+        largest = max(self.nest.streams, key=lambda stream: (stream.bytes, stream.is_write))
+        head = self.aligning_steps(largest.offset, loops[0], row, start, VECTOR)
         body = maximum(length - head, 0) // VECTOR * VECTOR
         yield from ((point, self.lanes[width]) for point in self._body_tiles(width, row, head, body))
         is_tail = self.edge_lane // VECTOR

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from castiron.ir.builder import bind_axes
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Input
 from castiron.ir.grouped import BLOCK, Grouped
-from castiron.ir.index import Index, Var, exact_quotient, leaves, substitute
+from castiron.ir.index import Index, Var, exact_quotient, leaves
 from castiron.ir.kernel import Argument, Value
-from castiron.ir.layout import Shape, offset
 from castiron.ir.scalar import Load, Scalar, walk
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.products.contraction import inlined
+from castiron.kernels.products.contraction import inlined, plain_memory
 
 
 @dataclass(frozen=True)
@@ -25,16 +23,6 @@ class At:
 
 def below(place: Index, size: Index) -> At:
     return At(place, (size - 1 - place,))
-
-
-def _memory(scalar: Scalar, space: Shape, position: Shape) -> tuple[Input, Index] | None:
-    """The input and the offset in it, if the scalar is a plain load."""
-    load = inlined(scalar)
-    if not isinstance(load, Load) or not isinstance(load.node, Input) or load.children:
-        return None
-    values = bind_axes(space, position)
-    at = [substitute(index, values) for index in load.indices]
-    return load.node, offset(at, load.node.strides)
 
 
 class Operands:
@@ -55,7 +43,7 @@ class Operands:
     def factor(self, scalar: Scalar, **places: At) -> Value:
         """Like `get`, but zero past the end of the depth."""
         value, writer, position = self.get(scalar, **places), self.writer, tuple(self._axes.values())
-        if (found := _memory(scalar, self.node.space, position)) and self._axes["k"] in leaves(found[1]):
+        if (found := plain_memory(scalar, self.node.space, position)) and self._axes["k"] in leaves(found[1]):
             return value
         inside = writer.test(writer.mask(places["k"].limits))
         return writer.compute("select", inside, value, writer.constant(0, value.dtype))
@@ -64,7 +52,7 @@ class Operands:
         """If each column's codes lie side by side in whole words of `dtype`: the input, and the column's first word."""
         node, group, column = self.node, self._axes["group"], self._axes["column"]
         block, byte = Var("block", node.depth // BLOCK), Var("byte", BLOCK // 2)
-        found = _memory(node.right, node.space, (0, 0, group, column, BLOCK * block + 2 * byte))
+        found = plain_memory(node.right, node.space, (0, 0, group, column, BLOCK * block + 2 * byte))
         if node.scales is None or found is None:
             return None
         # A kernel sees each of its arguments as one type.

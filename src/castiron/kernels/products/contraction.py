@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from castiron.ir.builder import in_place_of
+from castiron.ir.builder import bind_axes, in_place_of
 from castiron.ir.graph import Contract, Input, Map, Node
-from castiron.ir.index import Index, Var, leaves, product
+from castiron.ir.index import Index, Var, leaves, product, substitute
 from castiron.ir.layout import Shape, axes, offset, unflatten
 from castiron.ir.scalar import Holds, Load, Position, Scalar, rewrite, walk
 from castiron.schedule.layouts import steps
@@ -65,6 +65,16 @@ def inlined(scalar: Scalar) -> Scalar:
         return part
 
     return rewrite(scalar, rule=look_through)
+
+
+def plain_memory(scalar: Scalar, space: Shape, position: Shape) -> tuple[Input, Index] | None:
+    """The input and the offset in it, if the scalar is a plain load."""
+    load = inlined(scalar)
+    if not isinstance(load, Load) or not isinstance(load.node, Input) or load.children:
+        return None
+    values = bind_axes(space, position)
+    at = [substitute(index, values) for index in load.indices]
+    return load.node, offset(at, load.node.strides)
 
 
 def memory_steps(scalar: Scalar, space: Shape, strides: Mapping[Node, Shape] | None = None) -> list[int]:

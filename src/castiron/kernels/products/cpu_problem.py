@@ -11,7 +11,7 @@ from castiron.ir.index import Index, Var, ceildiv, coefficient, estimate, exact_
 from castiron.ir.layout import Shape, axes, offset
 from castiron.ir.scalar import Apply, Load, Scalar, walk
 from castiron.ir.target import Target
-from castiron.kernels.products.contraction import Contraction, inlined, memory_steps, sort_axes, variables
+from castiron.kernels.products.contraction import Contraction, inlined, memory_steps, plain_memory, sort_axes, variables
 from castiron.schedule.members import Member
 
 _WIDEST_PANEL = 64
@@ -110,21 +110,15 @@ def describe(member: Member, target: Target) -> Problem:
     return Problem(contraction, batch, left, right, inner, term, op, per_word, dtype, longest, stretch, lanes)
 
 
-def _logical(load: Load, node: Contract, position: Shape) -> list[Index]:
-    """What an operand loads, over the logical variables."""
-    return [substitute(index, bind_axes(node.space, position)) for index in load.indices]
-
-
 def _in_words(side: Side, contraction: Contraction, position: Shape, term: Var, per_word: int) -> Side:
-    load = inlined(side.scalar)
-    if not isinstance(load, Load) or not isinstance(load.node, Input) or load.children:
+    if not (found := plain_memory(side.scalar, contraction.node.space, position)):
         return side
-    start = offset(_logical(load, contraction.node, position), load.node.strides) - term
+    memory, start = found[0], found[1] - term
     first = exact_quotient(start, per_word)
-    if load.dtype.size * per_word != 4 or term.extent % per_word != 0 or term in leaves(start) or first is None:
+    if memory.dtype.size * per_word != 4 or term.extent % per_word != 0 or term in leaves(start) or first is None:
         return side
     # Rows of bytes are changed on their way in, so they are worth packing.
-    return replace(side, words=(load.node, first), step=1 if per_word == 2 else None)
+    return replace(side, words=(memory, first), step=1 if per_word == 2 else None)
 
 
 def _stretch(contraction: Contraction, steps: list[int], lanes: int) -> int:
@@ -162,7 +156,8 @@ def _side(contraction: Contraction, scalar: Scalar, own: tuple[int, ...], var: V
     if not loads:
         return side
     load, memory = max(loads, key=lambda found: estimate(found[1].numel))
-    at = _logical(load, node, position)
+    values = bind_axes(node.space, position)
+    at = [substitute(index, values) for index in load.indices]
     start = offset(at, memory.strides)
     is_large = estimate(memory.numel) * memory.dtype.size > _FIRST_CACHE
     side = replace(side, even=coefficient(start, term) is not None)
