@@ -1,7 +1,12 @@
+import contextlib
 import os
 
 import pytest
 import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="run the PTX of every GPU kernel that a test interprets")
 
 
 def pytest_collection_modifyitems(items):
@@ -30,6 +35,19 @@ def fresh_state():
 
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    from emulator import Emulator
+
+    return Emulator()
+
+
+@pytest.fixture(autouse=True)
+def emulation(request):
+    with request.getfixturevalue("emulator").in_use() if request.config.option.emulate else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -98,11 +98,23 @@ def compiled(request):
 @pytest.mark.parametrize("name", CASES)
 def test_cases_agree_with_pytorch(name, compiled):
     case = CASES[name]()
-    sizes, on_card = list(case.sizes.values()), [buffer.cuda() for buffer in case.buffers]
-    assert launch(compiled[name], case.kernel, on_card, sizes) == run_kernel(case.kernel, case.buffers, sizes)
+    on_card = [buffer.cuda() for buffer in case.buffers]
+    code = launch(compiled[name], case.kernel, on_card, list(case.sizes.values()))
+    check_case(name, case, code, [buffer.cpu() for buffer in on_card])
+
+
+@pytest.mark.parametrize(("name", "arch"), [*((x, "sm_90") for x in CASES), *((x, "sm_80") for x in BY_CARD)])
+def test_emulated_cases_agree_with_pytorch(name, arch, emulator):
+    case = CASES[name]()
+    buffers = [buffer.clone() for buffer in case.buffers]
+    check_case(name, case, emulator.run_kernel(case.kernel, buffers, list(case.sizes.values()), named_target(arch)), buffers)
+
+
+def check_case(name, case, code, buffers):
+    assert code == run_kernel(case.kernel, case.buffers, list(case.sizes.values()))
     wrong = {}
     for slot, label in case.labels.items():
-        actual, expected = on_card[slot].cpu(), case.buffers[slot]
+        actual, expected = buffers[slot], case.buffers[slot]
         if label == "sqrt" and name.startswith("operations"):  # PyTorch's own is an ulp off on some CPUs
             with np.errstate(invalid="ignore"):
                 expected = torch.from_numpy(np.sqrt(case.buffers[0].numpy()))

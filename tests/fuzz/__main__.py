@@ -17,12 +17,13 @@ parser.add_argument("--seed", type=int, default=0, help="of the first program; t
 parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
 parser.add_argument("--workers", type=int, default=os.cpu_count())
 parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-parser.add_argument("--stages", nargs="+", choices=["graph", "cpu", "cuda", "compiled", "jit"])
+parser.add_argument("--stages", nargs="+", choices=["graph", "cpu", "cuda", "ptx", "compiled", "jit"])
 parser.add_argument("--static", action="store_true", help="no symbolic sizes, which are slow to trace")
 parser.add_argument("--unoptimised", action="store_true", help="build with -O0, in half the time")
 parser.add_argument("--asan", action="store_true", help="build and run under gcc's AddressSanitizer")
 parser.add_argument("--reduce", type=float, default=60, help="seconds to spend on making each failure small")
 settings = parser.parse_args()
+sys.path.append(os.path.dirname(os.path.dirname(__file__)))  # where pytest finds the emulator too
 
 interpreted = [] if settings.asan or settings.device == "cuda" else ["graph", "cpu", "cuda"]
 settings.stages = settings.stages or [*interpreted, "compiled", "jit"]

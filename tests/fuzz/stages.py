@@ -9,6 +9,7 @@ import zlib
 from dataclasses import dataclass, replace
 
 import torch
+from emulator import Emulator
 from torch._functorch.aot_autograd import aot_function
 
 from castiron.cache.store import open_store
@@ -32,8 +33,9 @@ from .case import finds_sizes
 from .oracle import Oracle, observe
 from .recording import record
 
-# The graph interpreter; the program interpreter for each target; generated code; and all of torch.compile.
-STAGES = ("graph", "cpu", "cuda", "compiled", "jit")
+# The graph interpreter; the program interpreter for each target; Triton's PTX, emulated; generated code; and all of
+# torch.compile.
+STAGES = ("graph", "cpu", "cuda", "ptx", "compiled", "jit")
 THREADS = 3
 MOST_INTERPRETED = 20_000  # elements of a tensor, beyond which the loops of a CPU kernel take too long to interpret
 
@@ -67,7 +69,7 @@ class Traced:
         self.native = {name: replace(target_for(name), processors=processors) for name in {"cpu", device}}
         if choice % 11 < 4:  # so that small tensors are prefetched and streamed too
             self.native["cpu"] = replace(self.native["cpu"], far_bytes=64)
-        self.gpu = {"cpu": named_target("sm_90", processors)}
+        self.gpu = {"cpu": named_target(("sm_80", "sm_120", "sm_90", "sm_90")[choice // 77 % 4], processors)}
         function = case.function(device)
         if recorded:
             run = self.compile(record(function, case.inputs(case.sizes[0], device)), ())
@@ -106,14 +108,18 @@ class Traced:
         verify_graph(graph)
         if stage == "graph":
             return functools.partial(run_graph, graph)
-        targets = self.gpu if stage == "cuda" else self.native
-        program = compile_graph(graph, self.options, targets)
+        targets = self.gpu if stage in ("cuda", "ptx") else self.native
+        program = compile_graph(graph, replace(self.options, libraries=stage != "ptx"), targets)
         verify_program(program, targets)
         if self.general:
             program = replace(program, steps=tuple(map(_last_variant, program.steps)))
         if stage == "compiled":
             return Executable(program, functools.partial(build, store=None), open_store())
-        return functools.partial(run_program, program, targets=targets)
+        run = functools.partial(run_program, program, targets=targets)
+        return _emulator().in_use()(run) if stage == "ptx" else run
+
+
+_emulator = functools.cache(Emulator)
 
 
 def _faithful_trace(case, device, oracles):
