@@ -193,7 +193,7 @@ static inline uint64_t on_integers(const step *s, uint64_t x, uint64_t y, uint64
     }
 }
 
-static uint64_t join(int type, uint64_t low, uint64_t high) { return extend(type, low) | high << bits_of(type); }
+static uint64_t join(int type, uint64_t low, uint64_t high) { return (low & ((1ull << bits_of(type)) - 1)) | high << bits_of(type); }
 
 void calculate(const step *s) {
     static const int roundings[] = {[RN] = FE_TONEAREST, [RZ] = FE_TOWARDZERO, [RM] = FE_DOWNWARD, [RP] = FE_UPWARD};
