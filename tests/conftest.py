@@ -39,9 +39,9 @@ def fresh_state():
 
 @pytest.fixture(scope="session")
 def emulator():
-    from emulator import Emulator
+    from emulator import shared_emulator
 
-    return Emulator()
+    return shared_emulator()
 
 
 @pytest.fixture(autouse=True)

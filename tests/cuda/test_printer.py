@@ -107,7 +107,9 @@ def test_cases_agree_with_pytorch(name, compiled):
 def test_emulated_cases_agree_with_pytorch(name, arch, emulator):
     case = CASES[name]()
     buffers = [buffer.clone() for buffer in case.buffers]
-    check_case(name, case, emulator.run_kernel(case.kernel, buffers, list(case.sizes.values()), named_target(arch)), buffers)
+    check_case(
+        name, case, emulator.run_kernel(case.kernel, buffers, list(case.sizes.values()), named_target(arch)), buffers
+    )
 
 
 def check_case(name, case, code, buffers):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import subprocess
 import tempfile
 import zlib
@@ -24,7 +25,15 @@ from .decode import Decoded
 from .opcodes import SPECIALS
 
 _SITE = 100
-_FLAGS = ["-O2", "-shared", "-fPIC", "-fvisibility=default", "-frounding-math", "-fno-strict-aliasing", "-ffp-contract=off"]
+_FLAGS = [
+    "-O2",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=default",
+    "-frounding-math",
+    "-fno-strict-aliasing",
+    "-ffp-contract=off",
+]
 
 
 class _Launch(ctypes.Structure):
@@ -54,6 +63,20 @@ class Emulator:
                 self.kernels[job] = Decoded(assembler.to_ptx(job, parsed)), parsed.metadata
         return self.kernels[job]
 
+    def launch(self, decoded, parameters, regions, blocks, threads, shared):
+        """The kernel may touch `regions`: each a start, an end, and whether it is writable."""
+        if threads != decoded.threads:
+            raise InternalError(f"{decoded.name} needs {decoded.threads} threads in a block, and was given {threads}")
+        decoded.parameters[:], decoded.initial[SPECIALS["nctaid"]] = parameters, blocks
+        constants = (_region(x, False) for x in (decoded.parameters, *decoded.tables.values()))
+        regions = np.array([*regions, *constants], np.uint64)
+        tables = (x.ctypes.data for x in (decoded.code, decoded.operands, decoded.initial, regions))
+        order = zlib.crc32(decoded.code)
+        launch = _Launch(*tables, len(decoded.initial), len(regions), blocks, threads // 32, shared, order)
+        if self.library.run(ctypes.byref(launch)):
+            where = f"block {launch.block}, `{decoded.texts[launch.place]}`"
+            raise InternalError(f"{decoded.name}: {launch.message.decode()}, in {where}")
+
     def run_kernel(self, kernel, buffers, sizes, target):
         """As the interpreter's `run_kernel`, which it leaves a CPU's kernels to."""
         if target is None or not target.is_gpu:
@@ -61,23 +84,17 @@ class Emulator:
         blocks = evaluate(kernel.task.extent, dict(zip(kernel.sizes, sizes, strict=True)))
         if blocks <= 0:
             return None
-        job = job_for(kernel, target)
-        decoded, facts = self._compiled(job)
+        decoded, facts = self._compiled(job_for(kernel, target))
         status, scratch = np.zeros(1, np.int32), np.zeros(blocks * (facts["global_scratch_size"] or 0) + 128, np.uint8)
         tensors, written = [buffers[argument.slot] for argument in kernel.arguments], written_arguments(kernel)
-        regions = [(x.data_ptr(), x.data_ptr() + byte_span(x), a in written) for a, x in zip(kernel.arguments, tensors, strict=True)]
+        regions = [
+            (x.data_ptr(), x.data_ptr() + byte_span(x), a in written)
+            for a, x in zip(kernel.arguments, tensors, strict=True)
+        ]
         regions += [_region(status, True), _region(scratch, True)]
-        regions += [_region(x, False) for x in (decoded.parameters, *decoded.tables.values())]
         values = [*(x.data_ptr() for x in tensors), *sizes, *([status.ctypes.data, _SITE] if can_fail(kernel) else [])]
-        decoded.parameters[:] = [*values, -(-scratch.ctypes.data // 128) * 128, 0]
-        initial, regions = decoded.initial, np.array(regions, np.uint64)
-        initial[SPECIALS["nctaid"]] = blocks
-        tables = (x.ctypes.data for x in (decoded.code, decoded.operands, initial, regions))
-        order = zlib.crc32(job.source.encode())
-        launch = _Launch(*tables, len(initial), len(regions), blocks, facts["num_warps"], facts["shared"], order)
-        if self.library.run(ctypes.byref(launch)):
-            where = f"block {launch.block}, `{decoded.texts[launch.place]}`"
-            raise InternalError(f"kernel {kernel.name}: {launch.message.decode()}, in {where}\n{job.source}")
+        values += [-(-scratch.ctypes.data // 128) * 128, 0]
+        self.launch(decoded, values, regions, blocks, 32 * facts["num_warps"], facts["shared"])
         return int(status[0]) - _SITE if status[0] else None
 
     @contextlib.contextmanager
@@ -85,3 +102,6 @@ class Emulator:
         """Meanwhile, the program interpreter runs a GPU's kernels here."""
         with mock.patch.object(program, "run_kernel", self.run_kernel):
             yield
+
+
+shared_emulator = functools.cache(Emulator)  # it takes seconds to build

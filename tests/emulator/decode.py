@@ -34,6 +34,7 @@ class Decoded:
         self._scope = collections.ChainMap({name: SPECIALS[special] for name, special in _SPECIAL.items()})
         self._numbers, self._local_bytes = {}, 0
         entry, *functions = sorted(_FUNCTION.finditer(ptx), key=lambda found: found[1] != "entry")
+        self.name, self.threads = entry[3], int(re.search(r"\.reqntid (\d+)", entry[0])[1])
         self._signatures = {found[3]: _parameters(found[2]) + _parameters(found[4]) for found in functions}
         self.parameters = np.zeros(len(names := _parameters(entry[4])), np.int64)
         known = _NUMBERS | {name: table.ctypes.data for name, table in self.tables.items()}

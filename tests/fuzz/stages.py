@@ -9,7 +9,7 @@ import zlib
 from dataclasses import dataclass, replace
 
 import torch
-from emulator import Emulator
+from emulator import shared_emulator
 from torch._functorch.aot_autograd import aot_function
 
 from castiron.cache.store import open_store
@@ -116,10 +116,7 @@ class Traced:
         if stage == "compiled":
             return Executable(program, functools.partial(build, store=None), open_store())
         run = functools.partial(run_program, program, targets=targets)
-        return _emulator().in_use()(run) if stage == "ptx" else run
-
-
-_emulator = functools.cache(Emulator)
+        return shared_emulator().in_use()(run) if stage == "ptx" else run
 
 
 def _faithful_trace(case, device, oracles):

@@ -31,6 +31,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--seconds", default=float("inf"), type=float, help="start no operator after this long")
     parser.add_argument("--workers", default=len(os.sched_getaffinity(0)), type=int)
     parser.add_argument("--interpret", action="store_true", help="run each Graph in its interpreter")
+    parser.add_argument("--emulate", action="store_true", help="compile for a GPU, and run the PTX on the emulator")
     parser.add_argument("--results", type=Path, help="a JSON file of verdicts; what it says is right is not run again")
     parser.add_argument("--page", type=Path, help="write the table of operators here")
     return parser.parse_intermixed_args()
@@ -48,6 +49,7 @@ def _gist(detail: str) -> str:
 def main() -> int:
     options, start = _parse(), time.monotonic()
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    sys.path.append(str(Path(__file__).parents[1]))  # where pytest finds the emulator too
     workers = [Worker() for _ in range(options.workers)]
     with ThreadPoolExecutor(len(workers)) as threads:
         families, version = list(threads.map(lambda worker: worker.call(catalogue), workers))[0]
@@ -86,7 +88,8 @@ def main() -> int:
         list(threads.map(Worker.close, workers))
     print(f"{len(results)} operators. {table.summary(results)}")
     if options.page:
-        flags = ["--interpret"] * options.interpret + [f"--device {options.device}", f"--seed {options.seed}"]
+        flags = ["--interpret"] * options.interpret + ["--emulate"] * options.emulate
+        flags += [f"--device {options.device}", f"--seed {options.seed}"]
         options.page.write_text(
             table.page(
                 results, len(families), f"python -m tests.operators {' '.join(flags)} --page {options.page}", version

@@ -14,12 +14,15 @@ from castiron.frontend.lower import UnsupportedGraph, lower_graph
 from castiron.frontend.randomness import draw_from_seeds
 from castiron.frontend.true_strides import stride_corrections
 from castiron.interpret.graph import run_graph
+from castiron.interpret.program import run_program
 from castiron.ir.graph import Call
 from castiron.ir.program import Invoke, all_steps
 from castiron.ir.verify import verify_graph
 from castiron.jit.compile import compile_captured
 from castiron.jit.partition import partition
 from castiron.options import Options
+from castiron.pipeline import compile_graph
+from castiron.targets.cuda.features import named_target
 
 from .samples import Case
 
@@ -98,22 +101,26 @@ def _compiled(case: Case, fallbacks: set[str] | None):
     return torch.compile(case.function, backend=backend, fullgraph=True, dynamic=case.dynamic)
 
 
-def _interpreted(case: Case, fallbacks: set[str] | None):
+def _interpreted(case: Case, fallbacks: set[str] | None, emulator=None):
     settings = {"dynamic": case.dynamic, "keep_inference_input_mutations": True}
     if fallbacks is None:
         return aot_function(case.function, lambda gm, inputs: make_boxed_func(gm), **settings)
 
     settings["decompositions"] = stride_corrections()
+    options, targets = Options(for_gpu=True, libraries=False) if emulator else Options(), {"cpu": named_target("sm_90")}
 
     def compiler(gm, inputs):
         try:
-            graph, border = lower_graph(gm, inputs, Options()), border_of(gm)
+            graph, border = lower_graph(gm, inputs, options), border_of(gm)
         except UnsupportedGraph:
             fallbacks.add(WHOLE_GRAPH)
             return make_boxed_func(gm)
         verify_graph(graph)
         fallbacks.update(x.operator.name for x in graph.nodes if isinstance(x, Call) and x.operator.kind == "fallback")
-        run = partial(border.call, partial(run_graph, graph)) if border else partial(run_graph, graph)
+        run = partial(run_graph, graph)
+        if emulator:
+            run = emulator.in_use()(partial(run_program, compile_graph(graph, options, targets), targets=targets))
+        run = partial(border.call, run) if border else run
         return make_boxed_func(lambda *args: run(list(args)))
 
     def seeded(then):
@@ -128,9 +135,10 @@ def _interpreted(case: Case, fallbacks: set[str] | None):
     )
 
 
-def judge(case: Case, interpret: bool) -> dict:
+def judge(case: Case, interpret: bool, emulator=None) -> dict:
     """The verdict is "right", "wrong", "crash", or "skipped" where PyTorch's own aot_eager doesn't match eager."""
-    build, fallbacks, randomness = _interpreted if interpret else _compiled, set(), _NoticesRandomness()
+    build = partial(_interpreted, emulator=emulator) if interpret or emulator else _compiled
+    fallbacks, randomness = set(), _NoticesRandomness()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

@@ -23,6 +23,7 @@ def catalogue() -> tuple[dict[str, str], str]:
 
 def run_operator(name: str, options: argparse.Namespace) -> list[dict]:
     import torch
+    from emulator import shared_emulator
 
     from .judge import judge
     from .samples import cases
@@ -35,7 +36,8 @@ def run_operator(name: str, options: argparse.Namespace) -> list[dict]:
     torch.set_num_threads(2 if options.workers == 1 else 1)
     torch.backends.cudnn.set_flags(True, _allow_tf32=False)
     found = (case for dtype in options.dtypes for case in cases(name, dtype, options.device, options.seed))
-    verdicts = [judge(case, options.interpret) for case in found]
+    emulator = shared_emulator() if options.emulate else None
+    verdicts = [judge(case, options.interpret, emulator) for case in found]
     signal.setitimer(signal.ITIMER_PROF, 0)
     gc.collect()
     return verdicts

@@ -1,18 +1,20 @@
 /* A stand-in for libcuda. Its "cubin" is the text "ARGUMENTS SIZES CAN_FAIL PATH", which names a library of CPU
-   kernels. Launches wait in a queue until something synchronises, as they may on a GPU. */
+   kernels. PTX runs through `mock_emulate`, if that is set. Launches wait in a queue until something synchronises, as
+   they may on a GPU. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { INVALID_VALUE = 1, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, GPUS = 2, MOST = 64 };
+enum { INVALID_VALUE = 1, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, GPUS = 2, MOST = 256 };
 typedef struct {
     int arguments, sizes, can_fail, shared;
     void *context, *library;
+    const char *ptx;
     void (*run)(void **, int64_t *, int64_t, int64_t, char *, int32_t *, int32_t);
 } kernel;
-typedef struct { kernel *kernel; void *arguments[MOST]; int64_t sizes[MOST], tasks; int32_t *status, site; } launch;
+typedef struct { kernel *kernel; void *arguments[MOST]; int64_t sizes[MOST], tasks; int32_t *status, site, threads, shared; } launch;
 
 static __thread void *stack[8];
 static __thread int depth;
@@ -24,10 +26,13 @@ typedef struct { int count; launch launches[256]; } graph;
 static graph *capturing;
 static int spoiled;
 void *mock_stream;
+void (*mock_emulate)(const char *ptx, void **parameters, int64_t blocks, int threads, int shared);
+char *mock_memory[4096][2]; /* where each allocation starts and ends */
 
 void mock_finish(void) {
     for (launch *l = queue; l < queue + queued; l++)
-        l->kernel->run(l->arguments, l->sizes, 0, l->tasks, scratch, l->status, l->site);
+        if (l->kernel->ptx) mock_emulate(l->kernel->ptx, l->arguments, l->tasks, l->threads, l->shared);
+        else l->kernel->run(l->arguments, l->sizes, 0, l->tasks, scratch, l->status, l->site);
     queued = 0;
 }
 
@@ -59,17 +64,25 @@ int cuModuleLoadData(kernel **module, const char *image) {
     sscanf(image, "%d %d %d %n", &k->arguments, &k->sizes, &k->can_fail, &used);
     k->context = stack[depth];
     k->shared = 48 << 10;
+    if (mock_emulate && strstr(image, ".entry")) return !(k->ptx = image);
     return used && (k->library = dlopen(image + used, RTLD_NOW)) ? 0 : INVALID_IMAGE;
 }
 int cuModuleUnload(kernel *module) { free(module); return 0; }
 int cuModuleGetFunction(kernel **function, kernel *module, const char *name) {
-    return !((*function = module)->run = dlsym(module->library, name));
+    *function = module;
+    return module->ptx ? !strstr(module->ptx, name) : !(module->run = dlsym(module->library, name));
 }
 int cuFuncSetAttribute(kernel *function, int attribute, int value) { function->shared = value; return attribute != 8; }
 
 static int describe(launch *l, kernel *k, unsigned tasks, void **parameter) {
     l->kernel = k;
     l->tasks = tasks;
+    if (k->ptx) {
+        const char *at = strstr(k->ptx, ".entry"), *end = strchr(at, ')');
+        for (void **to = l->arguments; (at = strstr(at + 1, ".param .u")) && at < end; to++)
+            memcpy(to, *parameter++, at[9] == '3' ? 4 : 8);
+        return 0;
+    }
     for (int n = 0; n < k->arguments; n++) l->arguments[n] = *(void **)*parameter++;
     for (int n = 0; n < k->sizes; n++) l->sizes[n] = *(int64_t *)*parameter++;
     if (k->can_fail) {
@@ -98,7 +111,9 @@ int cuLaunchKernel(kernel *k, unsigned x, unsigned y, unsigned z, unsigned threa
     if (k->context != stack[depth]) return INVALID_CONTEXT;
     if (!x || y * z * ty * tz != 1 || !threads || threads % 32 || shared > k->shared || extra) return INVALID_VALUE;
     mock_stream = stream;
-    int result = describe(next_launch(stream), k, x, parameter);
+    launch *l = next_launch(stream);
+    l->threads = threads, l->shared = shared;
+    int result = describe(l, k, x, parameter);
     if (mock_at_once) mock_finish();
     return result;
 }
@@ -113,9 +128,19 @@ int cuLaunchKernelEx(const configuration *c, kernel *k, void **parameters, void 
 int cuMemAlloc_v2(void **memory, size_t bytes) {
     NEED_CONTEXT;
     mock_allocations++;
-    return !bytes || posix_memalign(memory, 256, bytes);
+    if (!bytes || posix_memalign(memory, 256, bytes)) return 1;
+    char **span = mock_memory[(mock_allocations - 1) % 4096];
+    span[1] = (span[0] = *memory) + bytes;
+    return 0;
 }
-int cuMemFree_v2(void *memory) { NEED_CONTEXT; mock_finish(); free(memory); return 0; }
+int cuMemFree_v2(void *memory) {
+    NEED_CONTEXT;
+    mock_finish();
+    for (int n = 0; n < 4096; n++)
+        if (mock_memory[n][0] == memory) mock_memory[n][0] = mock_memory[n][1] = NULL;
+    free(memory);
+    return 0;
+}
 int cuMemHostAlloc(void **memory, size_t bytes, unsigned flags) { return flags != 3 || cuMemAlloc_v2(memory, bytes); }
 int cuMemFreeHost(void *memory) { return cuMemFree_v2(memory); }
 static int copy(void *to, void *from, size_t bytes) { NEED_CONTEXT; mock_finish(); memcpy(to, from, bytes); return 0; }
