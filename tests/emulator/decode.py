@@ -131,7 +131,8 @@ class Decoded:
         negated, guard, name, rest = _INSTRUCTION.fullmatch(text).groups()
         texts = _OPERAND.findall(rest)
         if name.startswith("call"):
-            return self._call(text, texts)
+            self._call(text, texts)
+            return
         is_parameter = ".param" in name and not re.search(r"\[\s*(%|castiron_)", rest)  # the kernel's are in memory
         operation = "mov" if is_parameter else opcode(name).operation
         texts = [] if operation in ("nothing", "join") else texts[:-1] if "L2::cache_hint" in name else texts

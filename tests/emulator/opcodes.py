@@ -12,54 +12,51 @@ OPERATIONS, TYPES, ROUNDINGS, MODES, FLAGS, SPECIALS = (
 )
 TYPES |= {f"b{bits}": TYPES[f"u{bits}"] for bits in (8, 16, 32, 64)}
 
-# By the first of these that a name starts with. Other names are those of machine.h.
-_PREFIXES = {
+# Instructions whose modifiers say nothing more, by the first of these that their name starts with.
+_BY_PREFIX = {
     **dict.fromkeys(("cp.async.commit", "cp.async.wait", "cp.async.bulk.commit", "cp.async.bulk.wait"), "nothing"),
     **dict.fromkeys(("cp.async.bulk.prefetch", "griddepcontrol", "createpolicy", "fence", "mbarrier.inval"), "nothing"),
+    **dict.fromkeys(("wgmma.fence", "wgmma.commit", "wgmma.wait", "bar.warp"), "join"),
+    **dict.fromkeys(("bar.sync", "barrier.sync"), "barrier"),
+    **dict.fromkeys(("tensormap.replace.tile.interleave_layout", "tensormap.replace.tile.fill_mode"), "nothing"),
     "cp.async.bulk.tensor.2d.shared": "read_box",
     "cp.async.bulk.tensor.2d.global": "write_box",
     "cp.async.c": "copy",
-    "tensormap.replace": "set_map",
     "tensormap.cp_fenceproxy": "copy_map",
     "mbarrier.init": "init",
     "mbarrier.arrive.expect_tx": "arrive",
     "mbarrier.try_wait.parity": "try_wait",
-    "wgmma.mma_async": "wgmma",
-    **dict.fromkeys(("wgmma", "bar.warp"), "join"),
-    **dict.fromkeys(("bar.sync", "barrier.sync"), "barrier"),
-    **{"cvta": "mov", "fma": "mad", "red.": "atom", "addc": "add", "subc": "sub", "madc": "mad"},
 }
+_RENAMED = {"cvta": "mov", "fma": "mad", "red": "atom", "tensormap": "set_map"}
+_WITH_CARRY = ("addc", "subc", "madc")
 _SYNONYMS = {"NaN": ["keeps_nan"], "nan": ["num", "unordered"], "shared::cta": ["shared"]}
 _SYNONYMS |= {f"{name}u": [name, "unordered"] for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _SYNONYMS |= {f"{name}i": [name, "to_whole"] for name in ROUNDINGS}
 # Modifiers that change nothing where every access is done at once. Any other that is unknown is an error.
 _IGNORED = re.compile(
     r"global|param|const|to|nc|c[sga]|L[12]::.*|relaxed|gpu|noftz|sync|aligned|uni|row|col|full|abs|clamp|[vx]\d|m\d+n\d+(k\d+)?"
-    r"|tile|b1024|(interleave_layout|fill_mode)"
+    r"|replace|tile|b1024|mma_async"
 )
 
 
 class Opcode(NamedTuple):
     operation: str
-    type: int
-    source: int
-    mode: int
-    rounding: int
-    flags: int
+    type: int = 0
+    source: int = 0
+    mode: int = 0
+    rounding: int = 0
+    flags: int = 0
 
 
 @functools.cache
 def opcode(name):
-    prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), None)
+    if prefix := next((prefix for prefix in _BY_PREFIX if name.startswith(prefix)), None):
+        return Opcode(_BY_PREFIX[prefix])
     head, *words = name.split(".")
-    operation = _PREFIXES[prefix] if prefix else head
+    operation = head[:-1] if head in _WITH_CARRY else _RENAMED.get(head, head)
     if operation not in OPERATIONS:
         raise NotImplementedError(f"the emulator lacks {name}")
-    words = words if head == operation or "." not in prefix.rstrip(".") else words[2:] if operation == "set_map" else []
-    words = words[1:] if head == "wgmma" else words
-    words = name.split(".")[2:] if operation == "wgmma" else [] if operation in ("nothing", "join") else words
-    words = [each for word in words for each in _SYNONYMS.get(word, [word])]
-    words += ["carry_in"] * (head in ("addc", "subc", "madc"))
+    words = [each for word in words for each in _SYNONYMS.get(word, [word])] + ["carry_in"] * (head in _WITH_CARRY)
     types, mode, rounding, flags = [], 0, 0, 0
     for word in words:
         word = f"by_{word}" if f"by_{word}" in MODES and operation in ("atom", "redux") else word

@@ -92,6 +92,15 @@ def test_the_winner_is_remembered_and_can_be_replayed(timed, tmp_path, caplog):
     assert len(compiled(choices=path).launches) == 2
 
 
+def test_a_file_of_choices_is_only_written_to_add_some_and_may_be_a_link(timed, tmp_path):
+    (link := tmp_path / "link.json").symlink_to(file := tmp_path / "choices.json")
+    compiled(mode="max-autotune", choices=str(link))
+    assert link.is_symlink() and len(read_choices(str(file))) == 1
+    file.write_text(text := json.dumps(json.loads(file.read_text())))
+    compiled(mode="max-autotune", choices=str(link))
+    assert file.read_text() == text
+
+
 def test_the_model_takes_over_when_the_time_is_spent(timed, monkeypatch):
     monkeypatch.setattr(search, "_BUDGET", 0)
     assert "by the cost model" in why(compiled(mode="max-autotune"))[0] and not timed

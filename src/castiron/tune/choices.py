@@ -30,10 +30,13 @@ def read_choices(path: str) -> dict[str, str]:
 
 def add_choices(path: str, choices: Mapping[str, str]) -> None:
     """Readers see the old file or the new one, and never a part of either."""
+    if not choices and os.path.exists(path):  # a file that settles everything may be read-only
+        return
     text = json.dumps({"format": FORMAT, "products": {**read_choices(path), **choices}}, indent=1, sort_keys=True)
     try:
-        with tempfile.TemporaryDirectory(dir=Path(path).parent, prefix=".castiron-") as folder:
+        file = Path(path).resolve()  # a link stays a link
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".castiron-") as folder:
             Path(folder, "new").write_text(text + "\n", encoding="utf-8")
-            os.replace(Path(folder, "new"), path)
+            os.replace(Path(folder, "new"), file)
     except OSError as error:
         raise CastironError(f"castiron can't write the choices to {path}: {error}") from error
