@@ -345,3 +345,46 @@ def test_more_than_a_library_can_hold_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "_MOST_DATA", 500)
     with pytest.raises(castiron.CastironError, match="Leave embed_weights off"):
         export_mlp(mlp(), tmp_path / "out", archs=HERE, embed_weights=True)
+
+
+def test_what_tracing_leaves_out_is_refused_or_warned_of(recwarn):
+    def assigns_data(self, x, cache):
+        x.data = x.sign()
+
+    def counts(self, x, cache):
+        self.position += x.shape[0]
+
+    def fills_a_buffer(self, x, cache):
+        self.keys = x * 2
+
+    def makes_a_parameter(self, x, cache):
+        self.scale = nn.Parameter(self.scale + 1)
+
+    def appends(self, x, cache):
+        cache.append(x * 2)
+
+    def returns_what_it_appends(self, x, cache):
+        self.eval().position *= 1
+        cache.append(x * 2)
+        return cache
+
+    def traced(forward):
+        model = module(forward, keys=None)
+        model.position, model.scale = 1000, nn.Parameter(torch.ones(1))
+        outer = module(lambda self, x, cache: self.inner(x, cache))
+        outer.inner = model
+        trace(outer, (torch.ones(3), [torch.ones(3)]), None, ({0: Dim.DYNAMIC}, [None]))
+
+    with pytest.raises(castiron.CastironError, match=rf"test_models.py:{assigns_data.__code__.co_firstlineno + 1} "):
+        traced(assigns_data)
+    for forward, words in (
+        (counts, "assigns to inner.position,"),
+        (fills_a_buffer, "assigns to inner.keys,"),
+        (makes_a_parameter, "assigns to inner.scale,"),
+        (appends, "puts a tensor in a list"),
+    ):
+        with pytest.warns(UserWarning, match=words):
+            traced(forward)
+    recwarn.clear()
+    traced(returns_what_it_appends)
+    assert not [warning for warning in recwarn if "castiron" in warning.filename]

@@ -3,9 +3,11 @@
 import copy
 import logging
 import operator
+import os
+import traceback
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -82,6 +84,32 @@ def assignments(program: ExportedProgram) -> Iterator[tuple[str, Any, Any]]:
         buffer, value = node.args[:2]
         if node.name.startswith("copy__default") and buffer.name in names:  # a traced one is called copy_
             yield names[buffer.name], buffer, value
+
+
+def fixed_slots(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each parameter, and each buffer that is None. torch.export forgets an assignment to one of those."""
+    for path, module in model.named_modules():
+        slots = {**module._parameters, **{name: None for name, x in module._buffers.items() if x is None}}
+        yield from ((f"{path}.{name}".lstrip("."), value) for name, value in slots.items())
+
+
+@contextmanager
+def on_assigning_data(tell: Callable[[str], None]) -> Iterator[None]:
+    """Tells of each line outside PyTorch that sets the `data` of a traced tensor. Hold the lock for tracing."""
+    plain: Any = torch.Tensor.data
+
+    def assign(tensor: FakeTensor, value: torch.Tensor) -> None:
+        caller = traceback.extract_stack(limit=2)[0]
+        if not caller.filename.startswith(torch.__path__[0] + os.sep):
+            tell(f"{caller.filename}:{caller.lineno}")
+        plain.__set__(tensor, value)
+
+    fake: Any = FakeTensor
+    fake.data = property(plain.__get__, assign)
+    try:
+        yield
+    finally:
+        del fake.data
 
 
 def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
