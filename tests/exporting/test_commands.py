@@ -197,3 +197,11 @@ def test_doctor_says_how_to_fix_what_it_finds(command, monkeypatch, tmp_path):
             patch.setenv(variable, value)
             found = command("doctor", status=1)["checks"][check]
         assert found["status"] == "problem" and advice in found["detail"]
+
+
+def test_run_takes_state_from_the_weights_that_it_is_given(command):
+    model = type("Count", (torch.nn.Module,), {"forward": lambda self: self.count.add_(1) * 1})()
+    model.register_buffer("count", torch.tensor(0))
+    castiron.export(model, (), "out", archs=HERE)
+    save_file({"count": torch.tensor(100)}, "later.safetensors")
+    assert command("run", "out", "--weights", "later.safetensors")["outputs"]["output_0"]["values"] == 101

@@ -55,6 +55,7 @@ def run(arguments: Namespace) -> Outcome:
     inputs = read_inputs(arguments.inputs, entry.inputs)
     if arguments.weights:
         model.swap_weights(arguments.weights)
+        model.reset()  # so that state starts from that file too
     try:
         results = entry.run(inputs)
     except (ValueError, IndexError, MemoryError) as error:

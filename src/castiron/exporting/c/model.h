@@ -27,7 +27,7 @@ CASTIRON_API void model_destroy(castiron_model *model);
 CASTIRON_API const char *model_arch(const castiron_model *model);
 
 /* Takes the weights from any safetensors file with the right names, dtypes and shapes. Runs that have begun finish
-   with the old ones. After an error the old ones stay. */
+   with the old ones. After an error the old ones stay. A session's state takes the file's when it is reset. */
 CASTIRON_API int32_t model_swap_weights(castiron_model *model, const char *path);
 
 /* `flags` is 0, or any of CASTIRON_ASYNC and CASTIRON_CUDA_GRAPHS. */
