@@ -388,3 +388,17 @@ def test_what_tracing_leaves_out_is_refused_or_warned_of(recwarn):
     recwarn.clear()
     traced(returns_what_it_appends)
     assert not [warning for warning in recwarn if "castiron" in warning.filename]
+
+
+def test_a_view_of_a_written_input_is_refused_though_it_would_be_copied(tmp_path):
+    model, examples = module(lambda self, x, y: x.add_(1) + y), (torch.ones(2, 2), torch.ones(2, 2))
+    run, whole = exported(tmp_path, model, examples), torch.zeros(3, 2, 2)
+    x, fixed = whole[1], np.broadcast_to(whole[1].numpy(), (2, 2))
+    for args in ((x, x.T), (x, x[1].expand(2, 2)), (x.numpy(), x.numpy()[::-1]), (x, fixed)):
+        with pytest.raises(ValueError, match="writes to input 'x', so it may not share memory with input 'y'"):
+            run(*args)
+    assert run(x, whole[::2, 0]).tolist() == [[1, 1], [1, 1]]  # it lies on both sides, and shares nothing
+    package = torch._inductor.aoti_load_package(str(castiron.export(model, examples, tmp_path / "a.pt2", archs=HERE)))
+    with pytest.raises(RuntimeError):
+        package(x, x.T)
+    assert package(whole[0].T, x.T).tolist() == [[2, 2], [2, 2]] and whole.sum() == 8

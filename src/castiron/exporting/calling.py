@@ -85,6 +85,7 @@ class EntryPoint:
         self._number, self._take, self._give, self._gpu = number, take, give, gpu
         self._inputs, self._outputs = facts["inputs"], facts["outputs"]
         self.inputs, self.outputs = ([port["name"] for port in ports] for ports in (self._inputs, self._outputs))
+        self._written = [n for n, port in enumerate(self._inputs) if port["written"]]
         self._arguments, self._positional = dict(facts["arguments"]), facts["positional"]
         self._build = _builder(facts["returns"])
         is_flat = all("port" in part for part in self._arguments.values()) and self._positional == len(self._arguments)
@@ -113,20 +114,20 @@ class EntryPoint:
                 if isinstance(leaf, np.ndarray):
                     as_numpy, flags = True, leaf.flags
                     if not flags.carray:
-                        leaf = self._copied(n, np.array(leaf, order="C"))
+                        leaf = self._copied(n, leaves, np.array(leaf, order="C"))
                     address = ctypes.addressof(c_char.from_buffer(leaf)) if leaf.size else 0
                 elif self._inputs[n]["number"] and isinstance(leaf, int | np.integer):
                     leaf = np.array(leaf, np.int64)
                     address = leaf.ctypes.data
                 elif (torch := sys.modules.get("torch")) and isinstance(leaf, torch.Tensor):
                     if not leaf.is_contiguous() or leaf.is_neg():
-                        leaf = self._copied(n, leaf.resolve_neg().contiguous())
+                        leaf = self._copied(n, leaves, leaf.resolve_neg().contiguous())
                     if not leaf.is_cpu:
                         memory, on_gpu = _CUDA, self._device_of(n, leaf)
                         stream = c_void_p(torch.cuda.current_stream(on_gpu).cuda_stream)
                     address = leaf.data_ptr()
                 elif isinstance(leaf, np.generic):  # NumPy gives these in place of arrays of rank 0
-                    as_numpy, leaf = True, self._copied(n, np.array(leaf))
+                    as_numpy, leaf = True, self._copied(n, leaves, np.array(leaf))
                     address = leaf.ctypes.data
                 else:
                     raise TypeError(f"input {self._inputs[n]['name']!r} must be a tensor, and is {type(leaf).__name__}")
@@ -149,11 +150,14 @@ class EntryPoint:
         finally:
             self._give(session)
 
-    def _copied(self, n: int, copy: Any) -> Any:
-        if self._inputs[n]["written"]:
-            raise ValueError(
-                f"the model writes to input {self._inputs[n]['name']!r}, so it must be contiguous and writable"
-            )
+    def _copied(self, n: int, leaves: Sequence[Any], copy: Any) -> Any:
+        """The library would not see that a copy stands for memory which the model writes."""
+        for written in self._written:
+            words = f"the model writes to input {self.inputs[written]!r}, so it"
+            if written == n:
+                raise ValueError(f"{words} must be contiguous and writable")
+            if np.shares_memory(_addresses(leaves[written]), _addresses(leaves[n])):
+                raise ValueError(f"{words} may not share memory with input {self.inputs[n]!r}")
         return copy
 
     def _device_of(self, n: int, tensor: Any) -> Any:
@@ -204,6 +208,15 @@ class EntryPoint:
 class _Memory:
     def __init__(self, interface: dict[str, Any]) -> None:
         self.__array_interface__ = interface
+
+
+def _addresses(leaf: Any) -> Any:
+    """An array that lies where a tensor does. That may be on a GPU, so it is never read."""
+    if not hasattr(leaf, "data_ptr"):
+        return leaf
+    strides = tuple(stride * leaf.itemsize for stride in leaf.stride())
+    layout = {"shape": tuple(leaf.shape), "strides": strides, "typestr": f"|V{leaf.itemsize}"}
+    return np.asarray(_Memory({"version": 3, "data": (leaf.data_ptr(), True), **layout})) if leaf.data_ptr() else ()
 
 
 def _result(array: np.ndarray, port: Mapping[str, Any], as_numpy: bool) -> Any:

@@ -19,6 +19,7 @@ static const int32_t dtypes[] = {
 #define TORCH_FUNCTIONS(F) \
     F(get_data_ptr, (void *, void **)) F(get_dim, (void *, int64_t *)) F(get_sizes, (void *, int64_t **)) \
     F(get_dtype, (void *, int32_t *)) F(get_device_type, (void *, int32_t *)) F(is_contiguous, (void *, bool *)) \
+    F(get_strides, (void *, int64_t **)) \
     F(empty_strided, (int64_t, const int64_t *, const int64_t *, int32_t, int32_t, int32_t, void **)) \
     F(copy_, (void *, void *, int32_t)) F(delete_tensor_object, (void *))
 #define FIELD(name, parameters) int32_t (*name) parameters;
@@ -79,28 +80,34 @@ static int32_t make(const container *c, castiron_tensor *tensor, void **made) {
                                     on_gpu ? c->device : -1, made) || c->get_data_ptr(*made, &tensor->data));
 }
 
-static int32_t take(const container *c, void *given, castiron_tensor *tensor, void **copy) {
-    int64_t rank, *sizes;
+/* `span` is all from the first element to the last, wherever they lay before any copy. */
+static int32_t take(const container *c, void *given, castiron_tensor *tensor, castiron_tensor *span, void **copy) {
+    int64_t rank, *sizes, *strides;
     int32_t dtype, device;
     bool is_contiguous;
     CI_TRY(refused(c->get_dim(given, &rank) || c->get_sizes(given, &sizes) || c->get_dtype(given, &dtype) ||
                    c->get_device_type(given, &device) || c->is_contiguous(given, &is_contiguous) ||
-                   c->get_data_ptr(given, &tensor->data)));
+                   c->get_strides(given, &strides) || c->get_data_ptr(given, &tensor->data)));
     tensor->dtype = (size_t)dtype < sizeof dtypes / sizeof *dtypes ? dtypes[dtype] : 0;
     tensor->memory = device == TORCH_CPU ? CASTIRON_CPU : device == TORCH_CUDA ? CASTIRON_CUDA : 0;
     tensor->rank = (int32_t)rank;
     if (rank > CASTIRON_MAX_RANK || !tensor->dtype || !tensor->memory) return CASTIRON_OK; /* the run says what is wrong */
     for (int dim = 0; dim < rank; dim++) tensor->shape[dim] = sizes[dim];
+    *span = (castiron_tensor){tensor->data, tensor->dtype, tensor->memory, 1, {castiron_bytes(tensor) != 0}};
+    for (int dim = 0; span->shape[0] && dim < rank; dim++) span->shape[0] += (sizes[dim] - 1) * strides[dim];
     if (is_contiguous) return CASTIRON_OK;
     CI_TRY(make(c, tensor, copy));
     return refused(c->copy_(*copy, given, 0));
 }
 
 static int32_t run(container *c, void **given, int inputs, void **results, int outputs, void *stream, castiron_tensor *tensors, void **copies) {
-    for (int n = 0; n < inputs; n++) CI_TRY(take(c, given[n], &tensors[n], &copies[n]));
+    const castiron_entry *entry = ci_library.description.entries;
+    castiron_tensor *spans = tensors + inputs + outputs;
+    for (int n = 0; n < inputs; n++) CI_TRY(take(c, given[n], &tensors[n], &spans[n], &copies[n]));
+    if (inputs == entry->input_count) CI_TRY(ci_check_sharing(entry, spans));
     CI_TRY(ci_run_entry(c->session, 0, tensors, inputs, tensors + inputs, outputs, stream));
     for (int n = 0; n < inputs; n++)
-        if (copies[n] && ci_library.description.entries[0].inputs[n].is_written) CI_TRY(refused(c->copy_(given[n], copies[n], 0)));
+        if (copies[n] && entry->inputs[n].is_written) CI_TRY(refused(c->copy_(given[n], copies[n], 0)));
     for (int n = 0; n < outputs; n++) {
         castiron_tensor *output = &tensors[inputs + n], result = *output;
         CI_TRY(make(c, &result, &results[n]));
@@ -111,7 +118,7 @@ static int32_t run(container *c, void **given, int inputs, void **results, int o
 
 /* The inputs' handles are ours to delete, and the outputs' are the caller's. */
 EXPORT AOTInductorModelContainerRun(container *c, void **given, size_t inputs, void **results, size_t outputs, void *stream, void *executor) {
-    castiron_tensor *tensors = calloc(inputs + outputs + 1, sizeof *tensors);
+    castiron_tensor *tensors = calloc(2 * inputs + outputs + 1, sizeof *tensors);
     void **copies = calloc(inputs + 1, sizeof *copies);
     for (size_t n = 0; n < outputs; n++) results[n] = NULL;
     ci_lock(&c->lock);

@@ -52,6 +52,10 @@ int32_t ci_check_inputs(const castiron_model *model, const castiron_entry *entry
         CI_TRY(check_shape(port, &inputs[n]));
         CI_TRY(check_memory(model, port, &inputs[n]));
     }
+    return ci_check_sharing(entry, inputs);
+}
+
+int32_t ci_check_sharing(const castiron_entry *entry, const castiron_tensor *inputs) {
     for (int n = 0; n < entry->input_count; n++)
         for (int other = 0; entry->inputs[n].is_written && other < entry->input_count; other++)
             if (other != n && ci_overlap(&inputs[n], inputs[other].data, castiron_bytes(&inputs[other])))

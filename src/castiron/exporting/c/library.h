@@ -159,6 +159,7 @@ int32_t ci_synchronize(castiron_session *);
 
 /* inputs.c */
 int32_t ci_check_inputs(const castiron_model *, const castiron_entry *, const castiron_tensor *);
+int32_t ci_check_sharing(const castiron_entry *, const castiron_tensor *);
 int ci_overlap(const castiron_tensor *, const void *data, size_t bytes);
 
 /* pool.c */
