@@ -309,6 +309,19 @@ def test_a_lazily_conjugated_weight_is_conjugated_once(tmp_path):
     assert exported(tmp_path, model, (torch.ones(2),))(torch.ones(2)).tolist() == [-2, -3]
 
 
+def test_a_lazily_negated_weight_is_not_tied_to_the_plain_one(tmp_path):
+    phase = torch.tensor([2j, 3j])
+    model = module(lambda self: self.plain + 2 * self.negated, plain=phase.imag, negated=phase.conj().imag)
+    assert exported(tmp_path, model, ())().tolist() == [-2, -3]
+
+
+def test_sizes_that_may_each_be_one_may_not_both_be(tmp_path):
+    model = module(lambda self, x: torch.cat([x[0], x[:, 0]])[1:].squeeze())
+    run = exported(tmp_path, model, (torch.ones(5, 4),), ({0: Dim.AUTO, 1: Dim.AUTO},))
+    with pytest.raises(ValueError, match="at least 2"):
+        run(torch.ones(1, 1))
+
+
 def test_state_that_would_be_wrong_is_refused(tmp_path):
     def returns_the_old(self, x):
         old, self.total = self.total, x + 1

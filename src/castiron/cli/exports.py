@@ -14,7 +14,7 @@ from castiron.cli.programs import read_program
 from castiron.cli.tensors import check_output, read_inputs, write_outputs
 from castiron.errors import CastironError
 from castiron.exporting import api
-from castiron.exporting.weights import dtype_name
+from castiron.exporting.signature import dtype_name
 
 
 def export(arguments: Namespace) -> Outcome:

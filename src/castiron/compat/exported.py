@@ -53,6 +53,11 @@ def composite_decompositions() -> dict[Any, Any]:
     return {op: table[op] for op in table if is_composite(op) and "attention" not in str(op)}
 
 
+def identity(x: torch.Tensor) -> object:
+    """The same for two tensors that are the same view of the same memory."""
+    return x.data_ptr(), x.device, x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
+
+
 def _with_each_buffer_once(program: ExportedProgram) -> ExportedProgram:
     """PyTorch can't take apart a write to a buffer with two names, so the graph of this copy uses only the first."""
     tensors = {**program.state_dict, **program.constants}
@@ -60,7 +65,7 @@ def _with_each_buffer_once(program: ExportedProgram) -> ExportedProgram:
     repeats = {}
     for node, name in program.graph_signature.inputs_to_buffers.items():
         if type(x := tensors[name]) is torch.Tensor and x.layout is torch.strided and x.data_ptr():
-            if (kept := first.setdefault((x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj()), node)) != node:
+            if (kept := first.setdefault(identity(x), node)) != node:
                 repeats[node] = name, kept
     if not repeats:
         return program

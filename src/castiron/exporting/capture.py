@@ -14,10 +14,10 @@ from castiron.compat.dynamo import tracing_alone
 from castiron.errors import CastironError
 from castiron.exporting.conditions import Conditions, Ranges, limits, size_range, symbol_ranges
 from castiron.exporting.fallbacks import host_calls, refuse
-from castiron.exporting.signature import MAX_RANK, Port, Signature
+from castiron.exporting.signature import MAX_RANK, Port, Signature, dtype_name
 from castiron.exporting.tracing import Traced
 from castiron.exporting.trees import arguments_of, constant, dotted, input_paths, leaf_paths, spellings, structure
-from castiron.exporting.weights import Weights, dtype_name
+from castiron.exporting.weights import Weights
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
 from castiron.frontend.origins import origin_of
 from castiron.frontend.true_strides import stride_corrections

@@ -4,7 +4,7 @@ import ast
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -59,9 +59,16 @@ def symbol_ranges(program: Any, examples: Sequence[Any]) -> dict[Any, tuple[int,
         if symbolic.expression(number).is_Symbol and symbolic.hint(number) is not None:
             typical[symbolic.expression(number)] = symbolic.hint(number)
     usual = {symbol: typical.get(symbol) or min(max(low, 2), high) for symbol, (low, high) in ranges.items()}
-    ones = [symbol for symbol in of_tensors if ranges[symbol][0] <= 2]
-    if ones and not exported.holds_at(program.graph_module, usual | dict.fromkeys(ones, 1)):
-        ones = [s for s in ones if len(ones) > 1 and exported.holds_at(program.graph_module, usual | {s: 1})]
+
+    @cache
+    def may_be_one(*symbols: Any) -> bool:
+        return exported.holds_at(program.graph_module, usual | dict.fromkeys(symbols, 1))
+
+    ones = sorted((symbol for symbol in of_tensors if ranges[symbol][0] <= 2), key=str)
+    if ones and not may_be_one(*ones):
+        candidates, ones = ones, []
+        for symbol in candidates:  # two that may each be 1 may still not both be
+            ones += [symbol] * (may_be_one(symbol) and may_be_one(*ones, symbol))
     for symbol in of_tensors:
         ranges[symbol] = 1 if symbol in ones else max(ranges[symbol][0], 2), ranges[symbol][1]
     return ranges

@@ -19,6 +19,10 @@ DTYPES = {
 }
 
 
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 @dataclass(frozen=True)
 class Port:
     name: str

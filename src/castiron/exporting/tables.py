@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from castiron.errors import CastironError
 from castiron.exporting.builds import Build, Routine, describe_failure, identifier
-from castiron.exporting.signature import DTYPES, Port, Signature
-from castiron.exporting.weights import Weight, Weights, dtype_name
+from castiron.exporting.signature import DTYPES, Port, Signature, dtype_name
+from castiron.exporting.weights import Weight, Weights
 
 _FAILURES = {"index": "CASTIRON_BAD_INDEX", "value": "CASTIRON_BAD_INPUT"}
 _LONGEST_MESSAGE = 900  # the library's buffer has room for this and a prefix

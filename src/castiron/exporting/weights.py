@@ -8,13 +8,10 @@ from pathlib import Path
 
 import torch
 
+from castiron.compat.exported import identity
 from castiron.errors import CastironError
-from castiron.exporting.signature import DTYPES, MAX_RANK
+from castiron.exporting.signature import DTYPES, MAX_RANK, dtype_name
 from castiron.interpret.memory import byte_span
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
@@ -51,7 +48,7 @@ class Weights:
             raise CastironError(f"castiron can't export {name or 'a constant'}, which is not a plain tensor with data.")
         if is_stored and (dtype_name(tensor) not in DTYPES or tensor.dim() > MAX_RANK):
             raise CastironError(f"castiron can't store the weight {name}, of {tensor.dtype} and rank {tensor.dim()}.")
-        memory = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+        memory = identity(tensor)
         number = self._by_memory.get(memory)
         if name in self._by_name and self._by_name[name] != number:
             number, given = self._by_name[name], Weight(tensor)
