@@ -63,6 +63,18 @@ def test_rounding_that_the_program_magnifies_is_no_fault():
     assert verdict, str(verdict)
 
 
+def test_the_choice_among_equal_values_is_no_fault(device):
+    def fn(x):
+        branch = torch.cond(x[0, 0] < 9, lambda x: x.topk(7)[1], lambda x: x[:, :7].long().contiguous(), (x,))
+        picks = x.topk(9, 1, False, sorted=False), x.kthvalue(20), x.median(1, True), x.nanmedian(-1)
+        return branch, x.argsort(descending=True), *picks
+
+    x = torch.randint(3, (6, 70), device=device).float()
+    x[1, 5::9] = x[2] = torch.nan
+    verdict = castiron.verify(fn, x)
+    assert verdict, str(verdict)
+
+
 def expect(verdict, stage, operator, line):
     assert not verdict
     assert verdict.stage == stage

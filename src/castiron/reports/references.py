@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate, map_arg
 from castiron.compat.operators import is_operator, is_random, returns_view, writes_arguments
 from castiron.frontend.values import flatten
 from castiron.reports.rounding import mismatch
+from castiron.reports.ties import Eager
 
 _NOISY_RUNS = 3
 
@@ -28,7 +29,7 @@ def _promoted(value: Any) -> Any:
     return value.double() if _is_float(value) else value
 
 
-class _InFloat64(Interpreter):
+class _InFloat64(Eager):
     def run_node(self, node: Node) -> Any:
         op: Any = node.target
         if node.op != "call_function" or op is operator.getitem:
@@ -41,18 +42,18 @@ class _InFloat64(Interpreter):
         ):
             try:
                 args, kwargs = map_aggregate(self.fetch_args_kwargs_from_env(node), _promoted)
-                return map_aggregate(op(*args, **kwargs), _promoted)
+                return map_aggregate(self.call_function(op, args, kwargs), _promoted)
             except RuntimeError:  # it has no kernel for float64
                 pass
         args, kwargs = map_arg((node.args, node.kwargs), self._as_traced)
-        return map_aggregate(op(*args, **kwargs), _promoted)
+        return map_aggregate(self.call_function(op, args, kwargs), _promoted)
 
     def _as_traced(self, node: Node) -> Any:
         value = self.env[node]
         return value.to(node.meta["val"].dtype) if _is_float(value) and "val" in node.meta else value
 
 
-class _WithNoise(Interpreter):
+class _WithNoise(Eager):
     """Moves each computed float by a few units in its last place, which shows what rounding can turn into."""
 
     def __init__(self, gm: GraphModule, seed: int) -> None:
@@ -106,7 +107,7 @@ class References:
 
     def values(self) -> dict[Node, Any]:
         """Each node's value in eager. Inputs have the values that they started with."""
-        interpreter = Interpreter(self.gm, garbage_collect_values=False)
+        interpreter = Eager(self.gm, garbage_collect_values=False)
         inputs = self.gm.graph.find_nodes(op="placeholder")
         writes = [x for x in self.gm.graph.nodes if is_operator(x.target) and writes_arguments(x.target)]
         self.again(
@@ -116,7 +117,7 @@ class References:
 
     @cached_property
     def _eager(self) -> list[Any]:
-        return self._interpreted(Interpreter(self.gm))
+        return self._interpreted(Eager(self.gm))
 
     @cached_property
     def _exact(self) -> list[Any]:
