@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from exporting_cases import Tagger, check_tagger, export_mlp, export_tagger, mlp, run_example, tagger_inputs
-from runtime_cases import build_mock_driver
+from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
@@ -59,7 +59,8 @@ ON_THE_MOCK = """
 import ctypes, sys, castiron, numpy as np
 driver = ctypes.CDLL("libcuda.so.1")
 count = lambda name: ctypes.c_int.in_dll(driver, name).value
-for graphs in (False, True):
+for graphs, spoils in ((False, 0), (True, 1), (True, 0)):
+    ctypes.c_int.in_dll(driver, "mock_spoils_captures").value = spoils
     run, seen = castiron.load(sys.argv[1], device=1, cuda_graphs=graphs), np.zeros(2, "float32")
     assert run.arch == "sm_90"
     for call in range(4):
@@ -73,7 +74,8 @@ for graphs in (False, True):
         run(np.array([7, 7]), seen)
         counts, calls = run(np.array([7, 0]), seen)
         assert counts.tolist() == [1, 0, 0, 0, 0, 0, 0, 3] and calls.tolist() == [100, 101]
-    assert seen.tolist() == [8, 8] and count("mock_allocations") == before and (count("mock_replays") > 0) == graphs
+    assert seen.tolist() == [8, 8] and count("mock_allocations") == before
+    assert (count("mock_replays") > 0) == (graphs and not spoils) and not count("mock_context_waits")
 """
 
 ON_TWO_STREAMS = """
@@ -86,6 +88,28 @@ for stream in (8, 8, 16, 16, 8):
     before = ctypes.c_int.in_dll(driver, "mock_waits").value
     assert not library.model_run(session, 0, None, 0, output, 1, ctypes.c_void_p(stream))
     print(ctypes.c_int.in_dll(driver, "mock_waits").value - before)
+"""
+
+WHILE_QUEUED = """
+import ctypes, struct, sys
+driver, library = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(sys.argv[1] + "/libmodel.so")
+model, session, output = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.create_string_buffer(152)
+ids, found = (ctypes.c_int64 * 999)(), (ctypes.c_float * 999)()
+def run(count):
+    tensor = struct.pack("P3i16q", ctypes.addressof(ids), 0x4000, 2, 1, count, *[0] * 15)
+    return library.model_run(session, 0, tensor, 1, output, 1, None)
+def last():
+    assert not library.model_copy(session, output, found, ctypes.c_size_t(4 * 999), 1)
+    return found[0]
+assert not library.model_create(None, ctypes.byref(model))
+assert not library.model_open_session(model, 1, ctypes.byref(session))  # CASTIRON_ASYNC
+print(run(2), run(998), library.model_swap_weights(model, sys.argv[2].encode()), last(), run(2), last())
+print(run(2), library.model_swap_weights(model, sys.argv[2].encode()), run(2), last())
+ids[1] = -1 << 40
+print(run(2), run(3), library.model_wait(session), run(3), ctypes.c_int.in_dll(driver, "mock_context_waits").value)
+run(2)
+library.model_destroy(model)
+library.model_close_session(session)
 """
 
 
@@ -104,7 +128,8 @@ def mock_gpu(tmp_path, monkeypatch):
 
     monkeypatch.setattr(builds, "_binaries", kernels_for_the_mock)
     monkeypatch.setattr(builds, "compile_frozen", programs_for_the_mock)
-    build_mock_driver(tmp_path)
+    driver = Path(__file__).with_name("strict_driver.c")
+    subprocess.run(["cc", "-shared", "-fPIC", driver, "-o", "libcuda.so.1", "-ldl"], cwd=tmp_path, check=True)
     return {"LD_LIBRARY_PATH": str(tmp_path)}
 
 
@@ -123,6 +148,22 @@ def test_a_run_on_another_stream_waits_for_the_last(tmp_path, mock_gpu):
     folder = castiron.export(model, (), tmp_path / "out", target="cuda", archs=["sm_90"])
     done = subprocess.run([sys.executable, "-c", ON_TWO_STREAMS, folder], env=mock_gpu, capture_output=True, text=True)
     assert done.stdout.split() == ["0", "0", "1", "0", "1"], done.stderr
+
+
+def test_a_queued_run_keeps_its_memory_its_weights_and_its_error(tmp_path, mock_gpu):
+    def forward(self, ids):
+        return self.table[ids] if ids.shape[0] % 2 == 0 else None
+
+    model, other = type("Lookup", (nn.Module,), {"forward": forward})(), tmp_path / "other.safetensors"
+    model.register_buffer("table", torch.ones(600_000))  # which is uploaded in parts
+    save_file({"table": model.table * 2}, other)
+    example, sizes = (torch.arange(4),), ({0: Dim.AUTO},)
+    folder = castiron.export(model, example, tmp_path / "out", sizes, target="cuda", archs=["sm_90"])
+    command = [sys.executable, "-c", WHILE_QUEUED, folder, other]
+    done = subprocess.run(command, env=mock_gpu, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["0 0 0 1.0 0 2.0", "0 0 0 2.0", "0 3 0 2 0"] and not done.returncode, (
+        done.stderr
+    )
 
 
 @pytest.mark.gpu

@@ -69,16 +69,17 @@ static int launch_all(ci_recorder *r, void *stream) {
     return result;
 }
 
-/* On a stream of its own, since the default one can't be captured. */
-static int capture(ci_recorder *r, void **ready) {
-    void *graph = NULL;
-    int result = r->capturing ? 0 : r->driver->cuStreamCreate(&r->capturing, NON_BLOCKING);
-    if (result || (result = r->driver->cuStreamBeginCapture(r->capturing, THREAD_LOCAL_CAPTURE))) return result;
-    result = launch_all(r, r->capturing);
-    int ended = r->driver->cuStreamEndCapture(r->capturing, &graph);
-    if (!result) result = ended ? ended : r->driver->cuGraphInstantiateWithFlags(ready, graph, 0);
+/* On a stream of its own, since the default one can't be captured. NULL if it fails, as it does when any other thread
+   waits for the whole GPU meanwhile. Nothing has run then. */
+static void *capture(ci_recorder *r) {
+    void *graph = NULL, *ready = NULL;
+    if (!r->capturing && r->driver->cuStreamCreate(&r->capturing, NON_BLOCKING)) return NULL;
+    if (r->driver->cuStreamBeginCapture(r->capturing, THREAD_LOCAL_CAPTURE)) return NULL;
+    int failed = launch_all(r, r->capturing);
+    failed |= r->driver->cuStreamEndCapture(r->capturing, &graph);
+    failed = failed || r->driver->cuGraphInstantiateWithFlags(&ready, graph, 0);
     if (graph) r->driver->cuGraphDestroy(graph);
-    return result;
+    return failed ? NULL : ready;
 }
 
 static void forget(ci_recorder *r, seen *old) {
@@ -94,8 +95,8 @@ static int play(ci_recorder *r) {
         if (s->used < oldest->used) oldest = s;
         if (s->log.count != r->log.count || memcmp(s->log.words, r->log.words, bytes)) continue;
         s->used = ++r->clock;
-        int result = s->graph ? 0 : capture(r, &s->graph);
-        return result ? result : r->driver->cuGraphLaunch(s->graph, *r->stream);
+        if (!s->graph) s->graph = capture(r);
+        return s->graph ? r->driver->cuGraphLaunch(s->graph, *r->stream) : launch_all(r, *r->stream);
     }
     forget(r, oldest);
     if ((oldest->log.words = malloc(bytes))) {

@@ -3,6 +3,12 @@
 
 #include "library.h"
 
+/* Before memory is freed. It waits for one stream, since a wait for the whole GPU would break any thread's capture. */
+static int32_t drain(castiron_session *session) {
+    if (session->recorder) CI_TRY(ci_driven(session->model, ci_flush(session->recorder)));
+    return CI_ON_GPU ? ci_driven(session->model, session->model->driver.cuStreamSynchronize(session->stream)) : CASTIRON_OK;
+}
+
 /* The first free block of its kind. The same requests then get the same blocks, which by then are large enough. */
 int32_t ci_borrow(castiron_session *session, int kind, size_t bytes, ci_slot *slot) {
     ci_block **link = &session->blocks, *block;
@@ -13,7 +19,7 @@ int32_t ci_borrow(castiron_session *session, int kind, size_t bytes, ci_slot *sl
     block->kind = kind;
     if (block->bytes < bytes) {
         size_t ample = block->bytes + block->bytes / 8; /* for sizes that creep up, as a sequence's does */
-        if (session->recorder) CI_TRY(ci_driven(session->model, ci_flush(session->recorder)));
+        if (block->data) CI_TRY(drain(session));
         CI_TRY(ci_grow(session->model, block, bytes > ample ? bytes : ample));
     }
     block->users = 1;
@@ -23,7 +29,7 @@ int32_t ci_borrow(castiron_session *session, int kind, size_t bytes, ci_slot *sl
 }
 
 void ci_give_back(castiron_session *session, ci_slot *slot) {
-    if (session->is_preparing) ci_drop_block(session->model, slot);
+    if (session->is_preparing) drain(session), ci_drop_block(session->model, slot);
     else if (slot->owner) ((ci_block *)slot->owner)->users--;
     slot->owner = slot->data = NULL;
 }
@@ -90,6 +96,13 @@ int32_t ci_outcome(castiron_session *session, int end) {
 }
 
 int32_t ci_synchronize(castiron_session *session) {
-    session->is_pending = 0;
-    return CI_ON_GPU ? ci_outcome(session, ci_wait(&session->run, 0)) : CASTIRON_OK;
+    if (!CI_ON_GPU) return CASTIRON_OK;
+    int end = ci_wait(&session->run, 0);
+    ci_set_queued(session, NULL);
+    return ci_outcome(session, end);
+}
+
+void ci_set_queued(castiron_session *session, ci_weights *weights) {
+    ci_drop_weights(session->model, session->queued);
+    session->queued = weights;
 }

@@ -101,7 +101,7 @@ struct castiron_session {
     castiron_model *model;
     ci_atomic busy;
     int is_async, is_preparing;
-    int is_pending; /* its last run may still be queued */
+    ci_weights *queued; /* those of its last run, for as long as that may be unfinished */
     int32_t error; /* why it stopped a run */
     void *frame, *stream;
     ci_block *blocks; /* they only grow, so a second run at one size allocates nothing */
@@ -126,7 +126,8 @@ void ci_destroy(castiron_model *);
 /* Everything that touches the device happens between these. */
 int32_t ci_enter(castiron_model *);
 void ci_leave(castiron_model *);
-int32_t ci_grow(castiron_model *, ci_block *, size_t bytes); /* forgets the contents; 0 bytes only frees */
+/* It forgets the contents, which no queued work may still use. 0 bytes only frees. */
+int32_t ci_grow(castiron_model *, ci_block *, size_t bytes);
 int32_t ci_new_block(castiron_model *, size_t bytes, ci_slot *);
 ci_slot ci_share_block(ci_slot); /* adds a user */
 void ci_drop_block(castiron_model *, ci_slot *);
@@ -156,6 +157,7 @@ void ci_give_back(castiron_session *, ci_slot *);
 void ci_start(castiron_session *, const ci_routine *);
 int32_t ci_outcome(castiron_session *, int end);
 int32_t ci_synchronize(castiron_session *);
+void ci_set_queued(castiron_session *, ci_weights *); /* takes over one use of them */
 
 /* inputs.c */
 int32_t ci_check_inputs(const castiron_model *, const castiron_entry *, const castiron_tensor *);

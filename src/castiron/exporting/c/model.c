@@ -43,12 +43,8 @@ void ci_leave(castiron_model *model) {
 
 int32_t ci_grow(castiron_model *model, ci_block *block, size_t bytes) {
     void *memory = NULL;
-    if (block->data && CI_ON_GPU) {
-        model->driver.cuCtxSynchronize(); /* queued work may still use it */
-        model->driver.cuMemFree(block->data);
-    } else if (block->data) {
-        ci_free(block->data, block->bytes);
-    }
+    if (block->data && CI_ON_GPU) model->driver.cuMemFree(block->data);
+    else if (block->data) ci_free(block->data, block->bytes);
     block->data = NULL;
     block->bytes = 0;
     if (!bytes) return CASTIRON_OK;

@@ -44,7 +44,8 @@ CASTIRON_API int32_t model_reset(castiron_session *session);
 CASTIRON_API int32_t model_run(castiron_session *session, int32_t entry, const castiron_tensor *inputs,
                                int32_t input_count, castiron_tensor *outputs, int32_t output_count, void *stream);
 
-/* Waits for the session's last run. Only a CASTIRON_ASYNC session needs this. */
+/* Waits for the session's last run. Only a CASTIRON_ASYNC session needs this. Until then, that run's inputs must
+   stay as they are, in CPU memory too. */
 CASTIRON_API int32_t model_wait(castiron_session *session);
 
 /* Copies an output into `capacity` bytes of the caller's `memory`, and waits for the copy. */

@@ -4,9 +4,16 @@
 
 #include "library.h"
 
+/* The last run's stream may have been destroyed, so only the whole GPU can be waited for. */
+static int32_t outlast(castiron_session *session) {
+    if (session->queued) CI_TRY(ci_driven(session->model, session->model->driver.cuCtxSynchronize()));
+    ci_set_queued(session, NULL);
+    return CASTIRON_OK;
+}
+
 void ci_free_session(castiron_session *session) {
     castiron_model *model = session->model;
-    if (CI_ON_GPU) model->driver.cuCtxSynchronize();
+    if (outlast(session)) ci_set_queued(session, NULL); /* closing can't fail */
     ci_free_recorder(session->recorder);
     if (CI_ON_GPU) ci_close_blas(session);
     ci_give_back(session, &session->scratch);
@@ -73,9 +80,9 @@ static int32_t reset(castiron_session *session) {
     int32_t error = CASTIRON_OK;
     for (int n = 0; !error && n < ci_library.weight_count; n++)
         if (ci_library.weights[n].is_state) error = reset_one(session, &ci_library.weights[n], &weights->held[n], &session->state[n]);
-    if (!error) error = ci_synchronize(session);
+    int32_t late = ci_synchronize(session);
     ci_drop_weights(session->model, weights);
-    return error;
+    return late ? late : error;
 }
 
 int32_t ci_open_session(castiron_model *model, uint32_t flags, castiron_session **opened) {
@@ -184,7 +191,6 @@ static int32_t return_uploads(castiron_session *session, const castiron_entry *e
         if (entry->inputs[n].is_written && session->inputs[n].owner)
             CI_TRY(ci_copy(session->model, inputs[n].data, CASTIRON_CPU, session->inputs[n].data, CASTIRON_CUDA,
                            castiron_bytes(&inputs[n]), session->stream));
-    session->is_pending = session->is_async;
     return session->is_async ? CASTIRON_OK : ci_synchronize(session);
 }
 
@@ -215,17 +221,22 @@ static int32_t run_checked(castiron_session *session, int number, const castiron
     ci_weights *weights = ci_take_weights(session->model);
     drop_outputs(session, inputs, entry->input_count);
     ci_start(session, routine);
-    int32_t error = take_inputs(session, entry, routine, inputs, weights);
-    if (!error) error = ci_outcome(session, ci_execute(&session->run));
+    int32_t error = session->queued && session->queued != weights ? ci_synchronize(session) : CASTIRON_OK;
+    int end = CI_DONE;
+    if (!error) error = take_inputs(session, entry, routine, inputs, weights);
+    if (!error) error = ci_outcome(session, end = ci_execute(&session->run));
     if (!error && CI_ON_GPU) error = return_uploads(session, entry, inputs);
-    if (error && CI_ON_GPU) ci_wait(&session->run, 0); /* so that nothing of this run is left to trouble the next */
-    if (!error) {
+    if (error) { /* Nothing is left to trouble the next run. What a queued kernel finds came first, and must not be lost. */
+        if (CI_ON_GPU && ci_wait(&session->run, 0) == CI_FAILED && end != CI_FAILED_BEFORE) error = ci_outcome(session, CI_FAILED);
+        ci_set_queued(session, NULL);
+    } else {
         drop_outputs(session, NULL, 0);
         give_outputs(session, entry, outputs);
     }
     ci_end(&session->run);
     for (int n = 0; n < entry->input_count; n++) ci_give_back(session, &session->inputs[n]);
-    ci_drop_weights(session->model, weights);
+    if (CI_ON_GPU && session->is_async && !error) ci_set_queued(session, weights);
+    else ci_drop_weights(session->model, weights);
     return error;
 }
 
@@ -241,9 +252,7 @@ int32_t ci_run_entry(castiron_session *session, int32_t number, const castiron_t
         return ci_fail(CASTIRON_BAD_CALL, "the %s are a null pointer", input_count && !inputs ? "inputs" : "outputs");
     CI_TRY(claim(session));
     int32_t error = ci_check_inputs(session->model, entry, inputs);
-    /* Nothing else orders two streams, which would share the workspace. The old one may have been destroyed. */
-    if (!error && session->is_pending && stream != session->stream)
-        error = ci_driven(session->model, session->model->driver.cuCtxSynchronize());
+    if (!error && stream != session->stream) error = outlast(session); /* or two streams would share the workspace */
     if (!error) {
         session->stream = stream;
         error = run_checked(session, number, inputs, outputs);

@@ -53,6 +53,12 @@ static int32_t check_shape(const reader *r, const ci_weight *weight, const ci_st
                    ci_shape_text(&stored->tensor, found_text), r->path);
 }
 
+/* The driver may read `from` at any time until it is waited for. */
+static int32_t upload(castiron_model *model, char *to, const void *from, size_t bytes) {
+    CI_TRY(ci_copy(model, to, CASTIRON_CUDA, from, CASTIRON_CPU, bytes, NULL));
+    return ci_driven(model, model->driver.cuStreamSynchronize(NULL));
+}
+
 /* Reads a tensor to the device, or only through its checksum if `to` is NULL. */
 static int32_t read_tensor(reader *r, const ci_weight *weight, const ci_stored *stored, char *to, uint32_t *sum) {
     CI_TRY(check_shape(r, weight, stored));
@@ -63,7 +69,7 @@ static int32_t read_tensor(reader *r, const ci_weight *weight, const ci_stored *
         if (!ci_safetensors_read(&r->file, stored, done, place, bytes))
             return ci_fail(CASTIRON_BAD_WEIGHTS, "could not read the weight '%s' from %s", stored->name, r->path);
         *sum = checksum(r, *sum, place, bytes);
-        if (to && CI_ON_GPU) CI_TRY(ci_copy(r->model, to + done, CASTIRON_CUDA, place, CASTIRON_CPU, bytes, NULL));
+        if (to && CI_ON_GPU) CI_TRY(upload(r->model, to + done, place, bytes));
     }
     char key[1024];
     snprintf(key, sizeof key, "castiron.crc32.%s", stored->name);
@@ -100,7 +106,7 @@ static int32_t read_weight(reader *r, const ci_weight *weight, int is_used, ci_s
             return ci_fail(CASTIRON_BAD_WEIGHTS, "the library is damaged: the checksum of an embedded tensor is wrong");
         if (!CI_ON_GPU) return slot->data = (char *)embedded, CASTIRON_OK;
         CI_TRY(ci_new_block(r->model, bytes, slot));
-        return ci_copy(r->model, slot->data, CASTIRON_CUDA, embedded, CASTIRON_CPU, bytes, NULL);
+        return upload(r->model, slot->data, embedded, bytes);
     }
     if (!from_file) return CASTIRON_OK; /* state that starts as zeros, which each session makes for itself */
     CI_TRY(ci_new_block(r->model, bytes, slot));
@@ -162,7 +168,7 @@ static int32_t read_all(reader *r, ci_weights *weights, int *uses) {
     castiron_session *session;
     CI_TRY(ci_new_session(r->model, 0, &session));
     session->is_preparing = 1;
-    int32_t error = ci_synchronize(session);
+    int32_t error = CASTIRON_OK;
     for (int n = ci_library.description.entry_count; !error && n < build->routine_count; n++)
         error = prepare(session, &build->routines[n], weights, uses);
     ci_free_session(session);
