@@ -322,6 +322,19 @@ def test_sizes_that_may_each_be_one_may_not_both_be(tmp_path):
         run(torch.ones(1, 1))
 
 
+def test_a_branch_or_a_loop_may_rule_out_a_size_of_one(tmp_path):
+    def forward(self, x, y, z):
+        first = torch.cond(z.sum() > 0, lambda: z.sum(), lambda: x[:2].mean())
+        _, second = torch.while_loop(lambda n, _: n < 2, lambda n, z: (n + 1, z + y[:2].mean()), (torch.tensor(0), z))
+        return first + second
+
+    run = exported(tmp_path, module(forward), [*map(torch.ones, (3, 4, 5))], [{0: Dim.AUTO}] * 3)
+    assert run(*map(torch.ones, (2, 2, 1))).tolist() == [4]
+    for sizes, words in (((1, 2, 2), "'x'.*at least 2"), ((2, 1, 2), "'y'.*at least 2")):
+        with pytest.raises(ValueError, match=words):
+            run(*map(torch.ones, sizes))
+
+
 def test_state_that_would_be_wrong_is_refused(tmp_path):
     def returns_the_old(self, x):
         old, self.total = self.total, x + 1

@@ -269,6 +269,10 @@ def holds_at(module: torch.fx.GraphModule, sizes: Mapping[Any, int]) -> bool:
         return int(number) if number.is_number else None
 
     class Checker(torch.fx.Interpreter):
+        def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+            found = super().get_attr(target, args, kwargs)  # such as a branch, or the body of a loop
+            return Checker(found).run if isinstance(found, torch.fx.GraphModule) else found
+
         def run_node(self, node: torch.fx.Node) -> Any:
             result = super().run_node(node)
             # Not what nothing reads: the shapes of batch norm's spare results depend on the device that was traced.
