@@ -322,6 +322,14 @@ def test_sizes_that_may_each_be_one_may_not_both_be(tmp_path):
         run(torch.ones(1, 1))
 
 
+def test_aligned_corners_rule_out_a_result_of_one_row(tmp_path):
+    model = module(lambda self, x, y: nn.functional.interpolate(x, y.shape, mode="bicubic", align_corners=True))
+    run = exported(tmp_path, model, (torch.ones(2, 1, 4, 4), torch.ones(3, 5)), [{0: Dim.AUTO}] * 2)
+    assert_close(run(torch.ones(1, 1, 4, 4), torch.ones(2, 5)), torch.ones(1, 1, 2, 5))
+    with pytest.raises(ValueError, match="'y'.*at least 2"):
+        run(torch.ones(1, 1, 4, 4), torch.ones(1, 5))
+
+
 def test_a_branch_or_a_loop_may_rule_out_a_size_of_one(tmp_path):
     def forward(self, x, y, z):
         first = torch.cond(z.sum() > 0, lambda: z.sum(), lambda: x[:2].mean())

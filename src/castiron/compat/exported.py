@@ -280,6 +280,10 @@ def holds_at(module: torch.fx.GraphModule, sizes: Mapping[Any, int]) -> bool:
                 for size, actual in zip(map(at, traced.shape), result.shape, strict=True):
                     if size is not None and isinstance(actual, int) and size != actual:
                         raise ValueError(node.name)
+                # With align_corners, PyTorch's decomposition divides by one less than each size that isn't fixed.
+                if "upsample" in str(node.target) and any(arg is True for arg in node.args):
+                    if any(isinstance(size, torch.SymInt) and at(size) == 1 for size in traced.shape[2:]):
+                        raise ValueError(node.name)
             return result
 
     def example(value: Any) -> Any:
