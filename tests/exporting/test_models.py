@@ -1,6 +1,8 @@
 """What a model may do, through castiron.export and castiron.load."""
 
+import contextlib
 import gc
+import itertools
 import os
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -326,8 +328,20 @@ def test_aligned_corners_rule_out_a_result_of_one_row(tmp_path):
     model = module(lambda self, x, y: nn.functional.interpolate(x, y.shape, mode="bicubic", align_corners=True))
     run = exported(tmp_path, model, (torch.ones(2, 1, 4, 4), torch.ones(3, 5)), [{0: Dim.AUTO}] * 2)
     assert_close(run(torch.ones(1, 1, 4, 4), torch.ones(2, 5)), torch.ones(1, 1, 2, 5))
-    with pytest.raises(ValueError, match="'y'.*at least 2"):
+    with pytest.raises(ValueError, match=r"y.shape\[0\] >= 2"):
         run(torch.ones(1, 1, 4, 4), torch.ones(1, 5))
+
+
+def test_a_slice_that_fits_any_sizes_from_two_up_is_checked(tmp_path):
+    model = module(lambda self, x, y: x.flatten()[:4].mean() + y[: torch.sym_min(x.shape[0], 2)].mean())
+    run = exported(tmp_path, model, (torch.ones(5, 6), torch.ones(7)), ({0: Dim.AUTO, 1: Dim.AUTO}, {0: Dim.AUTO}))
+    answered = 0
+    for rows, columns, length in itertools.product((1, 2, 4), repeat=3):
+        x, y = torch.rand(rows, columns), torch.rand(length)
+        with contextlib.suppress(ValueError):
+            assert_close(run(x, y), model(x, y))
+            answered += 1
+    assert answered > 8
 
 
 def test_a_branch_or_a_loop_may_rule_out_a_size_of_one(tmp_path):

@@ -16,9 +16,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from castiron.compat import symbolic
 from castiron.compat.operators import is_composite
@@ -189,6 +190,16 @@ def guards(program: ExportedProgram) -> list[str]:
     return [*(program._guards_code or ()), *map(PythonPrinter().doprint, later)]
 
 
+def assumed_nonnegative(value: torch.SymInt, ranges: Mapping[Any, tuple[int, int]]) -> str | None:
+    """A guard like those, if tracing knows that the value is at least 0 and these ranges of symbols don't say so."""
+    expression = symbolic.expression(value)
+    if not expression.free_symbols <= ranges.keys() or not statically_known_true(value >= 0):
+        return None
+    least = bound_sympy(expression, {symbol: ValueRanges(*ranges[symbol]) for symbol in expression.free_symbols}).lower
+    start, rest = expression.as_coeff_Add()
+    return f"{PythonPrinter().doprint(rest)} >= {-start}" if least < 0 else None
+
+
 def argument_names(program: ExportedProgram) -> list[str]:
     signature = program.module_call_graph[0].signature
     return list(signature.forward_arg_names or ()) if signature else []
@@ -279,10 +290,6 @@ def holds_at(module: torch.fx.GraphModule, sizes: Mapping[Any, int]) -> bool:
             if node.users and isinstance(traced := node.meta.get("val"), torch.Tensor):
                 for size, actual in zip(map(at, traced.shape), result.shape, strict=True):
                     if size is not None and isinstance(actual, int) and size != actual:
-                        raise ValueError(node.name)
-                # With align_corners, PyTorch's decomposition divides by one less than each size that isn't fixed.
-                if "upsample" in str(node.target) and any(arg is True for arg in node.args):
-                    if any(isinstance(size, torch.SymInt) and at(size) == 1 for size in traced.shape[2:]):
                         raise ValueError(node.name)
             return result
 

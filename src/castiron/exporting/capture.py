@@ -14,6 +14,7 @@ from castiron.compat.dynamo import tracing_alone
 from castiron.errors import CastironError
 from castiron.exporting.conditions import Conditions, Ranges, limits, size_range, symbol_ranges
 from castiron.exporting.fallbacks import host_calls, refuse
+from castiron.exporting.margins import unguarded
 from castiron.exporting.signature import MAX_RANK, Port, Signature, dtype_name
 from castiron.exporting.tracing import Traced
 from castiron.exporting.trees import arguments_of, constant, dotted, input_paths, leaf_paths, spellings, structure
@@ -105,7 +106,7 @@ def _entry(name: str, traced: Traced, weights: Weights, options: Options, decomp
             leaves.append({"port": len(inputs) - 1})
         else:
             leaves.append(constant(dotted(path), getattr(spec.arg, "value", example)))
-    conditions.finish(exported.guards(original))
+    conditions.finish([*exported.guards(original), *unguarded(program.graph_module, ranges)])
     (specs, count), parts = arguments_of(original), iter(leaves)
     arguments = tuple((key, structure(spec, parts)) for key, spec in specs.items())
 
