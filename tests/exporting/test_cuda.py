@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import castiron
 from castiron.exporting import builds
 from castiron.ir.kernel import can_fail
-from castiron.pipeline import optimise, write_program
+from castiron.pipeline import compile_frozen, optimise, write_program
 from castiron.targets.binary import Binary
 from castiron.targets.cpu.features import host_target
 from castiron.targets.cpu.toolchain import compile_kernels
@@ -148,6 +148,17 @@ def test_a_run_on_another_stream_waits_for_the_last(tmp_path, mock_gpu):
     folder = castiron.export(model, (), tmp_path / "out", target="cuda", archs=["sm_90"])
     done = subprocess.run([sys.executable, "-c", ON_TWO_STREAMS, folder], env=mock_gpu, capture_output=True, text=True)
     assert done.stdout.split() == ["0", "0", "1", "0", "1"], done.stderr
+
+
+def test_weights_are_prepared_on_the_gpu(tmp_path, mock_gpu, monkeypatch):
+    monkeypatch.setattr(builds, "compile_frozen", lambda *args: compile_frozen(*args[:3], {"cpu": host_target()}))
+    model = type("Folded", (nn.Module,), {"forward": lambda self, x: x * (self.table.softmax(0) @ self.table).sum(0)})()
+    model.register_buffer("table", torch.randn(40, 40))
+    x = torch.randn(40)
+    folder = castiron.export(model, (x,), tmp_path / "out", target="cuda", archs=["sm_90"])
+    done, outputs = run_example([folder / "model_run"], tmp_path, {"x": x}, env=mock_gpu)
+    assert not done.returncode, done.stderr
+    assert_close(outputs["output_0"], model(x), atol=1e-4, rtol=1e-4)
 
 
 def test_a_queued_run_keeps_its_memory_its_weights_and_its_error(tmp_path, mock_gpu):

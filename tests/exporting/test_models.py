@@ -113,6 +113,8 @@ def test_nested_keyword_written_and_integer_arguments(tmp_path):
     assert names[1] == ["y", "same", "more.2.total", "more.2.size", "half"]
     with pytest.raises(ValueError, match="'gain' was fixed at 2.0"):
         run(x, batch, count, gain=3.0, extra=extra)
+    with pytest.raises(TypeError, match="'count' must be an integer, and is float"):
+        run(x, batch, 2.5, extra=extra)
     with pytest.raises(ValueError, match="may not share memory with input 'extra'"):
         run(x, batch, count, extra=batch["seen"])
 

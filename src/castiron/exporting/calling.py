@@ -130,7 +130,8 @@ class EntryPoint:
                     as_numpy, leaf = True, self._copied(n, leaves, np.array(leaf))
                     address = leaf.ctypes.data
                 else:
-                    raise TypeError(f"input {self._inputs[n]['name']!r} must be a tensor, and is {type(leaf).__name__}")
+                    kind = "an integer" if self._inputs[n]["number"] else "a tensor"
+                    raise TypeError(f"input {self.inputs[n]!r} must be {kind}, and is {type(leaf).__name__}")
                 held.append(leaf)
                 shape = leaf.shape[:MAX_RANK] if leaf.ndim > MAX_RANK else leaf.shape
                 _UP_TO_RANK[len(shape)](inputs, n * _TENSOR.size, address, _code(leaf.dtype), memory, leaf.ndim, *shape)
@@ -163,7 +164,7 @@ class EntryPoint:
     def _device_of(self, n: int, tensor: Any) -> Any:
         if not tensor.is_cuda or tensor.device.index != self._gpu:
             where = "the CPU" if self._gpu is None else f"the CPU or cuda:{self._gpu}"
-            raise ValueError(f"input {self._inputs[n]['name']!r} must be on {where}, and is on {tensor.device}")
+            raise ValueError(f"input {self.inputs[n]!r} must be on {where}, and is on {tensor.device}")
         return tensor.device
 
     def _layout(self, outputs: Any, n: int) -> tuple[int, list[int], np.dtype]:
