@@ -1,6 +1,8 @@
 """What a model may do, through castiron.export and castiron.load."""
 
+import contextlib
 import gc
+import itertools
 import os
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -111,6 +113,8 @@ def test_nested_keyword_written_and_integer_arguments(tmp_path):
     assert names[1] == ["y", "same", "more.2.total", "more.2.size", "half"]
     with pytest.raises(ValueError, match="'gain' was fixed at 2.0"):
         run(x, batch, count, gain=3.0, extra=extra)
+    with pytest.raises(TypeError, match="'count' must be an integer, and is float"):
+        run(x, batch, 2.5, extra=extra)
     with pytest.raises(ValueError, match="may not share memory with input 'extra'"):
         run(x, batch, count, extra=batch["seen"])
 
@@ -309,6 +313,52 @@ def test_a_lazily_conjugated_weight_is_conjugated_once(tmp_path):
     assert exported(tmp_path, model, (torch.ones(2),))(torch.ones(2)).tolist() == [-2, -3]
 
 
+def test_a_lazily_negated_weight_is_not_tied_to_the_plain_one(tmp_path):
+    phase = torch.tensor([2j, 3j])
+    model = module(lambda self: self.plain + 2 * self.negated, plain=phase.imag, negated=phase.conj().imag)
+    assert exported(tmp_path, model, ())().tolist() == [-2, -3]
+
+
+def test_sizes_that_may_each_be_one_may_not_both_be(tmp_path):
+    model = module(lambda self, x: torch.cat([x[0], x[:, 0]])[1:].squeeze())
+    run = exported(tmp_path, model, (torch.ones(5, 4),), ({0: Dim.AUTO, 1: Dim.AUTO},))
+    with pytest.raises(ValueError, match="at least 2"):
+        run(torch.ones(1, 1))
+
+
+def test_aligned_corners_rule_out_a_result_of_one_row(tmp_path):
+    model = module(lambda self, x, y: nn.functional.interpolate(x, y.shape, mode="bicubic", align_corners=True))
+    run = exported(tmp_path, model, (torch.ones(2, 1, 4, 4), torch.ones(3, 5)), [{0: Dim.AUTO}] * 2)
+    assert_close(run(torch.ones(1, 1, 4, 4), torch.ones(2, 5)), torch.ones(1, 1, 2, 5))
+    with pytest.raises(ValueError, match=r"y.shape\[0\] >= 2"):
+        run(torch.ones(1, 1, 4, 4), torch.ones(1, 5))
+
+
+def test_a_slice_that_fits_any_sizes_from_two_up_is_checked(tmp_path):
+    model = module(lambda self, x, y: x.flatten()[:4].mean() + y[: torch.sym_min(x.shape[0], 2)].mean())
+    run = exported(tmp_path, model, (torch.ones(5, 6), torch.ones(7)), ({0: Dim.AUTO, 1: Dim.AUTO}, {0: Dim.AUTO}))
+    answered = 0
+    for rows, columns, length in itertools.product((1, 2, 4), repeat=3):
+        x, y = torch.rand(rows, columns), torch.rand(length)
+        with contextlib.suppress(ValueError):
+            assert_close(run(x, y), model(x, y))
+            answered += 1
+    assert answered > 8
+
+
+def test_a_branch_or_a_loop_may_rule_out_a_size_of_one(tmp_path):
+    def forward(self, x, y, z):
+        first = torch.cond(z.sum() > 0, lambda: z.sum(), lambda: x[:2].mean())
+        _, second = torch.while_loop(lambda n, _: n < 2, lambda n, z: (n + 1, z + y[:2].mean()), (torch.tensor(0), z))
+        return first + second
+
+    run = exported(tmp_path, module(forward), [*map(torch.ones, (3, 4, 5))], [{0: Dim.AUTO}] * 3)
+    assert run(*map(torch.ones, (2, 2, 1))).tolist() == [4]
+    for sizes, words in (((1, 2, 2), "'x'.*at least 2"), ((2, 1, 2), "'y'.*at least 2")):
+        with pytest.raises(ValueError, match=words):
+            run(*map(torch.ones, sizes))
+
+
 def test_state_that_would_be_wrong_is_refused(tmp_path):
     def returns_the_old(self, x):
         old, self.total = self.total, x + 1
@@ -345,3 +395,60 @@ def test_more_than_a_library_can_hold_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "_MOST_DATA", 500)
     with pytest.raises(castiron.CastironError, match="Leave embed_weights off"):
         export_mlp(mlp(), tmp_path / "out", archs=HERE, embed_weights=True)
+
+
+def test_what_tracing_leaves_out_is_refused_or_warned_of(recwarn):
+    def assigns_data(self, x, cache):
+        x.data = x.sign()
+
+    def counts(self, x, cache):
+        self.position += x.shape[0]
+
+    def fills_a_buffer(self, x, cache):
+        self.keys = x * 2
+
+    def makes_a_parameter(self, x, cache):
+        self.scale = nn.Parameter(self.scale + 1)
+
+    def appends(self, x, cache):
+        cache.append(x * 2)
+
+    def returns_what_it_appends(self, x, cache):
+        self.eval().position *= 1
+        cache.append(x * 2)
+        return cache
+
+    def traced(forward):
+        model = module(forward, keys=None)
+        model.position, model.scale = 1000, nn.Parameter(torch.ones(1))
+        outer = module(lambda self, x, cache: self.inner(x, cache))
+        outer.inner = model
+        trace(outer, (torch.ones(3), [torch.ones(3)]), None, ({0: Dim.DYNAMIC}, [None]))
+
+    with pytest.raises(castiron.CastironError, match=rf"test_models.py:{assigns_data.__code__.co_firstlineno + 1} "):
+        traced(assigns_data)
+    for forward, words in (
+        (counts, "assigns to inner.position,"),
+        (fills_a_buffer, "assigns to inner.keys,"),
+        (makes_a_parameter, "assigns to inner.scale,"),
+        (appends, "puts a tensor in a list"),
+    ):
+        with pytest.warns(UserWarning, match=words):
+            traced(forward)
+    recwarn.clear()
+    traced(returns_what_it_appends)
+    assert not [warning for warning in recwarn if "castiron" in warning.filename]
+
+
+def test_a_view_of_a_written_input_is_refused_though_it_would_be_copied(tmp_path):
+    model, examples = module(lambda self, x, y: x.add_(1) + y), (torch.ones(2, 2), torch.ones(2, 2))
+    run, whole = exported(tmp_path, model, examples), torch.zeros(3, 2, 2)
+    x, fixed = whole[1], np.broadcast_to(whole[1].numpy(), (2, 2))
+    for args in ((x, x.T), (x, x[1].expand(2, 2)), (x.numpy(), x.numpy()[::-1]), (x, fixed)):
+        with pytest.raises(ValueError, match="writes to input 'x', so it may not share memory with input 'y'"):
+            run(*args)
+    assert run(x, whole[::2, 0]).tolist() == [[1, 1], [1, 1]]  # it lies on both sides, and shares nothing
+    package = torch._inductor.aoti_load_package(str(castiron.export(model, examples, tmp_path / "a.pt2", archs=HERE)))
+    with pytest.raises(RuntimeError):
+        package(x, x.T)
+    assert package(whole[0].T, x.T).tolist() == [[2, 2], [2, 2]] and whole.sum() == 8

@@ -14,7 +14,7 @@ from castiron.cli.programs import read_program
 from castiron.cli.tensors import check_output, read_inputs, write_outputs
 from castiron.errors import CastironError
 from castiron.exporting import api
-from castiron.exporting.weights import dtype_name
+from castiron.exporting.signature import dtype_name
 
 
 def export(arguments: Namespace) -> Outcome:
@@ -55,6 +55,7 @@ def run(arguments: Namespace) -> Outcome:
     inputs = read_inputs(arguments.inputs, entry.inputs)
     if arguments.weights:
         model.swap_weights(arguments.weights)
+        model.reset()  # so that state starts from that file too
     try:
         results = entry.run(inputs)
     except (ValueError, IndexError, MemoryError) as error:

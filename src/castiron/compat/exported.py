@@ -3,9 +3,11 @@
 import copy
 import logging
 import operator
+import os
+import traceback
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,9 +16,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from castiron.compat import symbolic
 from castiron.compat.operators import is_composite
@@ -51,6 +54,11 @@ def composite_decompositions() -> dict[Any, Any]:
     return {op: table[op] for op in table if is_composite(op) and "attention" not in str(op)}
 
 
+def identity(x: torch.Tensor) -> object:
+    """The same for two tensors that are the same view of the same memory."""
+    return x.data_ptr(), x.device, x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
+
+
 def _with_each_buffer_once(program: ExportedProgram) -> ExportedProgram:
     """PyTorch can't take apart a write to a buffer with two names, so the graph of this copy uses only the first."""
     tensors = {**program.state_dict, **program.constants}
@@ -58,7 +66,7 @@ def _with_each_buffer_once(program: ExportedProgram) -> ExportedProgram:
     repeats = {}
     for node, name in program.graph_signature.inputs_to_buffers.items():
         if type(x := tensors[name]) is torch.Tensor and x.layout is torch.strided and x.data_ptr():
-            if (kept := first.setdefault((x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj()), node)) != node:
+            if (kept := first.setdefault(identity(x), node)) != node:
                 repeats[node] = name, kept
     if not repeats:
         return program
@@ -82,6 +90,32 @@ def assignments(program: ExportedProgram) -> Iterator[tuple[str, Any, Any]]:
         buffer, value = node.args[:2]
         if node.name.startswith("copy__default") and buffer.name in names:  # a traced one is called copy_
             yield names[buffer.name], buffer, value
+
+
+def fixed_slots(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each parameter, and each buffer that is None. torch.export forgets an assignment to one of those."""
+    for path, module in model.named_modules():
+        slots = {**module._parameters, **{name: None for name, x in module._buffers.items() if x is None}}
+        yield from ((f"{path}.{name}".lstrip("."), value) for name, value in slots.items())
+
+
+@contextmanager
+def on_assigning_data(tell: Callable[[str], None]) -> Iterator[None]:
+    """Tells of each line outside PyTorch that sets the `data` of a traced tensor. Hold the lock for tracing."""
+    plain: Any = torch.Tensor.data
+
+    def assign(tensor: FakeTensor, value: torch.Tensor) -> None:
+        caller = traceback.extract_stack(limit=2)[0]
+        if not caller.filename.startswith(torch.__path__[0] + os.sep):
+            tell(f"{caller.filename}:{caller.lineno}")
+        plain.__set__(tensor, value)
+
+    fake: Any = FakeTensor
+    fake.data = property(plain.__get__, assign)
+    try:
+        yield
+    finally:
+        del fake.data
 
 
 def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
@@ -154,6 +188,16 @@ def guards(program: ExportedProgram) -> list[str]:
         count, symbols = shape_env.as_exported  # each fixed integer gets a symbol afterwards, and a guard that fixes it
         later = [guard.expr for guard in shape_env.guards[count:] if guard.expr.free_symbols & symbols]
     return [*(program._guards_code or ()), *map(PythonPrinter().doprint, later)]
+
+
+def assumed_nonnegative(value: torch.SymInt, ranges: Mapping[Any, tuple[int, int]]) -> str | None:
+    """A guard like those, if tracing knows that the value is at least 0 and these ranges of symbols don't say so."""
+    expression = symbolic.expression(value)
+    if not expression.free_symbols <= ranges.keys() or not statically_known_true(value >= 0):
+        return None
+    least = bound_sympy(expression, {symbol: ValueRanges(*ranges[symbol]) for symbol in expression.free_symbols}).lower
+    start, rest = expression.as_coeff_Add()
+    return f"{PythonPrinter().doprint(rest)} >= {-start}" if least < 0 else None
 
 
 def argument_names(program: ExportedProgram) -> list[str]:
@@ -236,6 +280,10 @@ def holds_at(module: torch.fx.GraphModule, sizes: Mapping[Any, int]) -> bool:
         return int(number) if number.is_number else None
 
     class Checker(torch.fx.Interpreter):
+        def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+            found = super().get_attr(target, args, kwargs)  # such as a branch, or the body of a loop
+            return Checker(found).run if isinstance(found, torch.fx.GraphModule) else found
+
         def run_node(self, node: torch.fx.Node) -> Any:
             result = super().run_node(node)
             # Not what nothing reads: the shapes of batch norm's spare results depend on the device that was traced.
