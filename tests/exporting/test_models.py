@@ -279,6 +279,8 @@ def test_a_line_that_asks_whether_a_size_is_one_gets_a_warning(recwarn):
 
     with pytest.warns(UserWarning, match=rf"test_models.py:{forward.__code__.co_firstlineno + 2} .* x.shape\[1\] is 1"):
         trace(module(forward), (torch.ones(5, 4),), None, ({0: Dim.AUTO, 1: Dim.AUTO},))
+    with pytest.warns(UserWarning, match=r"x.shape\[[01]\] is 1"):
+        trace(module(lambda self, x: x * 2 if x.numel() == 1 else x), (torch.ones(5, 4),), None, ([Dim.AUTO] * 2,))
     model = module(lambda self, x: x * 2 if x.shape[1] == 1 else x.flatten())
     assert trace(model, (torch.ones(5, 4),), None, ({0: Dim.AUTO, -1: Dim("n", min=2)},)).least == {(0, 1): 2}
     assert not [warning for warning in recwarn if "castiron" in warning.filename]
@@ -397,7 +399,7 @@ def test_more_than_a_library_can_hold_is_refused(tmp_path, monkeypatch):
         export_mlp(mlp(), tmp_path / "out", archs=HERE, embed_weights=True)
 
 
-def test_what_tracing_leaves_out_is_refused_or_warned_of(recwarn):
+def test_what_tracing_leaves_out_is_warned_of(recwarn):
     def assigns_data(self, x, cache):
         x.data = x.sign()
 
@@ -425,9 +427,8 @@ def test_what_tracing_leaves_out_is_refused_or_warned_of(recwarn):
         outer.inner = model
         trace(outer, (torch.ones(3), [torch.ones(3)]), None, ({0: Dim.DYNAMIC}, [None]))
 
-    with pytest.raises(castiron.CastironError, match=rf"test_models.py:{assigns_data.__code__.co_firstlineno + 1} "):
-        traced(assigns_data)
     for forward, words in (
+        (assigns_data, f"test_models.py:{assigns_data.__code__.co_firstlineno + 1} assigns to a tensor's .data"),
         (counts, "assigns to inner.position,"),
         (fills_a_buffer, "assigns to inner.keys,"),
         (makes_a_parameter, "assigns to inner.scale,"),

@@ -3,8 +3,8 @@
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice, pairwise
 from typing import Any
 
@@ -40,10 +40,18 @@ def questions_about_one(model: torch.nn.Module) -> Iterator[dict[tuple[int, int]
     with ExitStack() as watched, model.register_forward_pre_hook(watch, with_kwargs=True):
         yield found
     for (expression, answer), line in asked.items():
-        for symbol in expression.free_symbols & places.keys():
-            with suppress(ArithmeticError, AssertionError):  # it divides by zero, so a guard rules that size out
-                if line and (at_one := expression.subs(symbol, 1)).is_Atom and at_one != answer:
-                    found.setdefault(places[symbol], line)
+        symbols = expression.free_symbols & places.keys()
+        alone = [symbol for symbol in symbols if _differs_at_one(expression, answer, [symbol])]
+        if line and (alone or _differs_at_one(expression, answer, symbols)):  # numel() is only 1 if they all are
+            found |= {places[symbol]: line for symbol in alone or symbols if places[symbol] not in found}
+
+
+def _differs_at_one(expression: Any, answer: Any, symbols: Iterable[Any]) -> bool:
+    try:
+        at_one = expression.subs(dict.fromkeys(symbols, 1))
+    except (ArithmeticError, AssertionError):  # it divides by zero, so a guard rules that size out
+        return False
+    return bool(at_one.is_Atom and at_one != answer)
 
 
 def _line_that_asks() -> str | None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from castiron.compat import exported
-from castiron.errors import CastironError
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
 
@@ -22,16 +21,15 @@ def _attributes(model: torch.nn.Module) -> dict[str, object]:
     return found
 
 
-def _refuse_data(line: str) -> None:
-    raise CastironError(f"{line} assigns to a tensor's .data, which torch.export leaves out. Use copy_ instead.")
-
-
 @contextmanager
-def guarding_effects(model: torch.nn.Module) -> Iterator[None]:
+def warning_of_effects(model: torch.nn.Module) -> Iterator[None]:
     """Around the tracing of a module."""
     attributes: dict[str, object] = {}
     given: list[Any] = []
     problems = []
+
+    def assigns_data(line: str) -> None:
+        problems.append(f"{line} assigns to a tensor's .data, which the export leaves out. Use copy_ instead.")
 
     def before(_: Any, args: Any, kwargs: Any) -> None:
         attributes.update(_attributes(model))
@@ -54,8 +52,8 @@ def guarding_effects(model: torch.nn.Module) -> Iterator[None]:
     with (
         model.register_forward_pre_hook(before, with_kwargs=True),
         model.register_forward_hook(after, with_kwargs=True),
-        exported.on_assigning_data(_refuse_data),
+        exported.on_assigning_data(assigns_data),
     ):
         yield
-    for problem in problems:
+    for problem in dict.fromkeys(problems):
         warnings.warn(problem, stacklevel=1)

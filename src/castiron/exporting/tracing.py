@@ -14,7 +14,7 @@ from castiron.compat.dynamo import tracing_alone, uncompiled
 from castiron.compat.operators import returns_view
 from castiron.compat.size_one import questions_about_one
 from castiron.errors import CastironError
-from castiron.exporting.effects import guarding_effects
+from castiron.exporting.effects import warning_of_effects
 from castiron.exporting.trees import dotted, input_paths
 
 
@@ -48,7 +48,7 @@ def _trace_module(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the tensors, and not their copies
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     args, kwargs = exported.with_contiguous_tensors((args, kwargs))
-    with tracing_alone(), torch.no_grad(), guarding_effects(model), questions_about_one(model) as questions:
+    with tracing_alone(), torch.no_grad(), warning_of_effects(model), questions_about_one(model) as questions:
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     least = exported.least_sizes(model, args, kwargs, dynamic_shapes)
     for (number, dim), line in questions.items():
