@@ -16,6 +16,7 @@ from castiron.jit.frozen import Frozen
 from castiron.jit.machine import build, target_for
 from castiron.jit.objects import Handed, handing_on
 from castiron.jit.sized import BySize
+from castiron.jit.training import as_backward, as_forward
 from castiron.options import Options
 from castiron.plan.refusals import despite_refusals
 from castiron.runtime.executable import Executable
@@ -37,6 +38,7 @@ class Code:
     prepare: Program | None = None  # under `freeze`, the work on the weights, whose results `program` takes as well
     binaries: dict[Kernel, Binary] = field(default_factory=dict)
     by_size: "BySize[Code] | None" = None
+    role: str = "inference"  # or "forward" or "backward"
 
     @property
     def uses_cuda_graphs(self) -> bool:
@@ -48,12 +50,15 @@ class Code:
         return [self.binaries[kernel] for kernel in kernels]
 
     def load_all(self, store: Store | None, watch: Callable[["Code", Boxed], Boxed] | None = None) -> Boxed:
-        """Like `load`, but each of `compile_sizes` runs its own code."""
+        """Like `load`, but each of `compile_sizes` runs its own code, and autograd may be the caller."""
 
         def load(code: Code) -> Boxed:
             return watch(code, code.load(store)) if watch else code.load(store)
 
-        return self.by_size.dispatch(load, load(self)) if self.by_size else load(self)
+        run = self.by_size.dispatch(load, load(self)) if self.by_size else load(self)
+        if self.role == "inference":
+            return run
+        return (as_forward if self.role == "forward" else as_backward)(self.program, run)
 
     def load(self, store: Store | None) -> Boxed:
         for device, wanted in self.targets.items():

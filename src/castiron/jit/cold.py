@@ -5,6 +5,7 @@ import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -136,9 +137,8 @@ class Compile:
                 overlap_collectives(gm)
                 frozen = self.options.freeze and role == "inference"
                 weights = weight_arguments(self.gm, self.inputs, gm) if frozen else frozenset()
-                code = compile_for_sizes(
-                    gm, self.options, partial(compile_aten, gm, inputs, weights=weights, say=say), say
-                )
+                compile_one = partial(compile_aten, gm, inputs, weights=weights, say=say)
+                code = replace(compile_for_sizes(gm, self.options, compile_one, say), role=role)
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))
             _log(role, gm, code, time.perf_counter() - start)
             return code, run

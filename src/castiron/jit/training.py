@@ -1,0 +1,124 @@
+"""What autograd takes for granted of a forward and a backward, and a Program doesn't know."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from castiron.compat.wrapping import Boxed
+from castiron.ir.builder import symbols_in
+from castiron.ir.graph import Binding
+from castiron.ir.index import evaluate, nonnegative, product
+from castiron.ir.layout import is_dense, same_strides
+from castiron.ir.program import Program, View
+
+
+def as_forward(program: Program, run: Boxed) -> Boxed:
+    """Results that share memory must count their writes together, or one that spoils a saved tensor goes unnoticed."""
+    arguments = {buffer: argument for argument, buffer in program.inputs.items()}
+    groups = [
+        (arguments.get(buffer), list(views))
+        for buffer, views in _returns_by_buffer(program).items()
+        if {_whole(program, buffer)} != set(views.values()) and (buffer in arguments or len(views) > 1)
+    ]
+
+    def forward(args: list[Any]) -> Sequence[Any]:
+        given = [None if argument is None else args[argument] for argument, _ in groups]
+        results = list(run(args))
+        for owner, (_, numbers) in zip(given, groups, strict=True):
+            owner = results[numbers[0]] if owner is None else owner
+            for n in numbers:
+                if results[n] is not owner and not owner.is_inference():
+                    view, results[n] = results[n], owner.detach()
+                    results[n].data = view  # which takes all but the count of writes
+        return results
+
+    return forward if groups else run
+
+
+def as_backward(program: Program, run: Boxed) -> Boxed:
+    return _with_traced_strides(program, _with_own_gradients(program, run))
+
+
+def _returns_by_buffer(program: Program) -> dict[int, dict[int, View]]:
+    found: dict[int, dict[int, View]] = defaultdict(dict)
+    for n, view in enumerate(program.returns):
+        if isinstance(view, View):
+            found[view.buffer][n] = view
+    return found
+
+
+def _whole(program: Program, number: int) -> View:
+    buffer = program.buffers[number]
+    return View(number, buffer.dtype, buffer.shape, buffer.strides)
+
+
+def _with_own_gradients(program: Program, run: Boxed) -> Boxed:
+    """A dense gradient that nothing else refers to becomes `.grad` with no copy, so two of them mustn't overlap."""
+    repeats: list[tuple[int, int]] = []
+    copies: list[int] = []
+    for views in _returns_by_buffer(program).values():
+        first: dict[View, int] = {}
+        for n, view in views.items():
+            if view in first:
+                repeats.append((n, first[view]))
+            elif is_dense(view.shape, view.strides):
+                copies += [n] if _may_overlap(view, first) else []
+                first[view] = n
+
+    def backward(args: list[Any]) -> Sequence[Any]:
+        results = list(run(args))
+        for n in copies:
+            results[n] = results[n].clone()
+        for n, earlier in repeats:  # autograd sees that they are one, and copies only for a leaf
+            results[n] = results[earlier]
+        return results
+
+    return backward if repeats or copies else run
+
+
+def _may_overlap(view: View, others: Iterable[View]) -> bool:
+    def ends_before(a: View, b: View) -> bool:
+        return nonnegative(b.offset * b.dtype.size - (a.offset + product(a.shape)) * a.dtype.size)
+
+    return not all(ends_before(view, other) or ends_before(other, view) for other in others)
+
+
+def _with_traced_strides(program: Program, run: Boxed) -> Boxed:
+    """Dynamo guards none of these arguments, and a hook such as `save_on_cpu` may bring one back with other strides."""
+    traced = {argument: program.buffers[buffer].strides for argument, buffer in program.inputs.items()}
+    distinct = tuple(set(traced.values()))
+    symbols = symbols_in(distinct)
+    bindings = [binding for binding in program.bindings if binding.symbol in symbols]
+
+    @functools.lru_cache(256)
+    def strides_at(*values: int) -> list[tuple[int, tuple[int, ...]]]:
+        known: dict[Any, int] = {binding.symbol: value for binding, value in zip(bindings, values, strict=True)}
+        found = {strides: tuple(evaluate(stride, known) for stride in strides) for strides in distinct}
+        return [(argument, found[strides]) for argument, strides in traced.items()]
+
+    def backward(args: list[Any]) -> Sequence[Any]:
+        for n, strides in strides_at(*[_value_of(binding, args) for binding in bindings]):
+            if args[n].stride() != strides:
+                args[n] = _laid_out(args[n], strides)
+        return run(args)
+
+    return backward
+
+
+def _value_of(binding: Binding, args: Sequence[Any]) -> int:
+    value = args[binding.argument]
+    return int(value if binding.kind == "value" else getattr(value, binding.kind)(binding.dim))
+
+
+def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if tensor.is_complex():  # which the program takes as pairs of reals
+        strides = tuple(stride // 2 for stride in strides[:-1])
+    if same_strides(tensor.shape, tensor.stride(), strides):
+        return tensor
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    once = tuple(slice(None if stride else 1) for stride in strides)  # PyTorch won't write along a broadcast
+    copy[once] = tensor[once]
+    return copy

@@ -1,0 +1,60 @@
+"""The tensors that autograd exchanges with a compiled forward and backward."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+
+def compiled(fn, **settings):
+    return torch.compile(fn, backend="castiron", fullgraph=True, **settings)
+
+
+def test_gradients_with_one_value_accumulate_apart(device):
+    def fn(x, weight, a, b, c, d, e):
+        return F.linear(x, weight, a + b + c.flatten() + torch.cat([d, e])).sin().sum()
+
+    shapes = (3, 4), (4, 4), (4,), (4,), (2, 2), (1,), (3,)
+    values, results = [torch.randn(shape, device=device) for shape in shapes], []
+    for run in (compiled(fn), fn):
+        leaves = [value.clone().requires_grad_() for value in values]
+        run(*leaves).backward()
+        results.append([leaf.grad for leaf in leaves])
+    assert_close(*results)
+    for n, gradient in enumerate(results[0]):
+        gradient.fill_(n)
+    assert [gradient.unique().tolist() for gradient in results[0]] == [[n] for n in range(len(shapes))]
+
+
+def returns_its_logits(x, weight):
+    logits = F.linear(x, weight)
+    return logits, logits.view(6, 7).log_softmax(1)[:, 0].sum()
+
+
+def saves_a_window(x, weight):
+    return x, (weight @ x.as_strided((4, 6), (1, 4))).sum()
+
+
+@pytest.mark.parametrize("fn", [returns_its_logits, saves_a_window])
+def test_a_write_to_memory_that_backward_reads_is_noticed(fn, device):
+    x, weight = torch.randn(2, 3, 4, device=device), torch.randn(7, 4, device=device, requires_grad=True)
+    shared, loss = compiled(fn)(x, weight)
+    assert_close(*(torch.autograd.grad(y, weight, retain_graph=True) for y in (loss, fn(x, weight)[1])))
+    shared.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_hook_may_change_the_strides_of_what_is_saved(dynamic, device):
+    def fn(w, turned, repeated, pairs):
+        return ((w * turned).sin() * (w * repeated).cos() * (w * pairs).real).sum()
+
+    fast = compiled(fn, dynamic=dynamic)
+    for rows in (4, 7) if dynamic else (4,):
+        w = torch.randn(rows, 6, device=device, requires_grad=True)
+        turned, pairs = (torch.randn(6, rows, device=device, dtype=dtype).t() for dtype in (None, torch.complex64))
+        args = w, turned, torch.randn(6, device=device).expand(rows, 6), pairs
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda tensor: tensor):
+            loss = fast(*args)
+        assert_close(*(torch.autograd.grad(y, w) for y in (loss, fn(*args))))
