@@ -80,6 +80,26 @@ def test_what_changes_the_result_changes_the_key(traces):
         torch.set_default_dtype(torch.float32)
 
 
+def test_an_input_that_a_write_makes_need_a_gradient_is_not_one_that_needed_it(traces):
+    def scale(x, factor):
+        return x.mul_(factor).sum()
+
+    x, factor = torch.ones(3, requires_grad=True), torch.full((3,), 2.0, requires_grad=True)
+    for given in (torch.ones(3), x * 1):
+        afresh(scale)(given, factor).backward()
+    assert_close(x.grad, factor.detach())
+
+
+def test_autocast_inside_a_graph_takes_its_dtype_from_outside(traces):
+    def square(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype, enabled=False):
+            assert afresh(square)(torch.ones(2, 2)).dtype is dtype
+
+
 def test_assumptions_about_sizes_are_checked_and_guarded(traces):
     def head(x):
         return x[:4] * 2

@@ -56,7 +56,8 @@ def _program_digest(path: str, _modified: int) -> str:
 
 def _parts(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> dict[str, str]:
     """All that decides what a graph compiles to, by name."""
-    devices = {str(value.device) for value in example_inputs if isinstance(value, torch.Tensor)}
+    tensors = [value for value in example_inputs if isinstance(value, torch.Tensor)]
+    devices = {str(tensor.device) for tensor in tensors}
     targets = {device: target_for(device) for device in sorted(devices) if device.startswith("cuda")}
     compiler, *flags = find_compiler()
     if not options.mode.startswith("max-autotune"):  # which writes that file, where other modes only read it
@@ -64,6 +65,11 @@ def _parts(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> 
     parts = {
         "graph": _digest(identity.operations(gm)),
         "inputs": _digest(identity.inputs(gm, example_inputs, with_hints=options.deterministic)),
+        # The graph shows an input as it leaves it, and a write may have made it need a gradient.
+        "inputs that need gradients": [tensor.requires_grad for tensor in tensors],
+        # What `autocast(device)` and `.cuda()` mean inside the graph.
+        "autocast's default dtypes": [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")],
+        "current GPU": torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
         "weights": options.freeze and which_are_weights(gm, example_inputs),
         "castiron's source": own_source(),
         "cache_key_tag": torch.compiler.config.cache_key_tag,
