@@ -104,3 +104,19 @@ NOT_ATTENTION = {
 @pytest.mark.parametrize("name", NOT_ATTENTION)
 def test_what_only_looks_like_attention_is_left_alone(name):
     assert stores_scores(check(NOT_ATTENTION[name], heads(), machine="cpu"))
+
+
+def test_padded_scores_read_no_keys_before_the_first():
+    def fn(q, k, v):
+        return F.pad((q @ k.mT)[..., :8], (45, 0)).softmax(-1) @ v
+
+    assert stores_scores(check(fn, heads(), machine="cpu"))
+
+
+def test_attention_written_by_hand_is_zero_where_data_leaves_no_keys():
+    def fn(q, k, kept):
+        return (q @ k[kept].T).softmax(-1) @ k[kept]
+
+    q, k = torch.randn(2, 64, 32)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(fn, *((q, k, torch.arange(64) < count) for count in (0, 9)), machine="cpu")

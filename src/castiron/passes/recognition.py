@@ -17,7 +17,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Graph, Map, Node, Reduce
 from castiron.ir.index import Index, estimate, interval
 from castiron.ir.layout import axes
-from castiron.ir.scalar import Apply, Const, Load, Scalar, position, rewrite, walk
+from castiron.ir.scalar import Apply, Const, Guard, Load, Scalar, holds, position, rewrite, select, walk
 from castiron.ir.target import Target
 
 _LONGEST = 24  # nodes between the two products
@@ -48,10 +48,15 @@ def recognise_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:
         if old in found:
             first, between, rounded = found[old]
             new = _match(moved[first], node, {moved[each] for each in between}, rounded, targets[node.device])
-        moved[old] = builder.add(new or node)
+        moved[old] = _zero_without_keys(builder, builder.add(new)) if new else builder.add(node)
         return moved[old]
 
     return transform(graph, rule) if found else graph
+
+
+def _zero_without_keys(builder: Builder, node: Attention) -> Node:
+    """A kernel takes a row with no keys for one of -inf, where the second product would be a sum of nothing."""
+    return builder.map(node.shape, lambda at: select(holds(node.length - 1), Load(node, at), 0))
 
 
 def _is_matmul(node: Node | None) -> bool:
@@ -147,6 +152,8 @@ def _match(first: Node, second: Node, between: set[Node], rounded: bool, target:
     ]
     if len(loads) != 1 or loads[0].node is not first or loads[0].children or loads[0] in walk(value):
         return None
+    if any(isinstance(part, Guard) and loads[0] in walk(part) for part in walk(score)):
+        return None  # as in padded scores; a kernel would read queries and keys where there are none
 
     width, (length,), (depth,) = second.shape[-1], second.extents, first.extents
     *_, key_axis, channel, along = axes((*second.shape, length, width, depth))
