@@ -83,3 +83,16 @@ def test_a_nested_region(device):
     x = torch.randn(9, device=device, requires_grad=True)
     got, want = compiled(lambda x: layer(layer(x)))(x), layer(layer(x))
     assert_close((got, torch.autograd.grad(got.sum(), x)), (want, torch.autograd.grad(want.sum(), x)))
+
+
+def test_a_size_that_is_yet_to_be_checked_does_not_shrink_the_workspace():
+    def fn(x, kept, room):
+        x = x[kept]
+        total = x.cumsum(0).flip(0).cumsum(0).sum()
+        torch._check(len(room) >= len(x))
+        return (total * torch.ones(len(room) - len(x), 16)).cumsum(0).flip(0).cumsum(1).sum()
+
+    fast, x = torch.compile(fn, backend="castiron", dynamic=True, fullgraph=True), torch.ones(3000)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        with pytest.raises(RuntimeError, match="assertion failed"):
+            fast(x, x > 0, torch.ones(3))

@@ -4,14 +4,15 @@ Small intermediates lie at planned offsets in a workspace, which costs one alloc
 own: beside its kernels an allocation is free, and its memory goes back at once, to be used by whatever comes next.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from castiron.ir.builder import symbols_in
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Symbol, ceildiv, estimate, nonnegative, total
 from castiron.ir.layout import span
-from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, ReadBack, Release, Step, View
+from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, ReadBack, Release, Require, Step, View
 
 _LARGEST_PART = {"cpu": 32 << 20, "cuda": 1 << 20}  # bytes; a fresh allocation costs a CPU its page faults too
 
@@ -60,16 +61,22 @@ def _lifetimes(steps: Sequence[Step]) -> dict[int, tuple[int, int]]:
     return lifetimes
 
 
-def _definitions(steps: Sequence[Step]) -> dict[Symbol, int]:
-    found: dict[Symbol, int] = {}
+def _settling(steps: Sequence[Step]) -> dict[Symbol, list[int]]:
+    """The steps that define each symbol or check it. Before its checks, a size such as n - m may be below zero."""
+    found: dict[Symbol, list[int]] = defaultdict(list)
     for number, step in enumerate(steps):
-        found |= dict.fromkeys(step.symbols if isinstance(step, ReadBack) else getattr(step, "defines", ()), number)
+        if isinstance(step, Require):
+            symbols: Iterable[Symbol] = symbols_in(step.condition)
+        else:
+            symbols = step.symbols if isinstance(step, ReadBack) else getattr(step, "defines", ())
+        for symbol in symbols:
+            found[symbol].append(number)
     return found
 
 
 def plan_memory(program: Program) -> Program:
     steps, buffers = program.steps, list(program.buffers)
-    lifetimes, defined = _lifetimes(steps), _definitions(steps)
+    lifetimes, settling = _lifetimes(steps), _settling(steps)
     returned = {view.buffer for view in program.returns if isinstance(view, View)}
     invokes = [step for step in steps if isinstance(step, Invoke)]
     given = {*program.inputs.values(), *program.constants, *(buffer for step in invokes for buffer in step.results)}
@@ -77,11 +84,11 @@ def plan_memory(program: Program) -> Program:
     for buffer in returned - set(lifetimes):
         lifetimes[buffer] = (len(steps), len(steps))
 
-    workspaces: dict[tuple[str, int], _Workspace] = {}  # one for each device and each read-back that sizes depend on
+    workspaces: dict[tuple[str, int], _Workspace] = {}  # one for each device and each step that sizes must wait for
     for buffer, (first, last) in lifetimes.items():
         device, size = buffers[buffer].device, ceildiv(size_of(buffers[buffer]), 64) * 64
         if buffer not in given | returned | lent and estimate(size) <= _LARGEST_PART[device.partition(":")[0]]:
-            epoch = max((defined.get(symbol, -1) for symbol in symbols_in(size)), default=-1)
+            epoch = max((n for symbol in symbols_in(size) for n in settling[symbol] if n < first), default=-1)
             workspaces.setdefault((device, epoch), _Workspace()).add(buffer, size, first, last)
     for (device, _), workspace in workspaces.items():
         start: Index = 0
