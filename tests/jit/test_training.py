@@ -58,3 +58,14 @@ def test_a_hook_may_change_the_strides_of_what_is_saved(dynamic, device):
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda tensor: tensor):
             loss = fast(*args)
         assert_close(*(torch.autograd.grad(y, w) for y in (loss, fn(*args))))
+
+
+def test_backward_keeps_the_default_dtype_of_its_forward():
+    x, counts = torch.ones(2, dtype=torch.float64, requires_grad=True), torch.tensor([2**40, 2**40 + 1])
+    torch.set_default_dtype(torch.float64)
+    try:
+        loss = compiled(lambda x, counts: (x * counts * (counts > 2**40 + 0.5)).sum())(x, counts)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    loss.backward()
+    assert x.grad.tolist() == [0, 2**40 + 1] and torch.get_default_dtype() is torch.float32

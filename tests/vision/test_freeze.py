@@ -67,6 +67,25 @@ def test_what_is_prepared_goes_with_the_weights():
     assert len(runner._prepared) == 1
 
 
+def test_new_memory_at_a_weights_old_address_is_noticed():
+    weight, x, memory = nn.Parameter(torch.empty(0)), torch.ones(16), bytearray(64)
+    fast = frozen(lambda weight, x: weight.exp() * x)
+    for value in (1, 2):  # as after `model.half().float()`, if the allocator hands the first block out again
+        weight.data = torch.frombuffer(memory, dtype=torch.float32).fill_(value)
+        torch.testing.assert_close(fast(weight, x), weight.exp() * x)
+
+
+def test_autocast_does_not_reach_into_what_is_prepared():
+    def fn(weight, x):
+        with torch.autocast("cpu", enabled=False):
+            return torch.linalg.pinv(weight) + x
+
+    weight, x = nn.Parameter(torch.randn(64, 64) / 32 + torch.eye(64)), torch.randn(64, 64)
+    with torch.autocast("cpu"):
+        got = torch.compile(fn, backend="castiron", options={"freeze": True})(weight, x)
+    torch.testing.assert_close(got, fn(weight, x))
+
+
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()

@@ -10,7 +10,7 @@ from castiron.cache.store import open_store
 from castiron.compat.wrapping import Boxed
 from castiron.errors import SetupError
 from castiron.ir.kernel import Kernel
-from castiron.ir.program import Program
+from castiron.ir.program import Invoke, Program
 from castiron.ir.target import Target
 from castiron.jit.frozen import Frozen
 from castiron.jit.machine import build, target_for
@@ -43,6 +43,15 @@ class Code:
     @property
     def uses_cuda_graphs(self) -> bool:
         return self.options.cuda_graphs and any(target.is_gpu for target in self.targets.values())
+
+    @property
+    def calls_pytorch(self) -> bool:
+        programs = filter(None, (self.prepare, self.program))
+        return (
+            self.border is not None
+            or any(isinstance(step, Invoke) for program in programs for step in program.steps)
+            or (self.by_size is not None and any(code.calls_pytorch for code in self.by_size.codes.values()))
+        )
 
     def _build(self, store: Store | None, kernels: Sequence[Kernel], device: str) -> list[Binary]:
         if missing := [kernel for kernel in kernels if kernel not in self.binaries]:

@@ -54,6 +54,19 @@ def _naming_refusals() -> Iterator[None]:
         raise Untraceable(f"AOTAutograd, which castiron traces with, fails: {cause}.") from error
 
 
+@contextlib.contextmanager
+def _with_default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """A graph's Python floats mean what they did when it was traced, although its backward is lowered later."""
+    if (current := torch.get_default_dtype()) is dtype:  # the setting is every thread's, so it is left alone
+        yield
+        return
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(current)
+
+
 class Compile:
     """One Dynamo graph on its way through AOTAutograd, which calls back with one ATen graph or with two."""
 
@@ -72,6 +85,7 @@ class Compile:
         self.say: Callable[[str], None]
         self.first: tuple[Runner, Wrapping]
         self.has_backward = False
+        self.default_dtype = torch.get_default_dtype()
         self.save: Callable[[], None] = lambda: None
 
     def run(self) -> tuple[Compiled, Callable[..., Any]]:
@@ -100,8 +114,7 @@ class Compile:
         if code is None or any(type(value) not in (torch.Tensor, torch.nn.Parameter) for value in tensors):
             return False
         records = torch.is_grad_enabled() and any(value.requires_grad for value in tensors)
-        calls_pytorch = code.border or any(isinstance(step, Invoke) for step in code.program.steps)
-        return not (calls_pytorch and (records or autograd.autocast_is_on()))
+        return not (code.calls_pytorch and (records or autograd.autocast_is_on()))
 
     def _partition(self, joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         with explaining_failures(joint, "joint", self.options):
@@ -122,7 +135,7 @@ class Compile:
         return runner
 
     def _backward(self, gm: GraphModule, inputs: Sequence[Any]) -> tuple[Code | None, Boxed]:
-        with progress("lowering", self.spent) as say:
+        with progress("lowering", self.spent) as say, _with_default_dtype(self.default_dtype):
             return self._make(gm, inputs, "backward", say)
 
     def _make(

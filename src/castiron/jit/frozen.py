@@ -39,5 +39,7 @@ class Frozen:
             return tensors  # they hold nothing until the caller's graph is replayed
         for device in self._devices:  # a later call may be on another stream
             torch.cuda.current_stream(device).synchronize()
-        prepared[key] = state, tensors, [weakref.ref(weight, lambda _: prepared.pop(key, None)) for weight in weights]
+        # Once a weight or its memory is freed, another may get the same address.
+        watched = (*weights, *(weight.untyped_storage() for weight in weights))
+        prepared[key] = state, tensors, [weakref.ref(each, lambda _: prepared.pop(key, None)) for each in watched]
         return tensors
