@@ -1,4 +1,4 @@
-"""torch.cond and torch.while_loop."""
+"""torch.cond, torch.while_loop, and the host's steps for sizes that come from data."""
 
 import pytest
 import torch
@@ -96,3 +96,15 @@ def test_a_size_that_is_yet_to_be_checked_does_not_shrink_the_workspace():
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         with pytest.raises(RuntimeError, match="assertion failed"):
             fast(x, x > 0, torch.ones(3))
+
+
+def test_a_number_is_read_from_a_place_that_another_one_names(device):
+    def fn(which, counts, x):
+        n = which.item()
+        torch._check(n >= 0)
+        torch._check(n < len(counts))
+        return x * counts[n].item()
+
+    args = [torch.tensor(values, device=device) for values in (2, [1, 2, 5, 3], [1.0, 2.0])]
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert compiled(fn)(*args).tolist() == [5, 10]

@@ -47,7 +47,7 @@ class ProgramWriter:
                 self._results.setdefault(node.call, []).append(node)
         self._steps: list[Step] = []
         self._unread: dict[Symbol, View] = {}  # read-backs wait until they are needed, so that they can share a wait
-        self._unchecked: list[Step] = []
+        self._unchecked: list[Require] = []
 
     def write(self) -> Program:
         graph, stored = self._graph, self._stored()
@@ -77,8 +77,8 @@ class ProgramWriter:
     def _stored(self) -> set[Node]:
         stored = {*self._placement.outputs, *(value for _, value in self._placement.writes)}
         for group in self._groups:
-            inside = {member.node for member in group.members}
-            for node in [group.host] if group.host else inside:
+            inside = set(group.nodes)
+            for node in inside:
                 stored.update(source for source in self._grouper.sources(node) if source not in inside)
         return stored
 
@@ -103,15 +103,17 @@ class ProgramWriter:
 
     def _catch_up(self, group: Group) -> None:
         """Reads sizes back before a step that uses one, or that may reuse the memory that one is in."""
-        if not self._unread or isinstance(group.host, Size | Check):
+        if not self._unread or isinstance(group.host, Check):
             return
-        nodes = [group.host] if group.host else [member.node for member in group.members]
-        waiting = {*self._unread, *(s for step in self._unchecked for s in symbols_in(getattr(step, "condition", 0)))}
+        if isinstance(group.host, Size):  # where it lies may be a size too, as in x[i].item()
+            (place,) = self._placement.operands[group.host]
+            used = symbols_in((place.offset, place.node.shape))
+        else:
+            used = {symbol for node in group.nodes for symbol in self._grouper.symbols(node)}
+        waiting = {*self._unread, *symbols_in(tuple(step.condition for step in self._unchecked))}
         held = {view.buffer for view in self._unread.values()}
-        overwrites = any(
-            self._numbers.get(self._sharing.storages[n]) in held for n in nodes if n in self._sharing.storages
-        )
-        if group.host or overwrites or any(waiting & self._grouper.symbols(node) for node in nodes):
+        overwrites = any(self._numbers.get(self._sharing.storages[node]) in held for node in group.nodes)
+        if isinstance(group.host, Call) or overwrites or used & waiting:
             self._read_back()
 
     def _read_back(self) -> None:

@@ -64,12 +64,12 @@ class _Sharer:
     def _find_lifetimes(self) -> None:
         placement, end = self._placement, len(self._groups)
         for step, group in enumerate(self._groups):
-            self._steps |= dict.fromkeys([group.host] if group.host else [m.node for m in group.members], step)
+            self._steps |= dict.fromkeys(group.nodes, step)
         for node in placement.nodes:
             step = self._steps.setdefault(node, self._steps[node.call] if isinstance(node, Result) else -1)
             self._storages[node] = Storage([node], step)
         for step, group in enumerate(self._groups):
-            for node in [group.host] if group.host else [member.node for member in group.members]:
+            for node in group.nodes:
                 for source in self._grouper.sources(node):
                     self._storages[source].last = step
         for number, node in enumerate(placement.outputs):
@@ -104,7 +104,7 @@ class _Sharer:
         if group.host:
             return sum(self._storages[source] is old for source in self._grouper.sources(group.host)) == 1
         assert isinstance(node, Update)
-        others = [member.node for member in group.members if member.node is not node]
+        others = [other for other in group.nodes if other is not node]
         if any(self._storages[source] is old for other in others for source in self._grouper.sources(other)):
             return False
         reads = [a for a in self._grouper.footprints[node].accesses if self._storages[a.node] is old]

@@ -32,6 +32,10 @@ class Group:
     needs: set[Group] = field(default_factory=set)
     feeds: set[Group] = field(default_factory=set)
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.host] if self.host else [member.node for member in self.members]
+
 
 class Grouper:
     def __init__(self, placement: Placement, targets: Mapping[str, Target], deterministic: bool) -> None:
