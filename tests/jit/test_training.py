@@ -60,6 +60,19 @@ def test_a_hook_may_change_the_strides_of_what_is_saved(dynamic, device):
         assert_close(*(torch.autograd.grad(y, w) for y in (loss, fn(*args))))
 
 
+def test_gradients_and_saved_tensors_may_be_conjugated_or_widened(device):
+    def fn(x, z):
+        return x * x * z
+
+    x, z = (torch.randn(5, device=device, dtype=torch.complex64) for _ in range(2))
+    x, results = x.requires_grad_(), []
+    for run, pack in ((compiled(fn), lambda tensor: tensor.to(torch.complex128)), (fn, lambda tensor: tensor)):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            y = run(x, z.conj())
+        results.append(torch.autograd.grad((y.conj() * (1 + 2j)).real.sum(), x))
+    assert_close(*results)
+
+
 def test_backward_keeps_the_default_dtype_of_its_forward():
     x, counts = torch.ones(2, dtype=torch.float64, requires_grad=True), torch.tensor([2**40, 2**40 + 1])
     torch.set_default_dtype(torch.float64)

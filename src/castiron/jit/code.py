@@ -16,7 +16,7 @@ from castiron.jit.frozen import Frozen
 from castiron.jit.machine import build, target_for
 from castiron.jit.objects import Handed, handing_on
 from castiron.jit.sized import BySize
-from castiron.jit.training import as_backward, as_forward
+from castiron.jit.training import Around
 from castiron.options import Options
 from castiron.plan.refusals import despite_refusals
 from castiron.runtime.executable import Executable
@@ -38,7 +38,7 @@ class Code:
     prepare: Program | None = None  # under `freeze`, the work on the weights, whose results `program` takes as well
     binaries: dict[Kernel, Binary] = field(default_factory=dict)
     by_size: "BySize[Code] | None" = None
-    role: str = "inference"  # or "forward" or "backward"
+    around: Around | None = None  # if autograd calls it
 
     @property
     def uses_cuda_graphs(self) -> bool:
@@ -65,9 +65,7 @@ class Code:
             return watch(code, code.load(store)) if watch else code.load(store)
 
         run = self.by_size.dispatch(load, load(self)) if self.by_size else load(self)
-        if self.role == "inference":
-            return run
-        return (as_forward if self.role == "forward" else as_backward)(self.program, run)
+        return self.around(self.program, run) if self.around else run
 
     def load(self, store: Store | None) -> Boxed:
         for device, wanted in self.targets.items():

@@ -31,6 +31,7 @@ from castiron.jit.failure import explaining_failures
 from castiron.jit.partition import partition
 from castiron.jit.progress import progress
 from castiron.jit.serving import compile_for_sizes
+from castiron.jit.training import around
 from castiron.jit.warm import Place
 from castiron.options import Options
 from castiron.targets.binary import Store
@@ -151,7 +152,7 @@ class Compile:
                 frozen = self.options.freeze and role == "inference"
                 weights = weight_arguments(self.gm, self.inputs, gm) if frozen else frozenset()
                 compile_one = partial(compile_aten, gm, inputs, weights=weights, say=say)
-                code = replace(compile_for_sizes(gm, self.options, compile_one, say), role=role)
+                code = replace(compile_for_sizes(gm, self.options, compile_one, say), around=around(gm, role))
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))
             _log(role, gm, code, time.perf_counter() - start)
             return code, run

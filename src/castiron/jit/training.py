@@ -2,20 +2,32 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from castiron.compat.wrapping import Boxed
 from castiron.ir.builder import symbols_in
 from castiron.ir.graph import Binding
-from castiron.ir.index import evaluate, nonnegative, product
+from castiron.ir.index import Atom, evaluate, nonnegative, product
 from castiron.ir.layout import is_dense, same_strides
 from castiron.ir.program import Program, View
 
+Kind = tuple[torch.dtype, bool, bool]  # with whether the tensor is conjugated, and negated, lazily
+Around = Callable[[Program, Boxed], Boxed]
 
-def as_forward(program: Program, run: Boxed) -> Boxed:
+
+def around(gm: GraphModule, role: str) -> Around | None:
+    """What goes between autograd and a graph's program. It can be pickled."""
+    if role == "backward":
+        values = (node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder"))
+        return functools.partial(_as_backward, [_kind_of(x) if isinstance(x, torch.Tensor) else None for x in values])
+    return _as_forward if role == "forward" else None
+
+
+def _as_forward(program: Program, run: Boxed) -> Boxed:
     """Results that share memory must count their writes together, or one that spoils a saved tensor goes unnoticed."""
     arguments = {buffer: argument for argument, buffer in program.inputs.items()}
     groups = [
@@ -38,8 +50,8 @@ def as_forward(program: Program, run: Boxed) -> Boxed:
     return forward if groups else run
 
 
-def as_backward(program: Program, run: Boxed) -> Boxed:
-    return _with_traced_strides(program, _with_own_gradients(program, run))
+def _as_backward(kinds: Sequence[Kind | None], program: Program, run: Boxed) -> Boxed:
+    return _with_traced_forms(program, kinds, _with_own_gradients(program, run))
 
 
 def _returns_by_buffer(program: Program) -> dict[int, dict[int, View]]:
@@ -86,26 +98,33 @@ def _may_overlap(view: View, others: Iterable[View]) -> bool:
     return not all(ends_before(view, other) or ends_before(other, view) for other in others)
 
 
-def _with_traced_strides(program: Program, run: Boxed) -> Boxed:
-    """Dynamo guards none of these arguments, and a hook such as `save_on_cpu` may bring one back with other strides."""
+def _with_traced_forms(program: Program, kinds: Sequence[Kind | None], run: Boxed) -> Boxed:
+    """Dynamo guards none of these arguments.
+
+    A gradient may be conjugated lazily, and a hook such as `save_on_cpu` may bring a tensor back with other strides.
+    """
     traced = {argument: program.buffers[buffer].strides for argument, buffer in program.inputs.items()}
     distinct = tuple(set(traced.values()))
     symbols = symbols_in(distinct)
     bindings = [binding for binding in program.bindings if binding.symbol in symbols]
 
     @functools.lru_cache(256)
-    def strides_at(*values: int) -> list[tuple[int, tuple[int, ...]]]:
-        known: dict[Any, int] = {binding.symbol: value for binding, value in zip(bindings, values, strict=True)}
+    def forms_at(*values: int) -> list[tuple[int, tuple[int, ...], Any]]:
+        known: dict[Atom, int] = {binding.symbol: value for binding, value in zip(bindings, values, strict=True)}
         found = {strides: tuple(evaluate(stride, known) for stride in strides) for strides in distinct}
-        return [(argument, found[strides]) for argument, strides in traced.items()]
+        return [(argument, found[strides], kinds[argument]) for argument, strides in traced.items()]
 
     def backward(args: list[Any]) -> Sequence[Any]:
-        for n, strides in strides_at(*[_value_of(binding, args) for binding in bindings]):
-            if args[n].stride() != strides:
-                args[n] = _laid_out(args[n], strides)
+        for n, strides, kind in forms_at(*[_value_of(binding, args) for binding in bindings]):
+            if args[n].stride() != strides or _kind_of(args[n]) != kind:
+                args[n] = _in_form(args[n], strides, kind)
         return run(args)
 
     return backward
+
+
+def _kind_of(tensor: torch.Tensor) -> Kind:
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def _value_of(binding: Binding, args: Sequence[Any]) -> int:
@@ -113,12 +132,15 @@ def _value_of(binding: Binding, args: Sequence[Any]) -> int:
     return int(value if binding.kind == "value" else getattr(value, binding.kind)(binding.dim))
 
 
-def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    if tensor.is_complex():  # which the program takes as pairs of reals
+def _in_form(tensor: torch.Tensor, strides: tuple[int, ...], kind: Kind) -> torch.Tensor:
+    dtype, conjugate, negative = kind
+    if len(strides) > tensor.ndim:  # the program takes complex numbers as pairs of reals
         strides = tuple(stride // 2 for stride in strides[:-1])
-    if same_strides(tensor.shape, tensor.stride(), strides):
+    if _kind_of(tensor) == kind and same_strides(tensor.shape, tensor.stride(), strides):
         return tensor
-    copy = tensor.new_empty_strided(tensor.shape, strides)
+    copy = tensor.new_empty_strided(tensor.shape, strides, dtype=dtype)
+    copy = copy.conj() if conjugate else copy
+    copy = torch.ops.aten._neg_view(copy) if negative else copy
     once = tuple(slice(None if stride else 1) for stride in strides)  # PyTorch won't write along a broadcast
     copy[once] = tensor[once]
     return copy
