@@ -55,7 +55,10 @@ def _readers(graph: Graph) -> dict[Node, list[Computed]]:
     return readers
 
 
-def _is_gathered(node: Map, readers: list[Computed]) -> bool:
+def _is_gathered_join(node: Map, readers: list[Computed]) -> bool:
+    """Which part of a join a gathered element lies in would be a branch that nothing can predict."""
+    if not isinstance(node.body, Guard) or not node.shape:
+        return False
     parts = walk(*(scalar for reader in readers for scalar in reader.scalars))
     return any(isinstance(part, Load) and part.node is node and isinstance(part.position[-1], Scalar) for part in parts)
 
@@ -84,42 +87,46 @@ def _can_join(node: Map, cost: _Cost) -> bool:
     return False
 
 
+def _suits_a_prologue(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
+    """A prologue runs many times for each element, so it only pays for padding, or for expanding small weights."""
+    if len(readers) == 1 and target.is_gpu and _is_few_queries(node, readers[0]):
+        return True  # a task reads its queries once, which is quicker than a launch for them
+    compact = sum(map(size_in_bytes, cost.sources)) < size_in_bytes(node)
+    if all(isinstance(source, Input | Constant) for source in cost.sources):
+        return compact or cost.work == 0
+    return compact and cost.work == 0
+
+
+def _worth_a_launch(node: Map, cost: _Cost, readers: int, target: Target) -> bool:
+    """For a small value that is broadcast, keeping which saves work but no traffic."""
+    if not target.is_gpu:
+        return cost.work > 8
+    if estimate(node.numel) == 1:
+        return cost.work > 32
+    return cost.work * readers > (0 if _can_join(node, cost) else 32)  # each reader would pay with every task
+
+
 def _worth_keeping(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
     if cost.operations > _MOST_OPERATIONS or cost.loads > _MOST_LOADS:
         return True
-    numel = estimate(node.numel)
-    large = [source for source in cost.sources if 4 * estimate(source.numel) > numel]
-    if len(readers) == 1 and target.is_gpu and _is_few_queries(node, readers[0]):
-        return False  # a task reads its queries once, which is quicker than a launch for them
     if any(isinstance(reader, Template) for reader in readers):
-        # A prologue runs many times for each element, so it only pays for padding, or for expanding small weights.
-        compact = sum(map(size_in_bytes, cost.sources)) < size_in_bytes(node)
-        is_weight = all(isinstance(source, Input | Constant) for source in cost.sources)
-        return not (cost.work == 0 and compact) and not (is_weight and (compact or cost.work == 0))
+        return not _suits_a_prologue(node, cost, readers, target)
     # Keeping what follows a product or a reduction costs no launch, since it joins that kernel.
     follows = [s for s in cost.sources if isinstance(s, Template | Reduce) and s.numel == node.numel]
     if any(isinstance(source, Template) and source.dtype.size > node.dtype.size for source in follows):
         return True
-    repeats = sum(estimate(product(reader.space)) for reader in readers) / max(numel, 1)
-    if (
-        isinstance(node.body, Guard)
-        and node.shape
-        and not target.is_gpu
-        and repeats >= 0.5
-        and _is_gathered(node, readers)
-    ):
-        return True  # which part of a join an element lies in would be a branch that nothing can predict
+    numel = estimate(node.numel)
+    repeats = sum(estimate(product(reader.space)) for reader in readers) / max(numel, 1)  # of each element, if inlined
+    if not target.is_gpu and repeats >= 0.5 and _is_gathered_join(node, readers):
+        return True
     if repeats <= 1.5:
         return False
-    if repeats >= 16 * len(readers):  # a small broadcast value: keeping it costs a launch, and saves no traffic
-        if target.is_gpu and numel == 1:
-            return cost.work > (0 if follows else 32)
-        if target.is_gpu:  # each reader would pay for it with every task
-            return cost.work * len(readers) > (0 if follows or _can_join(node, cost) else 32)
-        return cost.work > (0 if follows else 8)
+    if repeats >= 16 * len(readers):
+        return cost.work > 0 if follows else _worth_a_launch(node, cost, len(readers), target)
     if not target.is_gpu and _is_swept_again(node, cost, readers):
         return True
-    return cost.work > 6 or cost.loads > 3 or sum(source.dtype.size for source in large) > node.dtype.size
+    bytes_read = sum(source.dtype.size for source in cost.sources if 4 * estimate(source.numel) > numel)
+    return cost.work > 6 or cost.loads > 3 or bytes_read > node.dtype.size
 
 
 def maps_to_keep(graph: Graph, required: Container[Node], targets: Mapping[str, Target]) -> set[Node]:
