@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from castiron.ir.builder import Builder
 from castiron.ir.graph import Node, Origin
@@ -27,6 +27,7 @@ class Request:
     job: Job
     buffers: tuple[int, ...]
     origins: Mapping[Node, Origin]  # of the job's nodes
+    refusals: Mapping[int, str] = field(default_factory=dict)  # why it isn't fused with the maker of a buffer
 
 
 def kernel_name(origins: Iterable[Origin]) -> str:

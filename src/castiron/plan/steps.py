@@ -14,7 +14,7 @@ from castiron.options import Options
 from castiron.plan.launches import Launcher, Made, Request
 from castiron.plan.storage import Storage, share_storage
 from castiron.schedule.groups import Group, Grouper
-from castiron.schedule.jobs import Instance, Job, JobMaker, Slot
+from castiron.schedule.jobs import Job, JobMaker, Slot
 from castiron.schedule.members import Member, Role
 from castiron.schedule.placement import Place, Placement
 
@@ -57,7 +57,7 @@ class ProgramWriter:
             if group.host:
                 self._host_step(group.host)
             else:
-                self._request(self._jobs.make(group, stored, group in self._sharing.in_place))
+                self._request(group, stored)
         self._read_back()
         self._copy(len(self._groups))
         self._add()
@@ -155,10 +155,12 @@ class ProgramWriter:
             buffers = (self._buffer(source), self._buffer(to))
             self._requests.append(Request(Job((member,), (1,), slots, False), buffers, {new: Origin("aten.copy_")}))
 
-    def _request(self, instance: Instance) -> None:
-        known = self._placement.origins
+    def _request(self, group: Group, stored: set[Node]) -> None:
+        instance, known = self._jobs.make(group, stored, group in self._sharing.in_place), self._placement.origins
         origins = {node: known[original] for node, original in instance.originals.items() if original in known}
-        self._requests.append(Request(instance.job, tuple(map(self._buffer, instance.nodes)), origins))
+        buffers = tuple(map(self._buffer, instance.nodes))
+        refusals = {self._buffer(node): why for node, why in self._grouper.refusals(group).items()}
+        self._requests.append(Request(instance.job, buffers, origins, refusals))
 
     def _add(self, *steps: Step) -> None:
         """Adds steps, after the launches that have been asked for."""

@@ -1,4 +1,4 @@
-"""Whether some members can share a kernel, and in which stages they then run."""
+"""Whether some members can share a kernel, and in which stages they then run. A refusal is its reason, for reports."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -32,61 +32,66 @@ def _one_template(members: Sequence[Member]) -> bool:
             return len(found) < 2
 
 
-def _widths(members: Sequence[Member], target: Target) -> list[Index] | None:
+def _widths(members: Sequence[Member], target: Target) -> list[Index] | str:
     roles = {member.role for member in members} - {Role.MAP}
     rows = rows_of(members)
-    if any(member.rows not in (None, rows) for member in members):
-        return None
-    if len(roles) > 1 and roles & {Role.SPLIT, Role.TEMPLATE} or not _one_template(members):
-        return None
-    found = [exact_quotient(member.points, rows) for member in members]
-    widths = [width for width in found if width is not None]
-    if len(widths) < len(members) or len({m.node.shape[0] for m in members if isinstance(m.node, Partial)}) > 1:
-        return None
-    if not any(role.needs_whole_rows for role in roles):
-        return widths if len(set(widths)) == 1 else None
-    # Whole rows limit how many tasks there are, which must not slow down work that could spread further.
+    if not _one_template(members):
+        return "each has a product or attention of its own, and a kernel holds only one"
+    if len(roles) > 1 and Role.TEMPLATE in roles:
+        return "a product or attention works tile by tile, and a reduction, scan or sort needs whole rows"
+    if other := next((member for member in members if member.rows not in (None, rows)), None):
+        return f"they work on different rows: {rows} in one, and {other.rows} in the other"
+    parts = {member.node.shape[0] for member in members if isinstance(member.node, Partial)}
+    if len(parts) > 1 or (len(roles) > 1 and Role.SPLIT in roles):
+        return "they share their rows out among tasks in different ways"
+    widths = [width for member in members if (width := exact_quotient(member.points, rows)) is not None]
+    whole_rows = any(role.needs_whole_rows for role in roles)
+    if len(widths) < len(members) or (not whole_rows and len(set(widths)) > 1):
+        return "they work on different numbers of elements, so no loop fits both"
+    if not whole_rows:
+        return widths
     needed = max(estimate(w) for m, w in zip(members, widths, strict=True) if m.role.needs_whole_rows)
     limit = max(2 * needed, 32768 if estimate(rows) >= 2 * target.processors else 2048)
-    if any(estimate(width) > limit for width in widths):
-        return None
-    partials = [member.node for member in members if isinstance(member.node, Partial)]
-    if partials and estimate(partials[0].shape[0]) * 2 < target.processors and estimate(rows) * needed > 1 << 18:
-        return None
+    few_parts = any(estimate(count) * 2 < target.processors for count in parts) and estimate(rows) * needed > 1 << 18
+    if few_parts or any(estimate(width) > limit for width in widths):
+        return "one needs whole rows in each task, which would leave too few tasks for the other's larger work"
     return widths
 
 
 def arrange(
     members: Sequence[Member], footprints: Footprints, bases: Mapping[Node, Node], target: Target
-) -> list[Member] | None:
-    """The members, given in the graph's order, with their widths and stages. None if they can't run together.
+) -> list[Member] | str:
+    """The members, given in the graph's order, with their widths and stages. Or else why they can't run together.
 
     `bases` has the private base of each Update.
     """
+    nodes = {member.node for member in members}
+    loads = [[access for access in footprints[member.node].accesses if access.node in nodes] for member in members]
+    if any(found and member.role is Role.TEMPLATE for member, found in zip(members, loads, strict=True)):
+        return "a product or attention reads each element of its operand many times, so it is computed once and stored"
+    if any(isinstance(access.node, Partial) for found in loads for access in found):
+        return "the producer splits a long reduction among tasks, and the reader combines their partial results"
     widths = _widths(members, target)
-    if widths is None:
-        return None
+    if isinstance(widths, str):
+        return widths
     rows = rows_of(members)
     whole_rows = any(member.role.needs_whole_rows for member in members)
     placed: dict[Node, Member] = {}
-    for member, width in zip(members, widths, strict=True):
-        node, stage = member.node, 0
-        reads = [(access, True) for access in footprints[node].accesses if access.node in placed]
+    for member, width, found in zip(members, widths, loads, strict=True):
+        node, stage, reads = member.node, 0, [(access, True) for access in found]
         if isinstance(node, Update) and bases.get(node) in placed:
             reads.append((Access(bases[node], plain_position(node.target, node.shape)), False))
-        if reads and member.role is Role.TEMPLATE:
-            return None
         for access, is_load in reads:
             writer = placed[access.node]
             if is_load and _same_element(member, access, writer):
                 stage = max(stage, writer.stage + (member.role.sweeps_alone and not writer.is_row_value))
             elif whole_rows and writer.row_of(access.position, rows, writer.width) == floordiv(member.flat, width):
                 if not is_load and (writer.is_row_value or member.role is not Role.SCATTER):
-                    return None
+                    return "the reader writes into what the producer makes, which must be whole first"
                 stage = max(stage, writer.stage + (writer.role is Role.REDUCE or not writer.is_row_value))
                 placed[access.node] = replace(writer, gathered=not writer.is_row_value)
             else:
-                return None
+                return "the reader needs elements that other tasks make, as a transpose, a shift or a gather does"
         placed[node] = replace(member, width=width, stage=stage, gathered=False)
     return list(placed.values())
 

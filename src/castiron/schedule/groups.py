@@ -17,7 +17,7 @@ from castiron.schedule.members import Member, Role, first_member
 from castiron.schedule.placement import Placement
 from castiron.schedule.reads import Footprints
 
-MOST_MEMBERS = 32
+_MOST_MEMBERS = 32
 _MOST_ACCESSES = 96
 _NEARBY = 48  # nodes; joining unrelated work from further away would keep its results alive for long
 
@@ -47,6 +47,7 @@ class Grouper:
         self._streams: dict[tuple[Node, Index], list[Node]] = defaultdict(list)  # who reads what, in which order
         self._settled_by: dict[Symbol, Group] = {}
         self._symbols: dict[Node, set[Symbol]] = {}
+        self._refusals: dict[tuple[Node, Node], str | None] = {}
 
     def form(self) -> list[Group]:
         for position, node in enumerate(self._placement.nodes):
@@ -60,10 +61,11 @@ class Grouper:
                 target = self._targets[node.device]
                 member = first_member(node, self._placement.strides, target, self._deterministic)
                 members = arrange([member], self.footprints, {}, target)
-                assert members is not None
+                assert not isinstance(members, str)
                 self._start(Group(position, members), node)
                 for neighbour in self._neighbours(member):
-                    self._try_to_join(self._group_of[neighbour], self._group_of[node], target)
+                    a, b = self._group_of[neighbour], self._group_of[node]
+                    self._refusals[neighbour, node] = self._try_to_join(a, b, target)
         return sorted(set(self._group_of.values()), key=lambda group: group.position)
 
     def sources(self, node: Node) -> list[Node]:
@@ -72,6 +74,11 @@ class Grouper:
             return [place.node for place in self._placement.operands.get(node, ())]
         base = [self._placement.bases[node]] if isinstance(node, Update) else []
         return [*base, *(access.node for access in self.footprints[node].accesses)]
+
+    def refusals(self, group: Group) -> dict[Node, str]:
+        """For each node of another kernel that a group reads, why it wasn't joined with its first reader there."""
+        pairs = ((source, node) for node in reversed(group.nodes) for source in self.sources(node))
+        return {a: why for a, b in pairs if (why := self._refusals.get((a, b))) and self._group_of[a] is not group}
 
     def symbols(self, node: Node) -> set[Symbol]:
         """The symbols that must be known to compute a node."""
@@ -123,19 +130,22 @@ class Grouper:
             return point
         return recombine(substitute(at, bind_axes(member.node.space, member.position(point))))
 
-    def _try_to_join(self, a: Group, b: Group, target: Target) -> None:
-        if a is b or not a.members or not b.members or len(a.members) + len(b.members) > MOST_MEMBERS:
-            return
+    def _try_to_join(self, a: Group, b: Group, target: Target) -> str | None:
+        """Gives the reason, if they stay apart."""
+        if a is b:
+            return None
+        if len(a.members) + len(b.members) > _MOST_MEMBERS:
+            return f"together they would hold more than {_MOST_MEMBERS} values, which is slow to compile"
         early, late = sorted((a, b), key=lambda group: group.position)
         if all(group.position < early.position for group in late.needs if group is not early):
             position = early.position
         elif all(group.position > late.position for group in early.feeds if group is not late):
             position = late.position
         else:
-            return
+            return "other work must run after the producer and before the reader"
         members = self._arrangement(early.members, late.members, target)
-        if members is None:
-            return
+        if isinstance(members, str):
+            return members
         early.position, early.members = position, members
         for group in late.needs:
             group.feeds = group.feeds - {late} | {early}
@@ -144,13 +154,14 @@ class Grouper:
         early.needs = (early.needs | late.needs) - {early, late}
         early.feeds = (early.feeds | late.feeds) - {early, late}
         self._group_of |= {member.node: early for member in members}
+        return None
 
-    def _arrangement(self, a: list[Member], b: list[Member], target: Target) -> list[Member] | None:
+    def _arrangement(self, a: list[Member], b: list[Member], target: Target) -> list[Member] | str:
         nodes = {member.node for member in a + b}
         if len({access for node in nodes for access in self.footprints[node].accesses}) > _MOST_ACCESSES:
-            return None
+            return f"together they would make more than {_MOST_ACCESSES} loads, which is slow to compile"
         if any(self._placement.bases.get(node) in nodes and node not in self._private_bases for node in nodes):
-            return None  # a shared base may have to be copied between the two
+            return "the reader writes into a value that is needed elsewhere too, and may have to copy it first"
 
         def candidates() -> Iterator[list[Member]]:
             yield a + b
@@ -159,6 +170,7 @@ class Grouper:
 
         for members in candidates():
             members.sort(key=lambda member: self._numbers[member.node])
-            if found := arrange(members, self.footprints, self._private_bases, target):
-                return found
-        return None
+            found = arrange(members, self.footprints, self._private_bases, target)
+            if not isinstance(found, str):
+                break
+        return found
