@@ -12,11 +12,11 @@ from castiron.errors import SetupError
 from castiron.ir.kernel import Kernel
 from castiron.ir.program import Invoke, Program
 from castiron.ir.target import Target
+from castiron.jit.autograd import Around
 from castiron.jit.frozen import Frozen
 from castiron.jit.machine import build, target_for
 from castiron.jit.objects import Handed, handing_on
 from castiron.jit.sized import BySize
-from castiron.jit.training import Around
 from castiron.options import Options
 from castiron.plan.refusals import despite_refusals
 from castiron.runtime.executable import Executable
@@ -38,7 +38,7 @@ class Code:
     prepare: Program | None = None  # under `freeze`, the work on the weights, whose results `program` takes as well
     binaries: dict[Kernel, Binary] = field(default_factory=dict)
     by_size: "BySize[Code] | None" = None
-    around: Around | None = None  # if autograd calls it
+    around: Around | None = None
 
     @property
     def uses_cuda_graphs(self) -> bool:

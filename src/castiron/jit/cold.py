@@ -25,13 +25,13 @@ from castiron.frontend.true_strides import stride_corrections
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, Launch, all_steps
 from castiron.jit.aten import compile_aten
+from castiron.jit.autograd import around
 from castiron.jit.calling import Compiled, Watcher, sharing
 from castiron.jit.code import Code, Runner
 from castiron.jit.failure import explaining_failures
 from castiron.jit.partition import partition
 from castiron.jit.progress import progress
 from castiron.jit.serving import compile_for_sizes
-from castiron.jit.training import around
 from castiron.jit.warm import Place
 from castiron.options import Options
 from castiron.targets.binary import Store

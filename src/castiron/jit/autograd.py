@@ -1,4 +1,4 @@
-"""What autograd takes for granted of a forward and a backward, and a Program doesn't know."""
+"""What autograd takes for granted of the tensors that go in and out of a graph, and a Program doesn't know."""
 
 import functools
 from collections import defaultdict
@@ -19,12 +19,27 @@ Kind = tuple[torch.dtype, bool, bool]  # with whether the tensor is conjugated, 
 Around = Callable[[Program, Boxed], Boxed]
 
 
-def around(gm: GraphModule, role: str) -> Around | None:
+def around(gm: GraphModule, role: str) -> Around:
     """What goes between autograd and a graph's program. It can be pickled."""
     if role == "backward":
         values = (node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder"))
         return functools.partial(_as_backward, [_kind_of(x) if isinstance(x, torch.Tensor) else None for x in values])
-    return _as_forward if role == "forward" else None
+    return _as_forward if role == "forward" else _as_inference
+
+
+def _as_inference(program: Program, run: Boxed) -> Boxed:
+    """Equal results, such as y and y.detach(), must be two objects, or `requires_grad_` on one would reach both."""
+    repeats: list[int] = []
+    for buffer, views in _returns_by_buffer(program).items():
+        repeats += [n for n, view in views.items() if view == _whole(program, buffer)][1:]
+
+    def inference(args: list[Any]) -> Sequence[Any]:
+        results = list(run(args))
+        for n in repeats:
+            results[n] = results[n].detach()
+        return results
+
+    return inference if repeats else run
 
 
 def _as_forward(program: Program, run: Boxed) -> Boxed:

@@ -1,4 +1,4 @@
-"""The tensors that autograd exchanges with a compiled forward and backward."""
+"""The tensors that autograd exchanges with a compiled graph."""
 
 import pytest
 import torch
@@ -24,6 +24,12 @@ def test_gradients_with_one_value_accumulate_apart(device):
     for n, gradient in enumerate(results[0]):
         gradient.fill_(n)
     assert [gradient.unique().tolist() for gradient in results[0]] == [[n] for n in range(len(shapes))]
+
+
+def test_a_result_and_its_detached_twin_are_two_tensors(device):
+    y, twin = compiled(lambda x: (y := x * 2, y.detach()))(torch.ones(3, device=device))
+    (y.requires_grad_() * twin).sum().backward()
+    assert y.grad.tolist() == [2, 2, 2] and y.data_ptr() == twin.data_ptr()
 
 
 def returns_its_logits(x, weight):
