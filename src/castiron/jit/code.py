@@ -10,8 +10,9 @@ from castiron.cache.store import open_store
 from castiron.compat.wrapping import Boxed
 from castiron.errors import SetupError
 from castiron.ir.kernel import Kernel
-from castiron.ir.program import Program
+from castiron.ir.program import Invoke, Program
 from castiron.ir.target import Target
+from castiron.jit.autograd import Around
 from castiron.jit.frozen import Frozen
 from castiron.jit.machine import build, target_for
 from castiron.jit.objects import Handed, handing_on
@@ -37,10 +38,20 @@ class Code:
     prepare: Program | None = None  # under `freeze`, the work on the weights, whose results `program` takes as well
     binaries: dict[Kernel, Binary] = field(default_factory=dict)
     by_size: "BySize[Code] | None" = None
+    around: Around | None = None
 
     @property
     def uses_cuda_graphs(self) -> bool:
         return self.options.cuda_graphs and any(target.is_gpu for target in self.targets.values())
+
+    @property
+    def calls_pytorch(self) -> bool:
+        programs = filter(None, (self.prepare, self.program))
+        return (
+            self.border is not None
+            or any(isinstance(step, Invoke) for program in programs for step in program.steps)
+            or (self.by_size is not None and any(code.calls_pytorch for code in self.by_size.codes.values()))
+        )
 
     def _build(self, store: Store | None, kernels: Sequence[Kernel], device: str) -> list[Binary]:
         if missing := [kernel for kernel in kernels if kernel not in self.binaries]:
@@ -48,12 +59,13 @@ class Code:
         return [self.binaries[kernel] for kernel in kernels]
 
     def load_all(self, store: Store | None, watch: Callable[["Code", Boxed], Boxed] | None = None) -> Boxed:
-        """Like `load`, but each of `compile_sizes` runs its own code."""
+        """Like `load`, but each of `compile_sizes` runs its own code, and autograd may be the caller."""
 
         def load(code: Code) -> Boxed:
             return watch(code, code.load(store)) if watch else code.load(store)
 
-        return self.by_size.dispatch(load, load(self)) if self.by_size else load(self)
+        run = self.by_size.dispatch(load, load(self)) if self.by_size else load(self)
+        return self.around(self.program, run) if self.around else run
 
     def load(self, store: Store | None) -> Boxed:
         for device, wanted in self.targets.items():

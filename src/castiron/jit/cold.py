@@ -5,6 +5,7 @@ import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from castiron.frontend.true_strides import stride_corrections
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, Launch, all_steps
 from castiron.jit.aten import compile_aten
+from castiron.jit.autograd import around
 from castiron.jit.calling import Compiled, Watcher, sharing
 from castiron.jit.code import Code, Runner
 from castiron.jit.failure import explaining_failures
@@ -53,6 +55,19 @@ def _naming_refusals() -> Iterator[None]:
         raise Untraceable(f"AOTAutograd, which castiron traces with, fails: {cause}.") from error
 
 
+@contextlib.contextmanager
+def _with_default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """A graph's Python floats mean what they did when it was traced, although its backward is lowered later."""
+    if (current := torch.get_default_dtype()) is dtype:  # the setting is every thread's, so it is left alone
+        yield
+        return
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(current)
+
+
 class Compile:
     """One Dynamo graph on its way through AOTAutograd, which calls back with one ATen graph or with two."""
 
@@ -71,6 +86,7 @@ class Compile:
         self.say: Callable[[str], None]
         self.first: tuple[Runner, Wrapping]
         self.has_backward = False
+        self.default_dtype = torch.get_default_dtype()
         self.save: Callable[[], None] = lambda: None
 
     def run(self) -> tuple[Compiled, Callable[..., Any]]:
@@ -99,8 +115,7 @@ class Compile:
         if code is None or any(type(value) not in (torch.Tensor, torch.nn.Parameter) for value in tensors):
             return False
         records = torch.is_grad_enabled() and any(value.requires_grad for value in tensors)
-        calls_pytorch = code.border or any(isinstance(step, Invoke) for step in code.program.steps)
-        return not (calls_pytorch and (records or autograd.autocast_is_on()))
+        return not (code.calls_pytorch and (records or autograd.autocast_is_on()))
 
     def _partition(self, joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         with explaining_failures(joint, "joint", self.options):
@@ -121,7 +136,7 @@ class Compile:
         return runner
 
     def _backward(self, gm: GraphModule, inputs: Sequence[Any]) -> tuple[Code | None, Boxed]:
-        with progress("lowering", self.spent) as say:
+        with progress("lowering", self.spent) as say, _with_default_dtype(self.default_dtype):
             return self._make(gm, inputs, "backward", say)
 
     def _make(
@@ -136,9 +151,8 @@ class Compile:
                 overlap_collectives(gm)
                 frozen = self.options.freeze and role == "inference"
                 weights = weight_arguments(self.gm, self.inputs, gm) if frozen else frozenset()
-                code = compile_for_sizes(
-                    gm, self.options, partial(compile_aten, gm, inputs, weights=weights, say=say), say
-                )
+                compile_one = partial(compile_aten, gm, inputs, weights=weights, say=say)
+                code = replace(compile_for_sizes(gm, self.options, compile_one, say), around=around(gm, role))
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))
             _log(role, gm, code, time.perf_counter() - start)
             return code, run

@@ -14,7 +14,7 @@ from castiron.options import Options
 from castiron.plan.launches import Launcher, Made, Request
 from castiron.plan.storage import Storage, share_storage
 from castiron.schedule.groups import Group, Grouper
-from castiron.schedule.jobs import Instance, Job, JobMaker, Slot
+from castiron.schedule.jobs import Job, JobMaker, Slot
 from castiron.schedule.members import Member, Role
 from castiron.schedule.placement import Place, Placement
 
@@ -47,7 +47,7 @@ class ProgramWriter:
                 self._results.setdefault(node.call, []).append(node)
         self._steps: list[Step] = []
         self._unread: dict[Symbol, View] = {}  # read-backs wait until they are needed, so that they can share a wait
-        self._unchecked: list[Step] = []
+        self._unchecked: list[Require] = []
 
     def write(self) -> Program:
         graph, stored = self._graph, self._stored()
@@ -57,7 +57,7 @@ class ProgramWriter:
             if group.host:
                 self._host_step(group.host)
             else:
-                self._request(self._jobs.make(group, stored, group in self._sharing.in_place))
+                self._request(group, stored)
         self._read_back()
         self._copy(len(self._groups))
         self._add()
@@ -77,8 +77,8 @@ class ProgramWriter:
     def _stored(self) -> set[Node]:
         stored = {*self._placement.outputs, *(value for _, value in self._placement.writes)}
         for group in self._groups:
-            inside = {member.node for member in group.members}
-            for node in [group.host] if group.host else inside:
+            inside = set(group.nodes)
+            for node in inside:
                 stored.update(source for source in self._grouper.sources(node) if source not in inside)
         return stored
 
@@ -103,15 +103,17 @@ class ProgramWriter:
 
     def _catch_up(self, group: Group) -> None:
         """Reads sizes back before a step that uses one, or that may reuse the memory that one is in."""
-        if not self._unread or isinstance(group.host, Size | Check):
+        if not self._unread or isinstance(group.host, Check):
             return
-        nodes = [group.host] if group.host else [member.node for member in group.members]
-        waiting = {*self._unread, *(s for step in self._unchecked for s in symbols_in(getattr(step, "condition", 0)))}
+        if isinstance(group.host, Size):  # where it lies may be a size too, as in x[i].item()
+            (place,) = self._placement.operands[group.host]
+            used = symbols_in((place.offset, place.node.shape))
+        else:
+            used = {symbol for node in group.nodes for symbol in self._grouper.symbols(node)}
+        waiting = {*self._unread, *symbols_in(tuple(step.condition for step in self._unchecked))}
         held = {view.buffer for view in self._unread.values()}
-        overwrites = any(
-            self._numbers.get(self._sharing.storages[n]) in held for n in nodes if n in self._sharing.storages
-        )
-        if group.host or overwrites or any(waiting & self._grouper.symbols(node) for node in nodes):
+        overwrites = any(self._numbers.get(self._sharing.storages[node]) in held for node in group.nodes)
+        if isinstance(group.host, Call) or overwrites or used & waiting:
             self._read_back()
 
     def _read_back(self) -> None:
@@ -153,10 +155,12 @@ class ProgramWriter:
             buffers = (self._buffer(source), self._buffer(to))
             self._requests.append(Request(Job((member,), (1,), slots, False), buffers, {new: Origin("aten.copy_")}))
 
-    def _request(self, instance: Instance) -> None:
-        known = self._placement.origins
+    def _request(self, group: Group, stored: set[Node]) -> None:
+        instance, known = self._jobs.make(group, stored, group in self._sharing.in_place), self._placement.origins
         origins = {node: known[original] for node, original in instance.originals.items() if original in known}
-        self._requests.append(Request(instance.job, tuple(map(self._buffer, instance.nodes)), origins))
+        buffers = tuple(map(self._buffer, instance.nodes))
+        refusals = {self._buffer(node): why for node, why in self._grouper.refusals(group).items()}
+        self._requests.append(Request(instance.job, buffers, origins, refusals))
 
     def _add(self, *steps: Step) -> None:
         """Adds steps, after the launches that have been asked for."""
