@@ -37,11 +37,16 @@ def returns_its_logits(x, weight):
     return logits, logits.view(6, 7).log_softmax(1)[:, 0].sum()
 
 
+def returns_a_view(x, weight):
+    hidden = x.flatten(0, 1) @ weight.T
+    return hidden.view(-1), (hidden + 1).sin().sum()
+
+
 def saves_a_window(x, weight):
     return x, (weight @ x.as_strided((4, 6), (1, 4))).sum()
 
 
-@pytest.mark.parametrize("fn", [returns_its_logits, saves_a_window])
+@pytest.mark.parametrize("fn", [returns_its_logits, returns_a_view, saves_a_window])
 def test_a_write_to_memory_that_backward_reads_is_noticed(fn, device):
     x, weight = torch.randn(2, 3, 4, device=device), torch.randn(7, 4, device=device, requires_grad=True)
     shared, loss = compiled(fn)(x, weight)
@@ -88,3 +93,10 @@ def test_backward_keeps_the_default_dtype_of_its_forward():
         torch.set_default_dtype(torch.float32)
     loss.backward()
     assert x.grad.tolist() == [0, 2**40 + 1] and torch.get_default_dtype() is torch.float32
+
+
+def test_forward_mode_is_left_to_pytorch():
+    fast, x, dual = compiled(lambda x: x * 2), torch.ones(3), torch.autograd.forward_ad
+    fast(x)
+    with dual.dual_level(), pytest.warns(RuntimeWarning, match="forward-mode"):
+        assert_close(dual.unpack_dual(fast(dual.make_dual(x, x))).tangent, x * 2)

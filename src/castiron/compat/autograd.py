@@ -52,6 +52,15 @@ def current_wrapping(gm: GraphModule, role: str, arguments: int) -> Wrapping:
     )
 
 
+def keep_counts_of_writes() -> None:
+    """Say this inside the compiler of a forward whose results aren't views to autograd.
+
+    AOTAutograd would give a result that was traced as a view a count of writes of its own, apart from what is saved.
+    """
+    meta = _metadata()
+    meta.unsafe_view_out_indices, meta.num_unsafe_view_outputs = [], 0
+
+
 def autocast_is_on() -> bool:
     return bool(torch._C._is_any_autocast_enabled())
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch._dynamo
 from torch._dynamo.aot_compile_types import SerializableCallable as SerializableCallable
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import TensorProperty, TensorPropertySource
-from torch._guards import TracingContext
+from torch._dynamo.source import GlobalStateSource, TensorProperty, TensorPropertySource
+from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
@@ -57,6 +57,13 @@ def guard_offsets(gm: GraphModule) -> None:
         if x is not None and source and isinstance(x.storage_offset(), int) and memory_of(node) in seen:
             offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
             install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents of forward-mode AD. Dynamo will guard the answer."""
+    if TracingContext.try_get():
+        install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def _sizes(example_inputs: Sequence[Any]) -> list[torch.SymInt]:

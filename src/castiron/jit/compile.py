@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from castiron.cache.store import open_store
 from castiron.compat import dynamo
+from castiron.errors import FallbackError
 from castiron.jit.ahead import Saveable
 from castiron.jit.calling import Watcher
 from castiron.jit.machine import check_tools
@@ -38,6 +39,12 @@ def compile_captured(
     """The seconds of each stage are added to `spent`, those of a backward when it first runs."""
     check_tools({str(value.device) for value in example_inputs if isinstance(value, torch.Tensor)})
     options, store = with_torch_settings(options), open_store()
+    if not dynamo.compiling_ahead_of_time() and dynamo.in_forward_mode():
+        reason = "castiron's kernels would drop the tangents of forward-mode AD."
+        if options.strict:
+            raise FallbackError(reason)
+        warnings.warn(f"{reason} PyTorch runs this graph.", RuntimeWarning, stacklevel=1)
+        return gm.forward
     start_build(store)
     dynamo.guard_offsets(gm)
     if watch is None and (folder := os.environ.get("CASTIRON_DUMP")):
