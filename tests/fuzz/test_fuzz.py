@@ -36,6 +36,10 @@ def test_random_programs_through_every_interpreter_and_compiled():
     fuzz(["graph", "cpu", "cuda", "compiled"], "cpu", 3 * PROGRAMS)
 
 
+def test_random_programs_through_triton_and_the_emulator():
+    fuzz(["ptx"], "cpu", PROGRAMS)
+
+
 def test_random_programs_through_torch_compile(device):
     fuzz(["jit"], device, PROGRAMS // 3 if device == "cuda" else PROGRAMS)
 
