@@ -163,3 +163,25 @@ def test_a_users_triton_kernel(dynamic):
     x = torch.randn(1000, device="cuda")
     total = torch.ones_like(x)
     assert_close((compiled(fn, dynamic)(total, x), total), (x.sin() * 2, x.sin() + 1))
+
+
+ROOM = torch.zeros(4)
+
+
+@torch.library.custom_op("castiron_tests::into_its_own_room", mutates_args=())
+def into_its_own_room(x: torch.Tensor) -> torch.Tensor:
+    return ROOM.copy_(x)
+
+
+into_its_own_room.register_fake(torch.empty_like)
+
+
+def test_a_clone_saves_a_result_that_the_operator_will_overwrite():
+    def fn(x):
+        first, second = into_its_own_room(x).clone(), into_its_own_room(x * 2)[:3].clone()
+        third = into_its_own_room(x * 3).clone()
+        third[0] = 7
+        return first[:3] + second, third
+
+    found = torch.compile(fn, backend="castiron")(torch.ones(4))
+    assert ROOM.tolist() == [3] * 4 and [x.tolist() for x in found] == [[3, 3, 3], [7, 3, 3, 3]]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from castiron.compat.operators import is_higher_order, is_operator, is_random, qualified_name
+from castiron.compat.operators import is_higher_order, is_operator, is_random, qualified_name, returns_view
 from castiron.errors import FallbackError
 from castiron.frontend.context import Context
 from castiron.frontend.host import Eager, Named, Slot, Wanted
@@ -29,6 +29,15 @@ def _used_leaves(node: torch.fx.Node, fake: Any) -> list[bool]:
         return [True for _ in flatten(fake)]
     taken = {user.args[1] for user in node.users if user.users}
     return [n in taken for n, item in enumerate(fake) for _ in flatten(item)]
+
+
+def _is_cloned(node: torch.fx.Node) -> bool:
+    """By the user, and not as a step of `contiguous` or `reshape`."""
+    views = (user for user in node.users if user.target is operator.getitem or returns_view(user.target))
+    clones = (user for user in node.users if user.target is torch.ops.aten.clone.default)
+    return any(x.kwargs.get("memory_format") in (None, torch.preserve_format) for x in clones) or any(
+        map(_is_cloned, views)
+    )
 
 
 def _static(indices: Shape) -> Any:
@@ -76,7 +85,8 @@ def call_eager(ctx: Context, args: Any, kwargs: Any, kind: Kind = "fallback", pu
             for n, m, order in zip(tensors, metas, orders, strict=True)
         )
         numbers = tuple((n, dim) for _, n, dim in found.values())
-        function = Eager(qualified_name(ctx.op), args, kwargs, repr(spelled), len(operands), wanted, numbers)
+        copies = kind == "custom" and _is_cloned(ctx.node)
+        function = Eager(qualified_name(ctx.op), args, kwargs, repr(spelled), len(operands), wanted, numbers, copies)
         if pure is None:
             pure = (
                 bool(wanted or numbers)

@@ -92,6 +92,7 @@ class Eager:
     operands: int
     wanted: tuple[Wanted, ...]
     numbers: tuple[tuple[int, int | None], ...]  # what the call defines: a result, or one of its sizes
+    copies: bool = False  # the program clones a result, which the operator may keep and write again
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_invoke"}
@@ -129,16 +130,17 @@ class Eager:
         for wanted in self.wanted:
             tensor = leaves[wanted.leaf]
             address = 0 if tensor is None else tensor.untyped_storage().data_ptr()
+            shared = self.copies or address in taken
             as_promised = (
                 tensor is not None
-                and address not in taken
+                and not shared
                 and tensor.stride() == wanted.strides
                 and tensor.shape == wanted.shape
                 and tensor.dtype is wanted.dtype
                 and tensor.data_ptr() == address
                 and not (wanted.foreign or tensor.is_neg())
             )
-            results.append(tensor if as_promised else wanted.conform(tensor, address in taken, self.name))
+            results.append(tensor if as_promised else wanted.conform(tensor, shared, self.name))
             taken.append(address)
         for leaf, dim in self.numbers:
             results.append(as_integer(leaves[leaf]) if dim is None else leaves[leaf].shape[dim])
