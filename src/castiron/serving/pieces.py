@@ -13,7 +13,7 @@ from castiron.ir.graph import Input, Map, Origin
 from castiron.ir.index import Index
 from castiron.ir.layout import axes, span
 from castiron.ir.operators import Host
-from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, Release, Step, View
+from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, Release, Require, Step, View
 from castiron.ir.target import Target
 from castiron.options import Options
 from castiron.plan.launches import Launcher, Request
@@ -114,8 +114,8 @@ class _Cutter:
                 else:
                     yield run, [step]
                     run = _Run()
-            elif isinstance(step, Allocate) and devices == {"cpu"}:
-                run.before.append(step)
+            elif isinstance(step, Require) or (isinstance(step, Allocate) and devices == {"cpu"}):
+                run.before.append(step)  # nothing may move ahead of the check of a size that it uses
             else:
                 if isinstance(step, Launch | Invoke):
                     if run.device not in (None, *devices):
