@@ -63,7 +63,7 @@ static int allocate(ci_run *run, ci_slot *slot, const ci_layout *layout, int is_
         return stop(PyExc_RuntimeError, "Trying to create a tensor with a negative or overflowing size");
     if (!on_cpu && select_device(run, layout->device, &stream)) return CI_STOPPED;
     PyObject *tensor;
-    if (is_workspace) /* rounded so that it can be viewed as any dtype */
+    if (is_workspace) /* rounded up to whole lines, and never empty */
         tensor = (on_cpu ? cpu_workspace : gpu_bytes)(c, (bytes / CI_LINE + 1) * CI_LINE);
     else
         tensor = PyObject_CallFunction(on_cpu ? c->torch->empty_cpu : c->torch->empty_cuda, "NNO",
@@ -78,8 +78,6 @@ static int allocate(ci_run *run, ci_slot *slot, const ci_layout *layout, int is_
 
 static void release(ci_run *run, ci_slot *slot) {
     call *c = hold(run);
-    for (int dtype = 0; dtype < DTYPES; dtype++)
-        if (c->typed[dtype].workspace == slot->owner) forget_typed(c, dtype);
     for (int n = 0; n < SPARES; n++) {
         if (c->lent[n] != slot->owner) continue;
         c->lent[n] = NULL;

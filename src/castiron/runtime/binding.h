@@ -38,7 +38,7 @@ typedef struct {
     int (*parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void *), void *);
     _Bool (*profiling)(void);
     int (*begin_range)(const char *, void *, void *, uint64_t, void **), (*end_range)(void *);
-    PyObject *none, *tensor_type, *dtypes, *empty_cpu, *empty_cuda, *workspace, *retype, *restride, *realign;
+    PyObject *none, *tensor_type, *dtypes, *empty_cpu, *empty_cuda, *workspace, *restride, *realign;
     PyObject *enter_device, *leave_device, *stream;
     int64_t tensor_offset;
     int32_t scalar_types[DTYPES];
@@ -65,8 +65,7 @@ typedef struct {
     void *stream, *range;
     PyObject *gpu_scratch;
     int last_function;
-    struct { PyObject *workspace, *tensor; } typed[DTYPES]; /* a workspace, as each dtype that was asked of it */
-    PyObject *lent[SPARES];                                 /* the CPU workspaces in use */
+    PyObject *lent[SPARES]; /* the CPU workspaces in use */
 } call;
 
 /* The GIL is given up at the first slow thing, and taken back only when Python is next needed. */
@@ -93,7 +92,6 @@ static inline void *inner(const call *c, PyObject *tensor) { return (char *)tens
 int expect_tensor(const call *, PyObject *), fill(call *, ci_slot *, PyObject *), read_integer(PyObject *, int64_t *);
 PyObject *extents(const call *, const ci_layout *, int strides), *dtype_of(const call *, const ci_layout *);
 PyObject *gather(call *, const ci_item *, int count, PyObject *sequence, int (*set)(PyObject *, intptr_t, PyObject *));
-void forget_typed(call *, int dtype);
 
 /* capture.c */
 int run_piece(ci_run *, const ci_piece *), record(ci_run *, const ci_variant *, const ci_kernel_node *);

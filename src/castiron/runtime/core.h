@@ -30,9 +30,8 @@ enum {
 /* `extents` are the registers of the shape, then of the strides. */
 typedef struct { int32_t dtype, element_bytes, device, rank, extents[]; } ci_layout;
 
-/* An integer, or a tensor that starts `value` bytes into a slot. WHOLE and PART say that it is all of the slot's own
-   tensor, or is inside a workspace. */
-enum { CI_NONE, CI_INTEGER, CI_VIEW, CI_WHOLE, CI_PART };
+/* An integer, or a tensor that starts `value` bytes into a slot. WHOLE says that it is the slot's own tensor. */
+enum { CI_NONE, CI_INTEGER, CI_VIEW, CI_WHOLE };
 typedef struct { int32_t kind, value, slot, layout; } ci_item;
 
 /* Followed by its conditions, then (slot, offset, must be aligned) for each argument, then its sizes. */

@@ -33,7 +33,7 @@ from castiron.runtime.piece import Piece
 Op = IntEnum(
     "Op", "ADD MUL DIV MOD MIN MAX JUMP REQUIRE ALLOCATE RELEASE MOVE COPY READ LAUNCH INVOKE RETURN PIECE", start=0
 )
-Kind = IntEnum("Kind", "NONE INTEGER VIEW WHOLE PART", start=0)
+Kind = IntEnum("Kind", "NONE INTEGER VIEW WHOLE", start=0)
 DTYPES = tuple(DType)
 CPU = -1
 _OPERATIONS = {"//": Op.DIV, "%": Op.MOD, "min": Op.MIN, "max": Op.MAX}
@@ -182,7 +182,7 @@ class _Encoder:
 
     def place(self, scope: _Scope, buffer: int) -> _Place:
         if within := scope.program.buffers[buffer].within:
-            return _Place(self.place(scope, within[0]).slot, self.value(within[1], scope.values), Kind.PART)
+            return _Place(self.place(scope, within[0]).slot, self.value(within[1], scope.values), Kind.VIEW)
         if buffer not in scope.places:
             raise InternalError(f"The program uses buffer {buffer} before it exists.")
         return scope.places[buffer]
@@ -331,8 +331,7 @@ class _Encoder:
                 index = (view.shape if binding.kind == "size" else view.strides)[binding.dim]
             scope.values[binding.symbol] = self.value(index, values)
         for argument, buffer in program.inputs.items():
-            slot, offset, kind = starts[argument]
-            scope.places[buffer] = _Place(slot, offset, Kind.PART if kind == Kind.PART else Kind.VIEW)
+            scope.places[buffer] = starts[argument]._replace(kind=Kind.VIEW)
         self.constants(scope)
         self.steps(scope, program.steps)
         yield scope

@@ -29,27 +29,12 @@ PyObject *dtype_of(const call *c, const ci_layout *layout) {
     return PyTuple_GetItem(c->torch->dtypes, layout->dtype);
 }
 
-void forget_typed(call *c, int dtype) {
-    Py_DecRef(c->typed[dtype].tensor);
-    c->typed[dtype].workspace = c->typed[dtype].tensor = NULL;
-}
-
 static PyObject *view(call *c, const ci_item *item) {
     const ci_layout *layout = ci_layout_of(&c->run, item);
     PyObject *base = c->run.slots[item->slot].owner;
     int64_t offset = c->run.registers[item->value], values[2 * MAX_RANK];
     int32_t scalar_type;
     if (!base) return PyErr_Format(PyExc_RuntimeError, "castiron's program uses a tensor that it has released");
-    if (item->kind == CI_PART) {
-        if (c->typed[layout->dtype].workspace != base) {
-            forget_typed(c, layout->dtype);
-            PyObject *typed = PyObject_CallFunctionObjArgs(c->torch->retype, base, dtype_of(c, layout), NULL);
-            if (!typed) return NULL;
-            c->typed[layout->dtype].workspace = base;
-            c->typed[layout->dtype].tensor = typed;
-        }
-        base = c->typed[layout->dtype].tensor;
-    }
     c->torch->dtype(inner(c, base), &scalar_type);
     if (scalar_type != c->torch->scalar_types[layout->dtype] || layout->rank > MAX_RANK || offset % layout->element_bytes)
         return PyObject_CallFunction(c->torch->restride, "OONNL", base, dtype_of(c, layout), extents(c, layout, 0),
