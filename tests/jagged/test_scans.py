@@ -30,6 +30,13 @@ def test_a_half_precision_sum_is_kept_in_float32(machine):
     assert len(compiled.launches) == 1
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_running_product_of_float64_overflows_only_where_eager_does(dynamic):
+    x = torch.tensor([[0, 1e200, 1e200, 1e200], [1e200, 1e-200, 1e-200, 1e200]], dtype=torch.float64).repeat(1, 9)
+    fast = torch.compile(lambda x: x.cumprod(1), backend="castiron", dynamic=dynamic)
+    assert torch.equal(fast(x), x.cumprod(1))
+
+
 @pytest.mark.parametrize("length", [50, 40001])
 def test_logcumsumexp_over_a_huge_range(machine, length):
     x = torch.randn(length) * 300

@@ -31,6 +31,8 @@ def _scan(kernel: RowKernel, member: Member, row: Point) -> None:
     lane, length = kernel.column_lane(member.width), row.place(count(loops))
     if node.dtype is DType.I64 and not gpu and work([node], kernel.members) < 16:
         lane = None  # so few fit in a vector that shuffling them costs more than it saves
+    if node.dtype is DType.F64 and node.op == "mul" and not gpu:
+        lane = None  # a product of neighbours can overflow or vanish where no running product does
     # Eager's CPU kernels keep a running sum or product in float64.
     dtype = DType.F64 if node.dtype is DType.F32 and node.op in ("add", "mul") and not gpu else node.dtype
     nothing = writer.constant(neutral(node).value, dtype)
