@@ -63,6 +63,11 @@ def test_switches_a_model_in_place(checkpoint):
     )
 
 
+def test_the_device_zero_is_not_taken_for_none(checkpoint):
+    with pytest.raises(TypeError, match="leave those two out"):
+        castiron.load_gpt_oss(checkpoint, into=torch.nn.Identity(), device=0)
+
+
 @torch.no_grad()
 def test_exports(checkpoint, tmp_path):
     class Logits(torch.nn.Module):

@@ -50,14 +50,14 @@ def load_gpt_oss(
     `dtype` (bfloat16). Or it is `into`, of which only the experts are replaced.
     """
     folder = Path(checkpoint)
-    if into is not None and (device or dtype):
+    if into is not None and (device is not None or dtype is not None):
         raise TypeError("With into=, the experts take the model's own device and dtype, so leave those two out.")
     with ExitStack() as stack:
         read = _reader(folder, stack)
         if into is not None:
             return _switch(into, read)
         model = _empty_model(folder)
-        device, dtype = device or "cpu", dtype or torch.bfloat16
+        device, dtype = "cpu" if device is None else device, dtype or torch.bfloat16
         wanted = model.state_dict()
         tied = {"lm_head.weight"} if model.config.tie_word_embeddings else set()
         names = [name for name in wanted if ".experts." not in name and name not in tied]
