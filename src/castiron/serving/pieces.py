@@ -133,17 +133,20 @@ class _Cutter:
         for run, _ in self._runs(gaps):
             released = {step.buffer for step in run.steps if isinstance(step, Release)}
             for step in run.steps:
-                if not isinstance(step, Invoke) or self._writes_into(step):
+                if not isinstance(step, Invoke) or self._into(step):
                     continue
                 if not all(can_copy_result(self._program, n) for n in set(step.results) - released if n is not None):
                     reason = "one of its results outlives the graph, and copying it would cost more"
                     found[numbers[id(step)]] = Gap(step.operator.name, reason, step.origin)
         return found
 
-    def _writes_into(self, step: Invoke) -> bool:
-        """Whether the operator can be handed its result, and that is likely to stay where it is."""
+    def _into(self, step: Invoke) -> Host | None:
+        """The form of the operator that is handed its result, if it has one and that is likely to stay where it is."""
         assert isinstance(step.operator, Host)
-        return hasattr(step.operator.function, "into") and step.results[0] not in self._lessons.moving
+        into = getattr(step.operator.function, "into", None)
+        if into is None or step.results[0] in self._lessons.moving:
+            return None
+        return replace(step.operator, function=into)
 
     def _write(self, run: _Run) -> None:
         work = [step for step in run.steps if isinstance(step, Launch | Invoke)]
@@ -189,16 +192,16 @@ class _Cutter:
         staged = {number: self._add(self._buffers[number]) for number in sorted(moving)}
         operands = tuple(replace(x, buffer=(stand_ins | staged).get(x.buffer, x.buffer)) for x in step.operands)
         step, kept = replace(step, operands=operands), [n for n in step.results if n in outliving]
-        if kept and self._writes_into(step):
+        if kept and (into := self._into(step)):
             result = self._buffers[kept[0]]
             whole = View(kept[0], result.dtype, result.shape, result.strides)
-            into = replace(host, function=host.function.into)  # type: ignore[attr-defined]
             step = replace(step, operator=into, operands=(whole, *operands), results=())
         elif kept:
             stand_ins |= {number: self._add(self._buffers[number]) for number in kept}
             if host.kind == "library" and not all(self._buffers[number].shape for number in kept):
                 host = replace(host, function=_OnDevice(host.function, self._buffers[kept[0]].device))
-            step = replace(step, operator=host, results=tuple(stand_ins.get(n, n) for n in step.results))  # type: ignore[arg-type]
+            results = tuple(None if n is None else stand_ins.get(n, n) for n in step.results)
+            step = replace(step, operator=host, results=results)
         return [*map(Allocate, staged.values()), *self._copies(staged), step, *map(Release, staged.values())]
 
     def _copies(self, pairs: Mapping[int, int]) -> Iterator[Launch]:

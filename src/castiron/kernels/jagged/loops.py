@@ -6,6 +6,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var, ceildiv, interval, maximum
 from castiron.ir.kernel import Register, Value
 from castiron.ir.layout import unflatten
+from castiron.ir.scalar import Const
 from castiron.kernels.emitter import Point
 from castiron.kernels.writer import Writer
 
@@ -37,8 +38,9 @@ def standing_at(point: Point, loops: Sequence[Index], flat: Index, limits: Limit
 
 def variable(writer: Writer, name: str, extent: Index, value: Value | Index) -> Index:
     """A value as an index, with a name unless it is constant."""
-    known = getattr(value, "value", value)
-    return known if isinstance(known, int) else writer.bind(name, extent, value)  # type: ignore[arg-type]
+    if isinstance(value, Const):
+        return int(value.value)
+    return value if isinstance(value, int) else writer.bind(name, extent, value)
 
 
 def bit_length(writer: Writer, count: Index) -> Index:
