@@ -140,6 +140,21 @@ def test_grouped_products_of_any_size(machine, layout):
     assert len(compiled.programs) == 1
 
 
+@pytest.mark.parametrize(("right", "good", "bad"), [((3, 24, 8), 8, [16, -8]), ((24, 8), 16, [-8])])
+def test_offsets_that_run_backwards_give_eagers_result_or_an_error(right, good, bad):
+    fast, args = Compiled(torch._grouped_mm, "cpu").run, (torch.ones(24, 24).bfloat16(), torch.ones(right).bfloat16())
+    assert torch.equal(fast(*args, ends := torch.tensor([good, 8, 24]).int()), torch._grouped_mm(*args, ends))
+    for first in bad:
+        with pytest.raises(RuntimeError, match="run backwards"):
+            fast(*args, torch.tensor([first, 8, 24]).int())
+
+
+def test_a_negative_limit_clamps_as_pytorch_does():
+    args = *tokens(3), *layer()
+    fast = Compiled(lambda *args: castiron.mxfp4_experts(*args, limit=-1.0), "cpu").run
+    assert_near(fast(*args), castiron.mxfp4_experts(*args, limit=-1.0))
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_assembles(arch):
     """The product with the gate, for the fewest rows, and for the most on each kind of tensor core."""

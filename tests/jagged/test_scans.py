@@ -37,6 +37,14 @@ def test_a_running_product_of_float64_overflows_only_where_eager_does(dynamic):
     assert torch.equal(fast(x), x.cumprod(1))
 
 
+def test_a_long_scan_on_the_cpu_is_as_exact_as_eager():
+    def fn(x, y):
+        return x.cumsum(0), y.cumprod(0)
+
+    args = torch.full([300_000], 0.1), torch.arange(300_000.0).clamp(max=2)
+    torch.testing.assert_close(torch.compile(fn, backend="castiron")(*args), fn(*args), rtol=2e-7, atol=0)
+
+
 @pytest.mark.parametrize("length", [50, 40001])
 def test_logcumsumexp_over_a_huge_range(machine, length):
     x = torch.randn(length) * 300

@@ -68,7 +68,6 @@ def python_functions() -> dict[str, Callable[..., Any] | None]:
         "empty_cpu": _GUARDS._empty_strided_cpu,
         "empty_cuda": _GUARDS._empty_strided_cuda,
         "workspace": _workspace,
-        "retype": torch._C.TensorBase.view,
         "restride": restride,
         "realign": _realign,
         "enter_device": getattr(torch._C, "_cuda_exchangeDevice", None),

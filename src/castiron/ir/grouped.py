@@ -34,7 +34,7 @@ class Swiglu:
 
     def __call__(self, gate: Scalar, up: Scalar) -> Scalar:
         gate = apply("min", gate, self.limit)
-        up = apply("max", apply("min", up, self.limit), -self.limit)
+        up = apply("min", apply("max", up, -self.limit), self.limit)
         return gate / (1 + apply("exp", gate * -self.alpha)) * (up + 1)
 
 

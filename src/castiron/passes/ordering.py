@@ -90,10 +90,14 @@ def _combined(builder: Builder, op: str, space: Shape, element: Callable[[Shape]
 def _split_scan(builder: Builder, node: Scan, target: Target) -> Node | None:
     """Two steps: each part's total, and then a scan of each part that starts from the totals before it."""
     (*rows, length), op = node.shape, node.op
-    source = builder.map(node.shape, lambda _: node.body) if length == 1 else None
-    if source or (parts := _scan_parts(node.shape, target)) == 1:
-        return source
-    source, nothing = builder.map(node.shape, lambda _: node.body), identity(op, node.dtype)
+    if length == 1:
+        return builder.map(node.shape, lambda _: node.body)
+    # Eager's CPU kernels go in order, in float64. A part's own product can overflow where no running product does.
+    like_eager = node.dtype.is_float and not target.is_gpu
+    if (parts := _scan_parts(node.shape, target)) == 1 or (like_eager and op == "mul"):
+        return None
+    wide = DType.F64 if like_eager and op == "add" else node.dtype
+    source, nothing = builder.map(node.shape, lambda _: node.body), identity(op, wide)
     size = ceildiv(length, 16 * parts) * 16
     space = (*rows, parts, size)
 
@@ -104,7 +108,7 @@ def _split_scan(builder: Builder, node: Scan, target: Target) -> Node | None:
         return holds(length - 1 - whole(at)[-1])
 
     def element(at: Shape) -> Scalar:
-        return guard(exists(at), load(source, whole(at)), nothing)
+        return guard(exists(at), load(source, whole(at)).to(wide), nothing)
 
     def earlier(at: Shape) -> Scalar:
         return select(holds(at[-2] - 1 - at[-1]), load(totals, (*at[:-2], at[-1])), nothing)
@@ -113,7 +117,7 @@ def _split_scan(builder: Builder, node: Scan, target: Target) -> Node | None:
     before = _combined(builder, op, (*rows, parts, parts), earlier)
     at = axes(space)
     seeded = select(holds(-at[-1]), apply(op, load(before, at[:-1]), element(at)), element(at))
-    scan = builder.add(Scan(space, node.dtype, node.device, op, seeded))
+    scan = builder.add(Scan(space, node.dtype, node.device, op, seeded.to(node.dtype)))
     if parts * size == length:
         return builder.map(node.shape, lambda at: load(scan, (*at[:-1], at[-1] // size, at[-1] % size)))
     result = builder.add(Empty(node.shape, node.dtype, node.device))

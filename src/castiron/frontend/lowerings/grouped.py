@@ -34,11 +34,20 @@ def _grouped(
     return Value(ctx.builder.add(node))
 
 
+def _start_of(ends: Value, group: Index) -> Scalar:
+    return select(position(group) > 0, ends[(group - 1) % ends.shape[0],].to(DType.I64), 0)
+
+
+def _end_of(ends: Value, group: Index, least: Scalar | int) -> Scalar:
+    end = ends[group,].to(DType.I64)
+    return Ensure(end >= least, end, "the offsets of a grouped product run backwards")
+
+
 def _groups_of(ctx: Context, ends: Value, rows: Index) -> Callable[[Index], Scalar]:
     """A row past the last end, which eager leaves as it finds it, goes with the last group."""
 
     def passed(at: Shape, group: Shape) -> Scalar:
-        return (ends[group].to(DType.I64) <= position(at[0])).to(DType.I64)
+        return (_end_of(ends, group[0], _start_of(ends, group[0])) <= position(at[0])).to(DType.I64)
 
     counts = Value(ctx.builder.reduce("add", [rows], ends.shape, passed))
     return lambda row: apply("min", counts[row,], position(ends.shape[0] - 1))
@@ -64,8 +73,7 @@ def grouped_matmul(
         return ctx.result(lambda at: total[at[::-1]])
 
     def within(x: Scalar, group: Index, k: Index) -> Scalar:
-        start = select(position(group) > 0, offs[(group - 1) % offs.shape[0],].to(DType.I64), 0)
-        return select((start <= position(k)) & (position(k) < offs[group,].to(DType.I64)), x, 0)
+        return select((_start_of(offs, group) <= position(k)) & (position(k) < _end_of(offs, group, 0)), x, 0)
 
     def left(at: Shape, k: Shape) -> Scalar:
         return within(a[at[1], *k], at[0], k[0])
