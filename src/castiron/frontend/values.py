@@ -11,7 +11,7 @@ import torch
 from castiron.ir.builder import load
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Node, Stored
-from castiron.ir.index import Expr, Index, estimate, minimum
+from castiron.ir.index import Expr, Index, estimate, leaves, maximum, minimum
 from castiron.ir.layout import Shape
 from castiron.ir.scalar import Number, Scalar, const, position
 
@@ -27,16 +27,35 @@ def carrier(dtype: torch.dtype) -> DType:
     return DTYPES.get(dtype) or (DTYPES[dtype.to_real()] if dtype.is_complex else INTEGERS[dtype.itemsize])
 
 
+def _may_be_one(size: Index) -> bool:
+    """A guard can make a size such as n // 4 be 1, as only its traced value shows.
+
+    That value is the estimate only for PyTorch's s0, s1 and so on. The hint of any other symbol is a guess.
+    """
+    return estimate(size) == 1 or not all(leaf.name.startswith("s") for leaf in leaves(size))
+
+
 def broadcast(place: Index, size: Index) -> Index:
-    """Where a dimension of `size` is read. A guard can make a size such as n // 4 be 1, as only its hint shows."""
-    if size == 1:
+    """Where a dimension of `size` is read."""
+    if size == 1 or place == 0:
         return 0
-    return minimum(place, size - 1) if estimate(size) == 1 else place
+    return minimum(place, size - 1) if _may_be_one(size) else place
 
 
 def common_size(sizes: Iterable[Index]) -> Index:
     """That to which these are broadcast."""
-    return max(sizes, key=lambda size: (estimate(size) != 1, size != 1), default=1)
+    common: Index = 1
+    for size in dict.fromkeys(sizes):
+        if not _may_be_one(size):
+            return size
+        if size != 1:
+            common = size if common == 1 else maximum(common, size) * minimum(minimum(common, size), 1)
+    return common
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    return tuple(common_size(shape[n] for shape in shapes if len(shape) >= -n) for n in range(-rank, 0))
 
 
 @dataclass(frozen=True, eq=False)

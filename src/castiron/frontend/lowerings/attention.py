@@ -125,7 +125,7 @@ class Heads:
             def term(at: At, copy: At) -> Scalar:
                 return each[at[0] + copy[0], at[1] * self.group + copy[1], *at[2:]]
 
-            copies = (1 if like.shape[0] == each.shape[0] else each.shape[0], self.group)
+            copies = (each.shape[0] - like.shape[0] + 1, self.group)  # its batch is the queries', or 1
             return Value(ctx.builder.reduce("add", like.shape, copies, term))
 
         factors = [(self.query, self.key), (grad, self.value)]

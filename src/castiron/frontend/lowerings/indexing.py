@@ -7,7 +7,7 @@ from castiron.frontend.context import Context
 from castiron.frontend.lowerings.pointwise import floored_quotient, times
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Operand, Value, common_size, element, replaced
+from castiron.frontend.values import At, Operand, Value, common_shape, element, replaced
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, maximum, product
 from castiron.ir.layout import Shape
@@ -96,18 +96,17 @@ def is_mask(index: Value | None) -> bool:
 def advanced_indexing(ctx: Context, x: Value, indices: Sequence[Value | None]) -> tuple[Shape, Target]:
     """The shape of x[indices], and the position in x of each of its elements."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    rank = max(index.ndim for index in given.values())
-    columns = ([index.shape[n] for index in given.values() if index.ndim >= -n] for n in range(-rank, 0))
-    common = [common_size(sizes) for sizes in columns]
+    common = common_shape(*(index.shape for index in given.values()))
     # The indexed dimensions are replaced where they stand if they are adjacent, and otherwise at the front.
     first = min(given) if max(given) - min(given) < len(given) else 0
+    end = first + len(common)
     rest = [size for dim, size in enumerate(x.shape) if dim not in given]
     shape = (*rest[:first], *common, *rest[first:])
     for dim in given:
         _require_elements(ctx, x.shape[dim], shape)
 
     def source(at: At) -> list[Index | Scalar]:
-        plain, inner = iter((*at[:first], *at[first + rank :])), at[first : first + rank]
+        plain, inner = iter((*at[:first], *at[end:])), at[first:end]
         return [
             _wrapped(_place(given[dim], inner), size) if dim in given else next(plain)
             for dim, size in enumerate(x.shape)

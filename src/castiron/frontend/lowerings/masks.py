@@ -10,7 +10,7 @@ from castiron.frontend.lowerings import indexing
 from castiron.frontend.lowerings.scans import scan
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Value, broadcast, common_size
+from castiron.frontend.values import At, Value, broadcast, common_shape, common_size
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Update
 from castiron.ir.index import Index, ceildiv, estimate, interval, maximum, minimum, nonnegative, product
@@ -151,8 +151,7 @@ def nonzero_static(ctx: Context, x: Value, size: Index, fill_value: int = -1) ->
 
 
 def _broadcast(ctx: Context, *tensors: Value) -> list[Value]:
-    rank = max(x.ndim for x in tensors)
-    shape = [next((x.shape[n] for x in tensors if x.ndim >= -n and x.shape[n] != 1), 1) for n in range(-rank, 0)]
+    shape = common_shape(*(x.shape for x in tensors))
     return [ctx.map(shape, x.at) for x in tensors]
 
 
