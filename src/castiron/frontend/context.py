@@ -11,11 +11,23 @@ import torch
 from castiron.compat.tracing import device_of
 from castiron.frontend.host import Transfer
 from castiron.frontend.registry import lowerings_of
-from castiron.frontend.values import DTYPES, INTEGERS, Meta, Operand, Value, element, flatten, map_leaves
+from castiron.frontend.values import (
+    DTYPES,
+    INTEGERS,
+    Meta,
+    Misfit,
+    Operand,
+    Value,
+    element,
+    flatten,
+    map_leaves,
+    may_be_one,
+    padded,
+)
 from castiron.ir.builder import load
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Call, Empty, Map, Result, Stored
-from castiron.ir.index import Index, Symbol
+from castiron.ir.index import Index, Symbol, maximum, minimum
 from castiron.ir.layout import Shape, dense_strides, stride_order
 from castiron.ir.operators import Host, Operator
 from castiron.ir.scalar import Scalar, bitcast, position
@@ -154,6 +166,21 @@ class Context:
     def require(self, condition: Index, message: str) -> None:
         """An error at run time unless condition >= 0."""
         self.sizes.require(condition, message)
+
+    def require_shape(self, shape: Sequence[Index], wanted: Sequence[Index], broadcasts: bool = False) -> None:
+        """For what eager's kernel checks and its fake version doesn't. A kernel of ours would go out of bounds."""
+        if broadcasts:
+            rank = max(len(shape), len(wanted))
+            shape, wanted = padded(shape, rank), padded(wanted, rank)
+        if len(shape) != len(wanted):
+            raise Misfit
+        for size, goal in zip(shape, wanted, strict=True):
+            fits = minimum(size - goal, goal - size)
+            if broadcasts and may_be_one(size):
+                fits = maximum(fits, minimum(size - 1, 1 - size))
+            if isinstance(fits, int) and fits < 0:
+                raise Misfit
+            self.require(fits, "shape mismatch: the sizes of the arguments don't fit together")
 
     def call(
         self,

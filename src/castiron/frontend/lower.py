@@ -18,7 +18,7 @@ from castiron.frontend.host import as_integer
 from castiron.frontend.origins import origin_of
 from castiron.frontend.registry import lowerings_of
 from castiron.frontend.sizes import Sizes
-from castiron.frontend.values import Meta, Value, flatten, map_leaves
+from castiron.frontend.values import Meta, Misfit, Value, flatten, map_leaves
 from castiron.ir.builder import Builder, defined_symbols, has_effect
 from castiron.ir.graph import Computed, Constant, Graph, Input, Node, Stored, Window
 from castiron.ir.index import Expr, Index
@@ -187,8 +187,11 @@ class Lowerer:
 
     def _lower(self, ctx: Context) -> Any:
         op = ctx.op
-        if (result := ctx.lower()) is not NotImplemented:
-            return result
+        try:
+            if (result := ctx.lower()) is not NotImplemented:
+                return result
+        except Misfit:
+            return call_eager(ctx, ctx.args, ctx.kwargs)
         if operators.writes_arguments(op):
             raise UnsupportedGraph(f"castiron can't compile {self.builder.origin}, which changes a tensor in place")
         if op not in self._decomposing:

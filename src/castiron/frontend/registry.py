@@ -9,7 +9,8 @@ A name without an overload stands for all of them, and one without a namespace i
 A lowering gets a `Context` and then the operator's arguments: a tensor is a `Value`, a SymInt an `Index`, and a
 SymFloat or SymBool a `Scalar` that loads nothing. It returns Values in the structure of the operator's result, and the
 caller gives them eager's dtypes and strides. If it returns NotImplemented, the operator's other lowerings are tried,
-then PyTorch's decomposition, and at last the operator becomes a fallback.
+then PyTorch's decomposition, and at last the operator becomes a fallback. Tracing doesn't check every
+argument, so a lowering calls `ctx.require_shape`, or raises `Misfit`, where it relies on more than that.
 """
 
 import functools

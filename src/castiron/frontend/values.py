@@ -27,7 +27,11 @@ def carrier(dtype: torch.dtype) -> DType:
     return DTYPES.get(dtype) or (DTYPES[dtype.to_real()] if dtype.is_complex else INTEGERS[dtype.itemsize])
 
 
-def _may_be_one(size: Index) -> bool:
+class Misfit(Exception):
+    """Eager refuses these arguments, though tracing let them pass. The operator is left to it, to say why."""
+
+
+def may_be_one(size: Index) -> bool:
     """A guard can make a size such as n // 4 be 1, as only its traced value shows.
 
     That value is the estimate only for PyTorch's s0, s1 and so on. The hint of any other symbol is a guess.
@@ -39,14 +43,14 @@ def broadcast(place: Index, size: Index) -> Index:
     """Where a dimension of `size` is read."""
     if size == 1 or place == 0:
         return 0
-    return minimum(place, size - 1) if _may_be_one(size) else place
+    return minimum(place, size - 1) if may_be_one(size) else place
 
 
 def common_size(sizes: Iterable[Index]) -> Index:
     """That to which these are broadcast."""
     common: Index = 1
     for size in dict.fromkeys(sizes):
-        if not _may_be_one(size):
+        if not may_be_one(size):
             return size
         if size != 1:
             common = size if common == 1 else maximum(common, size) * minimum(minimum(common, size), 1)
@@ -55,7 +59,7 @@ def common_size(sizes: Iterable[Index]) -> Index:
 
 def common_shape(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
-    return tuple(common_size(shape[n] for shape in shapes if len(shape) >= -n) for n in range(-rank, 0))
+    return tuple(map(common_size, zip(*(padded(shape, rank) for shape in shapes), strict=True)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +140,10 @@ class Value:
 
     def dim(self, dim: int) -> int:
         """A dimension counted from the front."""
-        return dim % max(self.ndim, 1)
+        rank = max(self.ndim, 1)
+        if not -rank <= dim < rank:
+            raise Misfit
+        return dim % rank
 
 
 Operand: TypeAlias = Value | Scalar | Expr | Number
@@ -174,6 +181,11 @@ def replaced(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
 
 def inserted(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
     return (*items[:dim], *new, *items[dim:])
+
+
+def padded(shape: Sequence[Index], rank: int) -> Shape:
+    """With ones in front, or without its first sizes."""
+    return (*[1] * (rank - len(shape)), *shape[max(len(shape) - rank, 0) :])
 
 
 def flatten(tree: Any) -> Iterator[Any]:

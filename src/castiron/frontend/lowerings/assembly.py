@@ -198,19 +198,25 @@ def slice_scatter(
     ctx: Context, x: Value, part: Value, dim: int = 0, start: Any = None, end: Any = None, step: Index = 1
 ) -> Value:
     dim = x.dim(dim)
-    return part if part.shape == x.shape else _written(ctx, x, part, dim, views.slice_start(start, x.shape[dim]), step)
+    start = views.slice_start(start, x.shape[dim])
+    ctx.require_shape(part.shape, replaced(x.shape, dim, views.slice_length(start, end, step, x.shape[dim])))
+    return part if part.shape == x.shape else _written(ctx, x, part, dim, start, step)
 
 
 @lowers("select_scatter")
 def select_scatter(ctx: Context, x: Value, part: Value, dim: int, index: Index) -> Value:
     dim = x.dim(dim)
     index = views.checked_position(ctx, index, x.shape[dim])
+    ctx.require_shape(part.shape, replaced(x.shape, dim))
     return ctx.update(x, part.shape, lambda at: inserted(at, dim, index), part.__getitem__)
 
 
 @lowers("diagonal_scatter")
 def diagonal_scatter(ctx: Context, x: Value, part: Value, shift: Index = 0, first: int = 0, second: int = 1) -> Value:
-    return ctx.update(x, part.shape, lambda at: views.on_diagonal(at, shift, x.dim(first), x.dim(second)), part.at)
+    first, second = x.dim(first), x.dim(second)
+    length = maximum(minimum(x.shape[first] + minimum(shift, 0), x.shape[second] - maximum(shift, 0)), 0)
+    ctx.require_shape(part.shape, [*(size for dim, size in enumerate(x.shape) if dim not in (first, second)), length])
+    return ctx.update(x, part.shape, lambda at: views.on_diagonal(at, shift, first, second), part.at)
 
 
 @lowers("slice_backward")

@@ -165,6 +165,7 @@ def _heads(ctx: Context, given: dict[str, Any]) -> Heads | None:
         return None
     if not query.ndim == key.ndim == value.ndim == 4 or key.shape[1] != value.shape[1]:
         return None
+    ctx.require_shape(value.shape[:3], key.shape[:3])
     mask: Value | None = given.get("attn_mask") or given.get("attn_bias")
     scale = _scale(given)
 

@@ -154,6 +154,10 @@ def _vendor_is_faster(ctx: Context, x: Value, weight: Value, transposed: bool, g
 @lowers("convolution.default _convolution.default")
 def convolution(ctx: Context, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Any:
     *geometry, transposed, _, groups = settings[:6]
+    channels = weight.shape[0] if transposed else weight.shape[1] * groups
+    ctx.require_shape((x.shape[1], weight.shape[0] % groups), (channels, 0))
+    if bias is not None:
+        ctx.require_shape(bias.shape, [weight.shape[1] * groups if transposed else weight.shape[0]])
     if 0 in ctx.out.shape:
         return ctx.empty(ctx.out.shape, ctx.out.dtype)
     sums: Callable[[At], Scalar]

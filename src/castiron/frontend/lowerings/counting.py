@@ -6,7 +6,7 @@ from castiron.frontend.lowerings.scans import scan
 from castiron.frontend.lowerings.sorts import search, sorted_along
 from castiron.frontend.lowerings.views import permuted, reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import DTYPES, At, Value, replaced
+from castiron.frontend.values import DTYPES, At, Misfit, Value, replaced
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, estimate, maximum, product
 from castiron.ir.scalar import Ensure, Scalar, apply, const, guard, holds, position
@@ -47,6 +47,10 @@ def repeat_interleave(ctx: Context, repeats: Value, output_size: Index | None = 
 @lowers("bincount")
 def bincount(ctx: Context, x: Value, weights: Value | None = None, minlength: Index = 0) -> Value:
     dtype, message = DTYPES[ctx.fake.dtype], "bincount only supports 1-d non-negative integral inputs"
+    if x.ndim != 1 or not x.dtype.is_integer:
+        raise Misfit
+    if weights:
+        ctx.require_shape(weights.shape, x.shape)
     if x.shape == (0,):
         return ctx.full([minlength], 0, dtype)
     highest = ctx.reduce("max", x.shape, [0], lambda at: _not_negative(x[at], message), keep=False)

@@ -7,7 +7,7 @@ from castiron.frontend.context import Context
 from castiron.frontend.lowerings.pointwise import floored_quotient, times
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Operand, Value, common_shape, element, replaced
+from castiron.frontend.values import At, Misfit, Operand, Value, common_shape, element, padded, replaced
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, maximum, product
 from castiron.ir.layout import Shape
@@ -18,6 +18,8 @@ _COMBINE = {"add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod"
 
 
 def _place(index: Value, at: At) -> Scalar:
+    if not index.dtype.is_integer:
+        raise Misfit
     return index.at(at).to(DType.I64)
 
 
@@ -62,6 +64,7 @@ def embedding_backward(
 
 @lowers("index_select")
 def index_select(ctx: Context, x: Value, dim: int, index: Value) -> Value:
+    ctx.require_shape(index.shape or (1,), [index.node.numel])
     x = _row(ctx, x)
     dim = x.dim(dim)
     shape = replaced(x.shape, dim, index.node.numel)
@@ -102,7 +105,8 @@ def advanced_indexing(ctx: Context, x: Value, indices: Sequence[Value | None]) -
     end = first + len(common)
     rest = [size for dim, size in enumerate(x.shape) if dim not in given]
     shape = (*rest[:first], *common, *rest[first:])
-    for dim in given:
+    for dim, index in given.items():
+        ctx.require_shape(index.shape, common, broadcasts=True)
         _require_elements(ctx, x.shape[dim], shape)
 
     def source(at: At) -> list[Index | Scalar]:
@@ -143,8 +147,10 @@ def _clamp(place: Scalar, size: Index) -> Scalar:
     return apply("min", apply("max", place, 0), position(size - 1))
 
 
-def _without_leading_ones(ctx: Context, values: Value, rank: int) -> Value:
-    return reshaped(ctx, values, values.shape[max(values.ndim - rank, 0) :])
+def fitted(ctx: Context, values: Value, shape: Shape) -> Value:
+    """What is put into a selection of this shape, with the same rank."""
+    ctx.require_shape(values.shape, shape, broadcasts=True)
+    return reshaped(ctx, values, padded(values.shape, len(shape)))
 
 
 def _put_where(ctx: Context, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
@@ -154,7 +160,8 @@ def _put_where(ctx: Context, x: Value, indices: Sequence[Value | None], values: 
     picked = end - x.ndim - 1  # the dimension of `values` that runs over the picked elements, from the end
     if others or (values.ndim >= -picked and values.shape[picked] != 1):
         return NotImplemented
-    values = _without_leading_ones(ctx, values, first - picked)
+    ctx.require_shape(mask.shape, x.shape[first:end])
+    values = fitted(ctx, values, (*x.shape[:first], 1, *x.shape[end:]))
 
     def body(at: At) -> Scalar:
         new = values.at((*at[:first], 0, *at[end:])).to(x.dtype)
@@ -172,13 +179,13 @@ def index_put(
     if any(map(is_mask, indices)):
         return _put_where(ctx, x, indices, values, accumulate)
     shape, target = advanced_indexing(ctx, x, indices)
-    values = _without_leading_ones(ctx, values, len(shape))
-    return ctx.update(x, shape, target, values.at, "add" if accumulate else None)
+    return ctx.update(x, shape, target, fitted(ctx, values, shape).at, "add" if accumulate else None)
 
 
 @lowers("put")
 def put(ctx: Context, x: Value, index: Value, values: Value, accumulate: bool = False) -> Value:
     size = x.node.numel
+    ctx.require_shape([values.node.numel], [index.node.numel])
     _require_elements(ctx, size, index.shape)
     flat, values = reshaped(ctx, x, [size]), reshaped(ctx, values, index.shape)
     written = ctx.update(
@@ -250,6 +257,7 @@ def index_reduce(
 ) -> Value:
     if x.ndim != source.ndim and max(x.ndim, source.ndim) > 1:
         return NotImplemented
+    ctx.require_shape(source.shape or (1,), replaced(x.shape, x.dim(dim), index.node.numel))
     return _scattered(ctx, x, dim, source.shape, lambda at: _place(index, [at[dim]]), source.at, reduce, include_self)
 
 

@@ -16,6 +16,7 @@ _NONE, _MEAN = 0, 1  # PyTorch's numbers for `reduction`
 def nll_loss(ctx: Context, x: Value, target: Value, weight: Value | None, reduction: int, ignored: Index) -> Any:
     classes, wide = min(x.ndim - 1, 1), x.dtype.widened
     shape = replaced(x.shape, classes)
+    ctx.require_shape(target.shape or (1,), shape or (1,))
 
     def label(at: At) -> Scalar:
         return target.at(at or [0]).to(DType.I64)

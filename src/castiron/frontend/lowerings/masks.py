@@ -10,10 +10,10 @@ from castiron.frontend.lowerings import indexing
 from castiron.frontend.lowerings.scans import scan
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Value, broadcast, common_shape, common_size
+from castiron.frontend.values import At, Value, broadcast, common_shape, padded
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Update
-from castiron.ir.index import Index, ceildiv, estimate, interval, maximum, minimum, nonnegative, product
+from castiron.ir.index import Index, ceildiv, estimate, interval, maximum, nonnegative, product
 from castiron.ir.layout import Shape, axes, dense_strides, offset, unflatten
 from castiron.ir.scalar import Ensure, Scalar, apply, const, guard, holds, position, select
 
@@ -152,6 +152,8 @@ def nonzero_static(ctx: Context, x: Value, size: Index, fill_value: int = -1) ->
 
 def _broadcast(ctx: Context, *tensors: Value) -> list[Value]:
     shape = common_shape(*(x.shape for x in tensors))
+    for x in tensors:
+        ctx.require_shape(x.shape, shape, broadcasts=True)
     return [ctx.map(shape, x.at) for x in tensors]
 
 
@@ -189,24 +191,15 @@ def _only_mask(indices: Sequence[Value | None]) -> tuple[int, Value] | None:
     return given[0] if len(given) == 1 else None
 
 
-def _as_positions(ctx: Context, indices: Sequence[Value | None]) -> list[Value | None]:
+def _as_positions(ctx: Context, x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
     """Index tensors with each mask replaced by its coordinates."""
-    sizes = [index.shape[-1] for index in indices if index and index.shape and not indexing.is_mask(index)]
-    picks = {index: Picks(ctx, index) for index in indices if index and indexing.is_mask(index)}
-    length = common_size((*sizes, *(each.size for each in picks.values())))
-
-    def stretched(column: Value) -> Value:
-        return ctx.map([length], lambda at: column[[minimum(at[0], column.shape[0] - 1)]])
-
     found: list[Value | None] = []
     for index in indices:
-        if index not in picks:
+        if index and indexing.is_mask(index):
+            ctx.require_shape(index.shape, x.shape[len(found) : len(found) + index.ndim])
+            found += Picks(ctx, index).coordinates()
+        else:
             found.append(index)
-            continue
-        size = picks[index].size
-        fits = maximum(-maximum(size - length, length - size), -maximum(size - 1, 1 - size))
-        ctx.require(fits, "shape mismatch: indexing tensors could not be broadcast together")
-        found += map(stretched, picks[index].coordinates())
     return found
 
 
@@ -216,7 +209,7 @@ def index(ctx: Context, x: Value, indices: Sequence[Value | None]) -> Value:
         return NotImplemented
     if only := _only_mask(indices):
         return Picks(ctx, only[1]).take(x, only[0])
-    shape, source = indexing.advanced_indexing(ctx, x, _as_positions(ctx, indices))
+    shape, source = indexing.advanced_indexing(ctx, x, _as_positions(ctx, x, indices))
     return ctx.map(shape, lambda at: x[source(at)])
 
 
@@ -227,11 +220,12 @@ def index_put(
     if not any(map(indexing.is_mask, indices)):
         return NotImplemented
     if not (only := _only_mask(indices)):
-        return indexing.index_put(ctx, x, _as_positions(ctx, indices), values, accumulate)
+        return indexing.index_put(ctx, x, _as_positions(ctx, x, indices), values, accumulate)
     (first, mask), end = only, only[0] + only[1].ndim
     rank = x.ndim - mask.ndim + 1
-    values = reshaped(ctx, values, ((1,) * rank + values.shape)[-rank:])
-    picks, supply = Picks(ctx, mask), values.shape[first]
+    picks, supply = Picks(ctx, mask), padded(values.shape, rank)[first]
+    ctx.require_shape(mask.shape, x.shape[first:end])
+    values = indexing.fitted(ctx, values, (*x.shape[:first], supply, *x.shape[end:]))
     if supply == 1 or 0 in x.shape:
         return NotImplemented if supply == 1 else x
 

@@ -6,7 +6,7 @@ from typing import Any
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import Operand, Value, element
+from castiron.frontend.values import Misfit, Operand, Value, element
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract
 from castiron.ir.index import Index, interval, product
@@ -35,6 +35,8 @@ def contract(
 
 def _matmul(ctx: Context, a: Value, b: Value) -> Value:
     """Of two matrices or two batches of them, or of a matrix and a vector, or of two vectors."""
+    if a.dtype is not b.dtype:
+        raise Misfit
     if b.ndim == 1:
         return contract(ctx, a.shape[:-1], b.shape, lambda at, k: a[*at, *k], lambda at, k: b[k])
     shape = (*a.shape[:-1], b.shape[-1])

@@ -9,7 +9,7 @@ from castiron.frontend.lowerings.pointwise import is_nan
 from castiron.frontend.lowerings.scans import moved_back, moved_last
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Operand, Value, element, promote, replaced
+from castiron.frontend.values import At, Misfit, Operand, Value, element, promote, replaced
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Sort
 from castiron.ir.index import Index, ceildiv, estimate, maximum
@@ -192,4 +192,6 @@ def searchsorted(
 
 @lowers("bucketize")
 def bucketize(ctx: Context, x: Operand, boundaries: Value, out_int32: bool = False, right: bool = False) -> Value:
+    if boundaries.ndim != 1:
+        raise Misfit
     return searchsorted(ctx, boundaries, x, right=right)

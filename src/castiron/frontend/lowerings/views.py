@@ -122,6 +122,12 @@ def slice_start(start: Index | None, size: Index) -> Index:
     return 0 if start is None else maximum(from_end(start, size), 0)
 
 
+def slice_length(start: Index, end: Index | None, step: Index, size: Index) -> Index:
+    """`start` is from `slice_start`."""
+    end = size if end is None or (isinstance(end, int) and end >= 2**62) else minimum(from_end(end, size), size)
+    return (maximum(end - start, 0) + step - 1) // step
+
+
 def _learn_offset(ctx: Context, x: Value, dim: int, start: Index) -> None:
     """PyTorch makes up a symbol for the offset of a view whose start comes from data."""
     if ctx.sizes.is_new(own := ctx.fake.storage_offset()):
@@ -134,10 +140,8 @@ def slice_(ctx: Context, x: Value, dim: int = 0, start: Any = None, end: Any = N
     size = x.shape[dim]
     start = slice_start(start, size)
     _learn_offset(ctx, x, dim, minimum(start, size))
-    if not ctx.finds_sizes:
-        return narrowed(ctx, x, dim, start, ctx.out.shape[dim], step)
-    end = size if end is None or (isinstance(end, int) and end >= 2**62) else minimum(from_end(end, size), size)
-    return narrowed(ctx, x, dim, start, (maximum(end - start, 0) + step - 1) // step, step)
+    length = slice_length(start, end, step, size) if ctx.finds_sizes else ctx.out.shape[dim]
+    return narrowed(ctx, x, dim, start, length, step)
 
 
 def checked_position(ctx: Context, index: Index, size: Index) -> Index:
