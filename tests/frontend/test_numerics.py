@@ -169,3 +169,48 @@ def test_a_norm_with_float32_weights_keeps_float32_statistics(norm):
     (got,) = torch.autograd.grad(torch.compile(norm, backend="castiron")(x, weight), weight, seed)
     (want,) = torch.autograd.grad(norm(x.float(), weight), weight, seed.float())
     assert (got - want).norm() < 0.01 * want.norm()
+
+
+def test_a_power_rounds_its_number_in_half_precision(agrees):
+    agrees(lambda x: (1.01**x, x**7.03), (torch.tensor([30.0, 100, 1000]).bfloat16(),), tolerance=1e-2)
+
+
+def test_the_norm_of_one_element_never_overflows(agrees):
+    agrees(lambda x: (x.norm(dim=1), x.norm(p=3, dim=1)), (torch.tensor([[-1e30], [2]]),))
+
+
+def test_an_integer_written_into_complex_numbers_is_real():
+    def fn(z, n):
+        return z.slice_scatter(n[None], 0, 0, 1), z.select_scatter(n > 0, 0, 1), z.diagonal_scatter(n)
+
+    compiled, args = torch.compile(fn, backend="castiron"), (torch.randn(3, 3, dtype=torch.cfloat), torch.arange(3))
+    torch.testing.assert_close(compiled(*args), fn(*args))
+
+
+def test_a_complex_function_that_overflows_stays_on_its_axis():
+    compiled = torch.compile(lambda z: torch.view_as_real(torch.cat([z.sin(), z.cos()])), backend="castiron")
+    assert compiled(torch.tensor([200j])).tolist() == [[0, torch.inf], [torch.inf, 0]]
+
+
+def test_antialiasing_with_a_factor_that_keeps_a_size(agrees):
+    def fn(x):
+        return F.interpolate(x, scale_factor=(1.1, 0.5), mode="bicubic", antialias=True)
+
+    agrees(fn, (torch.randn(1, 2, 6, 8, requires_grad=True),))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_histogram_of_equal_values_or_of_none():
+    compiled = torch.compile(lambda x: x[x > 0].histc(3), backend="castiron", fullgraph=True)
+    assert [compiled(torch.full([4], x)).tolist() for x in (2.0, 1e10, -1.0)] == [[0, 4, 0], [0, 4, 0], [0, 0, 0]]
+
+
+def test_arithmetic_on_python_numbers_is_pythons():
+    def fn(x, n, m):
+        return x + n**m, x + round(n / m, 1), x + int((n & 3) / 2) + n // (m - 5)
+
+    compiled, x = torch.compile(fn, backend="castiron", dynamic=True, fullgraph=True), torch.zeros(2, dtype=torch.int64)
+    for numbers in ((7, 2), (3, 35), (3, 20)):
+        torch.testing.assert_close(compiled(x, *numbers), fn(x, *numbers), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(x, 3, 5)

@@ -15,13 +15,13 @@ from castiron.frontend.checks import has_checks, partly_used
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager, is_pytorchs
 from castiron.frontend.host import as_integer
-from castiron.frontend.origins import origin_of
+from castiron.frontend.origins import is_the_users_own, origin_of
 from castiron.frontend.registry import lowerings_of
 from castiron.frontend.sizes import Sizes
 from castiron.frontend.values import Meta, Misfit, Value, flatten, map_leaves
 from castiron.ir.builder import Builder, defined_symbols, has_effect
 from castiron.ir.graph import Computed, Constant, Graph, Input, Node, Stored, Window
-from castiron.ir.index import Expr, Index
+from castiron.ir.index import Expr, Index, maximum
 from castiron.ir.scalar import Scalar, const, holds, select
 from castiron.options import Options
 
@@ -180,6 +180,8 @@ class Lowerer:
         if not operators.is_operator(op) or (isinstance(fake, _NUMBERS) and str(op).startswith("aten.sym_")):
             if not isinstance(fake, _NUMBERS):
                 raise InternalError(f"{node.format_node()} is not an ATen operator")
+            if op in _DIVISIONS and isinstance(args[1], Expr) and is_the_users_own(node):
+                self.sizes.require(maximum(args[1], -args[1]) - 1, "ZeroDivisionError: division by zero")
             return self.sizes.convert(fake)  # arithmetic on sizes: PyTorch has the answer as an expression
         _refuse_exotic(list(flatten(fake)))
         ctx = Context(self, node, operators.qualified_name(op), fake, args, kwargs)
@@ -284,6 +286,7 @@ class Lowerer:
 
 _NUMBERS = (*symbolic.SYMBOLIC, int, float)
 _VARIABLES = (*symbolic.SYMBOLIC, torch.Tensor)
+_DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
 _CHECKING = {
     f"aten::{name}" for name in "index index_select embedding gather take div floor_divide remainder fmod".split()
 }

@@ -23,5 +23,10 @@ def _innermost(stack: str) -> tuple[str, int, str]:
     return file, int(line), code.strip()
 
 
+def is_the_users_own(node: torch.fx.Node) -> bool:
+    """Whether the user's line calls this very function, and not an operator of which it is a part."""
+    return any(source is node.target for _, source in node.meta.get("source_fn_stack", [])[-1:])
+
+
 def origin_of(node: torch.fx.Node) -> Origin:
     return Origin(str(node.target), *_innermost(node.meta.get("stack_trace") or ""))

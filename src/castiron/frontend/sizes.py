@@ -32,7 +32,18 @@ from castiron.ir.index import (
 from castiron.ir.layout import Shape
 from castiron.ir.scalar import Apply, Const, Holds, Position, Scalar, apply, bitcast, const, position, select
 
+
+def _round_decimal(x: Scalar, digits: Scalar) -> Scalar:
+    """As Python rounds: 0.15 lies below the tie that 0.15 * 10 makes of it."""
+    up, down = (apply("pow", 10, apply("max", power, 0)) for power in (digits, -digits))
+    scaled = x * up / down
+    lost = select(digits < 0, -apply("fma", scaled, down, -x), apply("fma", x, up, -scaled))
+    false_tie = (scaled - apply("floor", scaled)).eq(0.5) & lost.ne(0)
+    return select(false_tie, scaled + apply("copysign", 0.5, lost), apply("round", scaled)) * down / up
+
+
 # By the name of the sympy class.
+_BITWISE = "BitwiseFn_bitwise_"
 _INTEGER: dict[str, Any] = {
     "Add": lambda *terms: total(terms),
     "Mul": lambda *factors: product(factors),
@@ -67,7 +78,7 @@ _REAL: dict[str, Callable[..., Scalar]] = {
     "StrictLessThan": operator.lt,
     "Equality": Scalar.eq,
     "Unequality": Scalar.ne,
-    "RoundDecimal": lambda x, digits: apply("round", x * apply("pow", 10, digits)) / apply("pow", 10, digits),
+    "RoundDecimal": _round_decimal,
     **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), operator.truediv),
     **dict.fromkeys(("ToFloat", "Identity"), lambda x: x),
     **{
@@ -137,6 +148,12 @@ class Sizes:
             raise UnknownSymbol(f"nothing gives the size {expr} a value")
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
             return product([self._index(expr.args[0])] * int(expr.args[1]))
+        if kind == "PowByNatural":  # a float64 holds the power of half the exponent exactly
+            base, exponent = map(self._index, expr.args)
+            root = apply("pow", position(base).to(DType.F64), position(exponent // 2).to(DType.F64))
+            return product([self.as_index(root.to(DType.I64))] * 2) * (1 + exponent % 2 * (base - 1))
+        if kind.startswith(_BITWISE):
+            return self.as_index(apply(kind.removeprefix(_BITWISE), *(position(self._index(x)) for x in expr.args)))
         if kind in _INTEGER and all(part.is_integer for part in expr.args):
             return _INTEGER[kind](*map(self._index, expr.args))
         return self.as_index(self._function(expr).to(DType.I64))
@@ -159,8 +176,8 @@ class Sizes:
                 left, right = (side if isinstance(side, int) else 0 for side in (left, right))
                 return const(nonnegative(_RELATIONS[kind](left - right)), DType.BOOL)
             return Holds(_RELATIONS[kind](left - right))
-        if kind.startswith("BitwiseFn_bitwise_"):
-            return apply(kind.rpartition("_")[2], *(position(self._index(part)) for part in expr.args))
+        if kind.startswith(_BITWISE):
+            return position(self._index(expr)).to(DType.F64)
         if kind == "Piecewise":
             result = self._scalar(expr.args[-1][0])
             for value, condition in reversed(expr.args[:-1]):

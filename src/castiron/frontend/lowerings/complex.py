@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from castiron.compat.operators import returns_view
+from castiron.compat.operators import argument_names, returns_view
 from castiron.frontend.context import Context
 from castiron.frontend.lowerings.pointwise import sign_bit
 from castiron.frontend.registry import lowers
@@ -62,8 +62,13 @@ def _choose(condition: Scalar, a: Pair, b: Pair) -> Pair:
     return Pair(select(condition, a.re, b.re), select(condition, a.im, b.im))
 
 
+def _zero_or_product(sine: Scalar, large: Scalar) -> Scalar:
+    """On an axis the other part stays zero, although `large` may have overflowed."""
+    return sine * select(sine.eq(0), apply("copysign", 1, large), large)
+
+
 def _polar(length: Scalar, angle: Scalar) -> Pair:
-    return Pair(length * apply("cos", angle), select(angle.eq(0), angle, length * apply("sin", angle)))
+    return Pair(length * apply("cos", angle), _zero_or_product(apply("sin", angle), length))
 
 
 def _sqrt(z: Pair) -> Pair:
@@ -74,11 +79,11 @@ def _sqrt(z: Pair) -> Pair:
 
 
 def _sin(z: Pair) -> Pair:
-    return Pair(apply("sin", z.re) * apply("cosh", z.im), apply("cos", z.re) * apply("sinh", z.im))
+    return Pair(_zero_or_product(apply("sin", z.re), apply("cosh", z.im)), apply("cos", z.re) * apply("sinh", z.im))
 
 
 def _cos(z: Pair) -> Pair:
-    return Pair(apply("cos", z.re) * apply("cosh", z.im), -apply("sin", z.re) * apply("sinh", z.im))
+    return Pair(apply("cos", z.re) * apply("cosh", z.im), _zero_or_product(-apply("sin", z.re), apply("sinh", z.im)))
 
 
 def _scaled(z: Pair, factor: Pair | None) -> Pair:
@@ -222,12 +227,9 @@ def by_parts(ctx: Context, *args: Any, **kwargs: Any) -> Any:
     metas = [out for out in flatten(ctx.outs) if isinstance(out, Meta)]
     if not metas or not (returns_view(ctx.op) or name in _MOVING or (name in _ADDING and metas[0].is_complex)):
         return NotImplemented
-    data = [
-        x
-        for x in flatten(args)
-        if isinstance(x, Value) and (x.eager.foreign or x.dtype.is_float or x in flatten(args[0]))
-    ]
-    if any(x.eager.foreign is not metas[0].foreign for x in data) or (name == "constant_pad_nd" and any(args[2:])):
+    given = dict(zip(argument_names(ctx.op), args, strict=False))
+    data = [x for x in flatten({**given, "index": None, "indices": None}) if isinstance(x, Value)]
+    if any(x.eager.foreign is not metas[0].foreign for x in data) or given.get("value"):  # the second is padding
         return NotImplemented
     parts = []
     for n in range(1 + metas[0].is_complex):

@@ -74,9 +74,13 @@ def multilabel_margin_loss_backward(
 @defines("histc")
 def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     flat = x.reshape(-1).to(torch.float64 if x.dtype is torch.float64 or not x.is_floating_point() else torch.float32)
-    start, end = flat.aminmax() if low == high and x.numel() else (flat.new_full((), low), flat.new_full((), high))
+    start, end = flat.new_full((), low), flat.new_full((), high)
+    if low == high:  # the range is then that of the data, if there is any
+        start, end = torch.cat([flat, start.expand(torch.sym_max(1 - flat.numel(), 0))]).aminmax()
     torch.ops.aten._assert_async.msg(start.isfinite() & end.isfinite(), "histc: the range is not finite")
-    start, end = start - (start == end).int(), end + (start == end).int()
+    far = torch.full_like(start, torch.inf)
+    below, above = (start - 1).minimum(start.nextafter(-far)), (end + 1).maximum(end.nextafter(far))
+    start, end = torch.where(start == end, below, start), torch.where(start == end, above, end)
     inside = (flat >= start) & (flat <= end)
     place = torch.where(inside, (flat - start) * bins / (end - start), 0).long().clamp(max=bins - 1)
     return x.new_zeros(bins, dtype=torch.int64).scatter_add(0, place, inside.long()).to(x.dtype)

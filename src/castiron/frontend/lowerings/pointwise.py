@@ -303,7 +303,7 @@ def power(ctx: Context, x: Operand, y: Operand) -> Value:
         ctx.require(y, "Integers to negative integer powers are not allowed.")
 
     def body(at: At) -> Scalar:
-        a, b = in_opmath(x, at, dtype), in_opmath(y, at, dtype)
+        a, b = _rounded_to(x, at, dtype), _rounded_to(y, at, dtype)  # so 1.01 ** x is far from exact in bfloat16
         if not dtype.is_float:
             return a | ~b if dtype is DType.BOOL else _integer_power(a, b)
         return _SPECIAL_POWERS[y](a) if isinstance(y, int | float) and y in _SPECIAL_POWERS else apply("pow", a, b)

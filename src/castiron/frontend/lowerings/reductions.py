@@ -192,4 +192,7 @@ def norm_of(ctx: Context, shape: Sequence[Index], dims: Sequence[int], body: Cal
 def vector_norm(ctx: Context, x: Value, p: Any = 2, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Value:
     if not isinstance(p, int | float):
         return NotImplemented
-    return _finished(ctx, norm_of(ctx, x.shape, dims_of(x, dims), lambda at: x[at].to(ctx.out.dtype.widened), p))
+    over = dims_of(x, dims)
+    if p != 0 and all(x.shape[dim] == 1 for dim in over):
+        p = 1  # as in eager, where the square of one element can't overflow
+    return _finished(ctx, norm_of(ctx, x.shape, over, lambda at: x[at].to(ctx.out.dtype.widened), p))

@@ -148,15 +148,19 @@ _KEYS = _Filter(2, lambda x: select(x < 1, _cubic(x, -0.5, True)[0], select(x < 
 
 
 def _filter_taps(
-    ctx: Context, kind: _Filter, size: Index, count: Index, aligned: bool, factor: float | None
+    ctx: Context, kind: _Filter, size: Index, count: Index, aligned: bool, factor: float | None, skips: bool
 ) -> tuple[Value, Value]:
-    """For each of `count` results and each tap, the element read (or -1) and its weight."""
+    """For each of `count` results and each tap, the element read (or -1) and its weight.
+
+    `skips` says that a factor has no effect if it leaves the size as it was, as in eager's forward on the CPU.
+    """
     wide = ctx.out.dtype.widened
     old, new = (size - 1, count - 1) if aligned else (size, count)
     step = select(holds(new - 1), element(old, (), wide) / element(new, (), wide), 0)
     longest = maximum(ceildiv(old, maximum(new, 1)), 1)
     if factor and not aligned:
         step, longest = const(1 / factor, wide), max(math.ceil(1 / factor), 1)
+        step = select(holds(size - count, count - size), 1, step) if skips else step
     stretch = apply("max", step, 1)
     shape = count, 2 * kind.reach * longest + 1
 
@@ -201,9 +205,10 @@ def _antialiased(kind: _Filter, backward: bool, ctx: Context, x: Value, *setting
     if not x.dtype.is_float or any(isinstance(factor, Scalar) for factor in factors):
         return NotImplemented
     before, after = (ctx.out.shape, x.shape) if backward else (x.shape, ctx.out.shape)
+    skips = ctx.device == "cpu" and not backward
     for dim in (3, 2):
         if before[dim] != after[dim] or factors[dim - 2]:
-            taps = _filter_taps(ctx, kind, before[dim], after[dim], bool(aligned), factors[dim - 2])
+            taps = _filter_taps(ctx, kind, before[dim], after[dim], bool(aligned), factors[dim - 2], skips)
             x = (_resized_backward if backward else _resized)(ctx, x, dim, *taps)
     return x
 
