@@ -1,5 +1,6 @@
 """What a program can tell about memory: strides, sharing, the order of reads and writes, and reinterpreted bytes."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -43,6 +44,18 @@ def test_a_write_through_as_strided_lands_in_eagers_places(agrees):
         return y
 
     agrees(fn, (torch.randn(4, 5),))
+
+
+def test_a_write_through_unfold_leaves_the_other_elements(agrees):
+    def fn(x):
+        y = x + 1
+        y.unfold(1, 2, 2).mul_(3)
+        return y, x.unfold(0, 1, 2) * 2
+
+    agrees(fn, (torch.randn(4, 6, requires_grad=True),))
+    x = torch.randn(4, 5)
+    with pytest.warns(RuntimeWarning, match="a write through `unfold`"):
+        torch.testing.assert_close(torch.compile(fn, backend="castiron")(x), fn(x))
 
 
 def test_as_strided_can_reach_the_gaps_of_an_argument(agrees):

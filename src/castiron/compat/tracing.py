@@ -50,6 +50,10 @@ def run_on_blanks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: i
     return None
 
 
+def autograd_is_running() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def run_untraced(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An operator's fake result, with no node in the graph that is being traced."""
     with disable_proxy_modes_tracing():

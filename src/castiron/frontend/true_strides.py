@@ -12,7 +12,7 @@ import torch
 
 from castiron.compat.operators import find_operator
 from castiron.compat.symbolic import hint
-from castiron.compat.tracing import run_on_blanks, run_untraced
+from castiron.compat.tracing import autograd_is_running, run_on_blanks, run_untraced
 from castiron.frontend.values import flatten, map_leaves
 
 _MISREPORTED = """
@@ -70,10 +70,18 @@ def _unbroadcast(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return op(x.clone(), *args, **kwargs)
 
 
+def _refuse_partial_unfold(windows: torch.Tensor, shape: Any, dim: int, size: int, step: int) -> Any:
+    """A write through `unfold` is traced as its gradient, which zeroes every element that is in no window."""
+    if not autograd_is_running() and shape and windows.shape[dim % len(shape)] * size < shape[dim]:
+        raise NotImplementedError("it loses the elements that a write through `unfold` passes over")
+    return NotImplemented
+
+
 @functools.cache
 def stride_corrections() -> dict[Any, Callable[..., Any]]:
-    """A table of decompositions, for AOTAutograd and torch.export."""
+    """A table of decompositions, for AOTAutograd and torch.export. It also sees to writes that are traced wrongly."""
     operators = (find_operator(f"aten.{name}") for name in _MISREPORTED.split())
     scatters = (find_operator(f"aten.{name}_scatter.default") for name in ("slice", "select", "diagonal"))
-    table = {op: functools.partial(_corrected, op) for op in operators}
+    table: dict[Any, Callable[..., Any]] = {op: functools.partial(_corrected, op) for op in operators}
+    table[torch.ops.aten.unfold_backward.default] = _refuse_partial_unfold
     return table | {op: functools.partial(_unbroadcast, op) for op in scatters}
