@@ -214,3 +214,8 @@ def test_arithmetic_on_python_numbers_is_pythons():
         torch.testing.assert_close(compiled(x, *numbers), fn(x, *numbers), rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(x, 3, 5)
+
+
+def test_the_padding_of_a_list_of_labels_is_no_label(agrees):
+    x, labels = torch.randn(3, 4, requires_grad=True), torch.tensor([[1, 1, -1, 2], [-1, 0, 0, 0], [3, 0, 2, -1]])
+    agrees(lambda x, labels: F.multilabel_margin_loss(x, labels, reduction="none"), (x, labels))

@@ -171,6 +171,14 @@ def _stand_in(node: Node) -> Callable[..., Any] | None:
 
 
 @contextlib.contextmanager
+def _kept_whole(op: Any) -> Iterator[None]:
+    """Meanwhile, tracing doesn't take the operator apart before autograd sees it."""
+    others = {key: kernel for key, kernel in op.py_kernels.items() if key != torch._C.DispatchKey.Autograd}
+    with patch.dict(op.py_kernels, others, clear=True), patch.dict(op._dispatch_cache, clear=True):
+        yield
+
+
+@contextlib.contextmanager
 def traced_faithfully(gm: GraphModule) -> Iterator[None]:
     """Meanwhile, each such call is replaced by one that traces to what eager does."""
     changed: list[tuple[Node, str, Any]] = []
@@ -185,6 +193,7 @@ def traced_faithfully(gm: GraphModule) -> Iterator[None]:
             patch.object(fake_impls, "_unique", functools.partial(_fake_unique, fake_impls._unique)),
             # oneDNN's layer gives its backward a workspace only while autograd records, and crashes without one.
             patch.object(decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm),
+            _kept_whole(torch.ops.aten.multilabel_margin_loss_forward.default),  # its parts count padding as labels
         ):
             yield
     finally:

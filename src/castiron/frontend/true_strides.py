@@ -13,6 +13,7 @@ import torch
 from castiron.compat.operators import find_operator
 from castiron.compat.symbolic import hint
 from castiron.compat.tracing import autograd_is_running, run_on_blanks, run_untraced
+from castiron.frontend.lowerings.definitions import multilabel_margin_loss
 from castiron.frontend.values import flatten, map_leaves
 
 _MISREPORTED = """
@@ -79,9 +80,10 @@ def _refuse_partial_unfold(windows: torch.Tensor, shape: Any, dim: int, size: in
 
 @functools.cache
 def stride_corrections() -> dict[Any, Callable[..., Any]]:
-    """A table of decompositions, for AOTAutograd and torch.export. It also sees to writes that are traced wrongly."""
+    """A table of decompositions, for AOTAutograd and torch.export. It also sees to what is traced to wrong values."""
     operators = (find_operator(f"aten.{name}") for name in _MISREPORTED.split())
     scatters = (find_operator(f"aten.{name}_scatter.default") for name in ("slice", "select", "diagonal"))
     table: dict[Any, Callable[..., Any]] = {op: functools.partial(_corrected, op) for op in operators}
     table[torch.ops.aten.unfold_backward.default] = _refuse_partial_unfold
+    table[torch.ops.aten.multilabel_margin_loss.default] = lambda *args: multilabel_margin_loss(*args)[0]
     return table | {op: functools.partial(_unbroadcast, op) for op in scatters}

@@ -1,4 +1,4 @@
-"""Operators that are rare enough to be defined in PyTorch's own, where PyTorch has no such definition."""
+"""Operators that are rare enough to be defined in PyTorch's own, where PyTorch has no right definition."""
 
 import string
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from castiron.frontend.context import Context
 from castiron.frontend.registry import F, lowers
 
-_MEAN = 1  # PyTorch's number for that `reduction`
+_NONE, _MEAN = 0, 1  # PyTorch's numbers for `reduction`
 
 
 def defines(name: str) -> Callable[[F], F]:
@@ -56,18 +56,32 @@ def multi_margin_loss_backward(
     return _margin_gradient(grad, x, reduction, torch.where(is_target, -slopes.sum(1, keepdim=True), slopes))
 
 
+def _label_margins(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss at [row, label, class], each row's labels with 0 for its padding, and which classes are labels."""
+    rows, target = torch.atleast_2d(x, target)
+    places = torch.arange(rows.shape[1], device=x.device)
+    listed = places < torch.where(target < 0, places, rows.shape[1]).amin(1, keepdim=True)
+    labels = torch.where(listed, target, 0)
+    is_label = (listed[:, :, None] & (labels[:, :, None] == places)).any(1)
+    excess = 1 - rows.gather(1, labels)[:, :, None] + rows[:, None]
+    return torch.where((excess > 0) & listed[:, :, None] & ~is_label[:, None], excess, 0), labels, is_label
+
+
+@defines("multilabel_margin_loss_forward")
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> tuple[Tensor, Tensor]:
+    """PyTorch's own definition takes the padding of `target` for more labels."""
+    margins, _, is_label = _label_margins(x, target)
+    losses = (margins.sum((1, 2)) / margins.shape[2]).reshape(x.shape[:-1])
+    loss = losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+    return loss, is_label.to(x.dtype).reshape(target.shape)
+
+
 @defines("multilabel_margin_loss_backward")
 def multilabel_margin_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Tensor:
-    rows, target, is_target = torch.atleast_2d(x, target, is_target)
-    places = torch.arange(rows.shape[1], device=x.device)
-    listed = places < torch.where(target < 0, places, rows.shape[1]).amin(1, keepdim=True)
-    target = torch.where(listed, target, 0)
-    active = (
-        (1 - rows.gather(1, target)[:, :, None] + rows[:, None] > 0) & listed[:, :, None] & (is_target == 0)[:, None]
-    )
-    slopes = active.sum(1).scatter_add(1, target, -active.sum(2))
+    margins, labels, _ = _label_margins(x, target)
+    slopes = (margins > 0).sum(1).scatter_add(1, labels, -(margins > 0).sum(2))
     return _margin_gradient(grad, x, reduction, slopes.to(x.dtype))
 
 
