@@ -138,3 +138,14 @@ def test_a_foreach_operator_sees_its_own_earlier_writes(agrees):
         return x + y
 
     agrees(fn, (torch.randn(4), torch.randn(4)))
+
+
+def test_views_of_complex_numbers_with_sizes_that_vary(agrees):
+    def fn(z):
+        part = z[: len(z) - 1]
+        return part, part.mH, z[:1].squeeze()
+
+    z = torch.randn(5, 3, dtype=torch.complex64)
+    agrees(fn, (z,), dynamic=True)
+    with pytest.warns(RuntimeWarning, match="lazy conjugate"):
+        torch.testing.assert_close(torch.compile(fn, backend="castiron", dynamic=True)(z.conj()), fn(z.conj()))

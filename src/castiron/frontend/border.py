@@ -1,11 +1,13 @@
 """Arguments and returns that the IR has no type for."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from castiron.compat.operators import returns_view
 from castiron.frontend.host import as_integer, from_carrier
 from castiron.frontend.values import DTYPES, flatten
 
@@ -20,6 +22,8 @@ class Border:
 
     numbers: tuple[int, ...]  # the arguments that are floats or bools
     returns: tuple[tuple[int, Any, bool, bool], ...]  # which, its type, and its conjugate and negative bits
+    # The views of complex tensors. AOTAutograd makes each again from its `_base`, which must not be the reals.
+    detached: tuple[int, ...] = ()
 
     def call(self, run: Callable[[list[Any]], Any], args: list[Any]) -> list[Any]:
         for n in self.numbers:
@@ -27,6 +31,7 @@ class Border:
         results = list(run(args))
         for n, kind, conjugate, negative in self.returns:
             value = results[n] if kind is None else from_carrier(results[n], kind)
+            value = value.detach() if n in self.detached else value
             value = value.conj() if conjugate else value
             results[n] = torch.ops.aten._neg_view(value) if negative else value
         return results
@@ -38,11 +43,18 @@ def _number_type(example: Any) -> type | None:
     return bool if isinstance(example, bool | torch.SymBool) else None
 
 
+def _owner(node: torch.fx.Node) -> torch.fx.Node:
+    """The node whose memory this one shares."""
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return _owner(source.all_input_nodes[0]) if returns_view(source.target) else node
+
+
 def border_of(gm: torch.fx.GraphModule) -> Border | None:
     """What `lower_graph`'s result needs around it to stand for `gm`. Nearly always, nothing."""
     arguments = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
     numbers = tuple(n for n, example in enumerate(arguments) if _number_type(example))
     returns: list[tuple[int, Any, bool, bool]] = []
+    detached: list[int] = []
     for n, returned in enumerate(flatten(gm.graph.output_node().args[0])):
         example = returned.meta.get("val") if isinstance(returned, torch.fx.Node) else returned
         if isinstance(example, torch.Tensor):
@@ -50,6 +62,8 @@ def border_of(gm: torch.fx.GraphModule) -> Border | None:
                 returns.append(
                     (n, None if example.dtype in DTYPES else example.dtype, example.is_conj(), example.is_neg())
                 )
+            if example.is_complex() and _owner(returned).meta["val"].is_complex():
+                detached.append(n)
         elif kind := _number_type(example):
             returns.append((n, kind, False, False))
-    return Border(numbers, tuple(returns)) if numbers or returns else None
+    return Border(numbers, tuple(returns), tuple(detached)) if numbers or returns else None

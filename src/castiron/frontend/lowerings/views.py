@@ -89,10 +89,11 @@ def reshape(ctx: Context, x: Value, *args: Any) -> Value:
 @lowers(with_copies("squeeze"), raw=True)
 def squeeze(ctx: Context, x: Value, dim: int | Sequence[int] | None = None) -> Value:
     """Tracing takes a size from data to be no 1, and a graph's ranks are fixed."""
-    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    shape = x.eager.shape
+    dims = range(len(shape)) if dim is None else [dim] if isinstance(dim, int) else dim
     problem = "squeeze can't drop a size of 1 that comes from data. Name the other dimensions that it should drop"
     for n in dims:
-        if x.meta and x.meta.shape and hint(x.meta.fake.shape[n]) is None and (size := x.meta.shape[n]) != 1:
+        if shape and hint(x.eager.fake.shape[n]) is None and (size := shape[n]) != 1:
             ctx.require(maximum(size - 2, -size), problem)
     return reshape(ctx, x)
 
