@@ -36,7 +36,7 @@ def full(ctx: Context, *args: Any, **kwargs: Any) -> Value:
 
 
 @lowers("_to_copy prims::convert_element_type prims::device_put prims::copy_strided")
-def convert(ctx: Context, x: Value, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Value:
+def convert(ctx: Context, x: Value, *args: Any, **kwargs: Any) -> Value:
     return filled(ctx, x)
 
 

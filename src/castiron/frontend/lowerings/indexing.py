@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from castiron.frontend.context import Context
-from castiron.frontend.lowerings.pointwise import floored_quotient, times
+from castiron.frontend.lowerings.pointwise import add, floored_quotient, times
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Misfit, Operand, Value, common_shape, element, padded, replaced
@@ -134,10 +134,7 @@ def masked_index(ctx: Context, x: Value, mask: Value, indices: Sequence[Value | 
     _, source = advanced_indexing(ctx, x, indices)
 
     def body(at: At) -> Scalar:
-        raw = {dim: index for dim, index in enumerate(indices) if index is not None}
-        place = [
-            _clamp(i, x.shape[dim]) if dim in raw and isinstance(i, Scalar) else i for dim, i in enumerate(source(at))
-        ]
+        place = [_clamp(i, size) if isinstance(i, Scalar) else i for i, size in zip(source(at), x.shape, strict=True)]
         return guard(mask.at(at), x[place], element(fill, (), x.dtype))
 
     return ctx.result(body)
@@ -153,6 +150,11 @@ def fitted(ctx: Context, values: Value, shape: Shape) -> Value:
     return reshaped(ctx, values, padded(values.shape, len(shape)))
 
 
+def after_put(old: Scalar, value: Scalar, accumulate: bool) -> Scalar:
+    new, wide = value.to(old.dtype), old.dtype.widened
+    return add(old.to(wide), new.to(wide)).to(old.dtype) if accumulate else new
+
+
 def _put_where(ctx: Context, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
     """One mask, with the same values for every element that it picks, needs no list of positions."""
     (first, mask), *others = ((dim, index) for dim, index in enumerate(indices) if index is not None)
@@ -164,9 +166,7 @@ def _put_where(ctx: Context, x: Value, indices: Sequence[Value | None], values: 
     values = fitted(ctx, values, (*x.shape[:first], 1, *x.shape[end:]))
 
     def body(at: At) -> Scalar:
-        new = values.at((*at[:first], 0, *at[end:])).to(x.dtype)
-        if accumulate:
-            new = x[at] | new if x.dtype is DType.BOOL else (x.wide(at) + new.to(x.dtype.widened)).to(x.dtype)
+        new = after_put(x[at], values.at((*at[:first], 0, *at[end:])), accumulate)
         return select(mask[at[first:end]].to(DType.BOOL), new, x[at])
 
     return ctx.result(body)

@@ -237,9 +237,7 @@ def index_put(
             place = apply("min", picks.rank(at[first:end]), position(supply - 1))
             pairs = zip(values.shape, (*at[:first], place, *at[end:]), strict=True)
             where = [i if isinstance(i, Scalar) else broadcast(i, size) for size, i in pairs]
-            new = values[where].to(x.dtype)
-            if accumulate:
-                new = x[at] | new if x.dtype is DType.BOOL else (x.wide(at) + new.to(x.dtype.widened)).to(x.dtype)
+            new = indexing.after_put(value, values[where], accumulate)
             value = guard(mask[at[first:end]].to(DType.BOOL) & fits, new, value)
         return Ensure(fits, value, "shape mismatch: the number of values differs from that of the ones in the mask")
 
