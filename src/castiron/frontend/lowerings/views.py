@@ -89,10 +89,11 @@ def reshape(ctx: Context, x: Value, *args: Any) -> Value:
 @lowers(with_copies("squeeze"), raw=True)
 def squeeze(ctx: Context, x: Value, dim: int | Sequence[int] | None = None) -> Value:
     """Tracing takes a size from data to be no 1, and a graph's ranks are fixed."""
-    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    shape = x.eager.shape
+    dims = range(len(shape)) if dim is None else [dim] if isinstance(dim, int) else dim
     problem = "squeeze can't drop a size of 1 that comes from data. Name the other dimensions that it should drop"
     for n in dims:
-        if x.meta and x.meta.shape and hint(x.meta.fake.shape[n]) is None and (size := x.meta.shape[n]) != 1:
+        if shape and hint(x.eager.fake.shape[n]) is None and (size := shape[n]) != 1:
             ctx.require(maximum(size - 2, -size), problem)
     return reshape(ctx, x)
 
@@ -122,6 +123,12 @@ def slice_start(start: Index | None, size: Index) -> Index:
     return 0 if start is None else maximum(from_end(start, size), 0)
 
 
+def slice_length(start: Index, end: Index | None, step: Index, size: Index) -> Index:
+    """`start` is from `slice_start`."""
+    end = size if end is None or (isinstance(end, int) and end >= 2**62) else minimum(from_end(end, size), size)
+    return (maximum(end - start, 0) + step - 1) // step
+
+
 def _learn_offset(ctx: Context, x: Value, dim: int, start: Index) -> None:
     """PyTorch makes up a symbol for the offset of a view whose start comes from data."""
     if ctx.sizes.is_new(own := ctx.fake.storage_offset()):
@@ -134,10 +141,8 @@ def slice_(ctx: Context, x: Value, dim: int = 0, start: Any = None, end: Any = N
     size = x.shape[dim]
     start = slice_start(start, size)
     _learn_offset(ctx, x, dim, minimum(start, size))
-    if not ctx.finds_sizes:
-        return narrowed(ctx, x, dim, start, ctx.out.shape[dim], step)
-    end = size if end is None or (isinstance(end, int) and end >= 2**62) else minimum(from_end(end, size), size)
-    return narrowed(ctx, x, dim, start, (maximum(end - start, 0) + step - 1) // step, step)
+    length = slice_length(start, end, step, size) if ctx.finds_sizes else ctx.out.shape[dim]
+    return narrowed(ctx, x, dim, start, length, step)
 
 
 def checked_position(ctx: Context, index: Index, size: Index) -> Index:
