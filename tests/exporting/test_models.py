@@ -321,6 +321,11 @@ def test_a_lazily_negated_weight_is_not_tied_to_the_plain_one(tmp_path):
     assert exported(tmp_path, model, ())().tolist() == [-2, -3]
 
 
+def test_runs_along_a_dimension_that_is_counted_from_the_end(tmp_path):
+    model, x = module(lambda self, x: x.unique_consecutive(dim=-1) * 2), torch.tensor([[1, 1, 2], [3, 3, 3]])
+    assert exported(tmp_path, model, (x,))(x).tolist() == [[2, 4], [6, 6]]
+
+
 def test_sizes_that_may_each_be_one_may_not_both_be(tmp_path):
     model = module(lambda self, x: torch.cat([x[0], x[:, 0]])[1:].squeeze())
     run = exported(tmp_path, model, (torch.ones(5, 4),), ({0: Dim.AUTO, 1: Dim.AUTO},))

@@ -13,6 +13,13 @@ def test_index_arithmetic_is_exact_for_every_size(agrees):
     agrees(fn, *[(torch.randn(shape),) for shape in [(5, 7), (9, 4), (6, 6)]], dynamic=True)
 
 
+def test_a_gradient_whose_size_comes_from_a_float(agrees):
+    def fn(x):
+        return F.pad(F.interpolate(x, scale_factor=1.7, mode="linear"), (1, 0)).repeat(1, 1, 2)
+
+    agrees(fn, *[(torch.randn(2, 3, n, requires_grad=True),) for n in (5, 8)], dynamic=True)
+
+
 def test_a_reduction_over_sizes_that_may_be_negative(agrees):
     x = torch.randn(2, 3, 4, 5, requires_grad=True)
     agrees(lambda x, padding: F.pad(x, padding, "replicate"), (x, (-2, 3, 2, -2)), dynamic=True)

@@ -276,13 +276,26 @@ class Sizes:
         expressions = [symbolic.expression(place[0]) for place in places] if known else []
         self._known |= {expr: known[str(expr)] for expr in expressions if str(expr) in known}
         for value, argument, kind, dim in sorted(places, key=lambda place: not symbolic.expression(place[0]).is_Symbol):
-            if not self.is_known(value) and symbolic.expression(value) not in self._known:
+            expr = symbolic.expression(value)
+            if (
+                self._unknowns(expr)
+                if isinstance(value, torch.SymInt)
+                else not (self.is_known(value) or expr in self._known)
+            ):
                 self.bindings.append(Binding(self._bound_symbol(value, kind != "value"), argument, kind, dim))
         # Only distances from an argument's first element matter, so any value will do for its offset.
         for _, tensor in tensors:
             if not self.is_known(start := tensor.storage_offset()):
                 for symbol in symbolic.expression(start).free_symbols:
                     self._known.setdefault(symbol, symbolic.hint(start) or 0)
+
+    def _unknowns(self, expr: Any) -> set[Any]:
+        """The parts that have no value yet. One such as int(1.5 * n) counts, since it would take a kernel to compute."""
+        if expr.is_Integer or expr in self._known:
+            return set()
+        if type(expr).__name__ in (*_INTEGER, "Pow", "PowByNatural"):
+            return set().union(*map(self._unknowns, expr.args))
+        return {expr}
 
     def _bound_symbol(self, value: Any, is_size: bool) -> Symbol:
         expr = symbolic.expression(value)
@@ -296,9 +309,9 @@ class Sizes:
             # PyTorch says that sizes start at 2, but export and vLLM run the same code for 1.
             symbol = self._known[expr] = Symbol(str(expr), low if low is None else min(low, 1), high, hint)
             return symbol
+        unknown = self._unknowns(expr)
         symbol = self._known[expr] = self.fresh(0 if is_size else None, None, hint)
         # A size such as 2*n + 1 also tells n, which may be in no other argument.
-        unknown = expr.free_symbols - self._known.keys()
         start, rest = expr.as_independent(*unknown, as_Add=True)
         step, rest = rest.as_independent(*unknown, as_Add=False)
         if is_integer and rest != expr:
