@@ -22,6 +22,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from castiron.compat import symbolic
+from castiron.compat.faithful import mended_operators
 from castiron.compat.operators import is_composite
 
 # As torch.export traces. Otherwise the choice of a vendor's convolution would depend on the size of the batch.
@@ -124,7 +125,7 @@ def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) 
         for derived in [key for key in shape_env.var_to_range if not key.is_Symbol]:
             del shape_env.var_to_range[derived]  # torch.export.load leaves such as 2*n here, and then trips on them
         vars(shape_env).setdefault("as_exported", (len(shape_env.guards), set(shape_env.var_to_range)))
-    with quietly():
+    with quietly(), mended_operators():
         program = _with_each_buffer_once(program).run_decompositions(decompositions)
         return program if all(tensor.is_cpu for tensor in traced_tensors(program)) else on_device(program, "cpu")
 

@@ -190,6 +190,18 @@ def _kept_whole(op: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def mended_operators() -> Iterator[None]:
+    """For any tracing, that of torch.export too. Hold the lock for tracing."""
+    with (
+        patch.object(fake_impls, "_unique", functools.partial(_fake_unique, fake_impls._unique)),
+        # oneDNN's layer gives its backward a workspace only while autograd records, and crashes without one.
+        patch.object(decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm),
+        _kept_whole(torch.ops.aten.multilabel_margin_loss_forward.default),  # its parts count padding as labels
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def traced_faithfully(gm: GraphModule) -> Iterator[None]:
     """Meanwhile, each such call is replaced by one that traces to what eager does."""
     if _returns_signed_view(gm):
@@ -202,12 +214,7 @@ def traced_faithfully(gm: GraphModule) -> Iterator[None]:
     try:
         if changed:
             gm.recompile()
-        with (
-            patch.object(fake_impls, "_unique", functools.partial(_fake_unique, fake_impls._unique)),
-            # oneDNN's layer gives its backward a workspace only while autograd records, and crashes without one.
-            patch.object(decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm),
-            _kept_whole(torch.ops.aten.multilabel_margin_loss_forward.default),  # its parts count padding as labels
-        ):
+        with mended_operators():
             yield
     finally:
         for node, op, target in changed:

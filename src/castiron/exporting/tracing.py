@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from castiron.compat import exported
 from castiron.compat.dynamo import tracing_alone, uncompiled
+from castiron.compat.faithful import mended_operators
 from castiron.compat.operators import returns_view
 from castiron.compat.size_one import questions_about_one
 from castiron.errors import CastironError
@@ -48,7 +49,13 @@ def _trace_module(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the tensors, and not their copies
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     args, kwargs = exported.with_contiguous_tensors((args, kwargs))
-    with tracing_alone(), torch.no_grad(), warning_of_effects(model), questions_about_one(model) as questions:
+    with (
+        tracing_alone(),
+        torch.no_grad(),
+        mended_operators(),
+        warning_of_effects(model),
+        questions_about_one(model) as questions,
+    ):
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     least = exported.least_sizes(model, args, kwargs, dynamic_shapes)
     for (number, dim), line in questions.items():

@@ -290,7 +290,7 @@ class Sizes:
                     self._known.setdefault(symbol, symbolic.hint(start) or 0)
 
     def _unknowns(self, expr: Any) -> set[Any]:
-        """The parts that have no value yet. One such as int(1.5 * n) counts, since it would take a kernel to compute."""
+        """The parts that have no value yet. One such as int(1.5 * n) counts, since computing it takes a kernel."""
         if expr.is_Integer or expr in self._known:
             return set()
         if type(expr).__name__ in (*_INTEGER, "Pow", "PowByNatural"):

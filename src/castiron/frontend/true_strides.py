@@ -78,22 +78,12 @@ def _refuse_partial_unfold(windows: torch.Tensor, shape: Any, dim: int, size: in
     return NotImplemented
 
 
-def _counting_from_the_front(
-    x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
-) -> Any:
-    """With a negative `dim`, unique_consecutive is traced to a result of the wrong rank."""
-    if dim is None or dim >= 0 or not x.ndim:
-        return NotImplemented
-    return torch.ops.aten.unique_consecutive.default(x, inverse, counts, dim + x.ndim)
-
-
 @functools.cache
 def stride_corrections() -> dict[Any, Callable[..., Any]]:
     """A table of decompositions, for AOTAutograd and torch.export. It also sees to what is traced to wrong values."""
     operators = (find_operator(f"aten.{name}") for name in _MISREPORTED.split())
     scatters = (find_operator(f"aten.{name}_scatter.default") for name in ("slice", "select", "diagonal"))
     table: dict[Any, Callable[..., Any]] = {op: functools.partial(_corrected, op) for op in operators}
-    table[torch.ops.aten.unique_consecutive.default] = _counting_from_the_front
     table[torch.ops.aten.unfold_backward.default] = _refuse_partial_unfold
     table[torch.ops.aten.multilabel_margin_loss.default] = lambda *args: multilabel_margin_loss(*args)[0]
     return table | {op: functools.partial(_unbroadcast, op) for op in scatters}
