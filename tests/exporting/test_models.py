@@ -326,6 +326,11 @@ def test_runs_along_a_dimension_that_is_counted_from_the_end(tmp_path):
     assert exported(tmp_path, model, (x,))(x).tolist() == [[2, 4], [6, 6]]
 
 
+def test_an_example_that_is_one_row_of_a_wider_matrix(tmp_path):
+    run = exported(tmp_path, nn.ReLU(), (torch.ones(4, 8)[:1, :3],), ([Dim.AUTO] * 2,))
+    assert run(torch.tensor([[-1.0, 2]])).tolist() == [[0, 2]]
+
+
 def test_sizes_that_may_each_be_one_may_not_both_be(tmp_path):
     model = module(lambda self, x: torch.cat([x[0], x[:, 0]])[1:].squeeze())
     run = exported(tmp_path, model, (torch.ones(5, 4),), ({0: Dim.AUTO, 1: Dim.AUTO},))

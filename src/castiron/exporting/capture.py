@@ -64,7 +64,7 @@ def _whole_entry(name: str, traced: Traced, weights: Weights, options: Options) 
 def _functional(original: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
     try:
         program = exported.functional_on_cpu(original, decompositions)
-    except (AssertionError, RuntimeError) as error:
+    except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         if "compiled_fn to be GraphModule" in reason:
             reason = "it writes to a tensor that shares memory with another input, buffer or parameter"

@@ -131,7 +131,12 @@ class Sizes:
 
     def meta(self, fake: torch.Tensor) -> Meta:
         shape = tuple(map(self.index, fake.shape))
-        strides = tuple(_without_floor(self.index(stride), shape) for stride in fake.stride())
+        # A stride that is never stepped along can be one that only an export's example had.
+        steps = zip(shape, fake.stride(), strict=True)
+        known = (
+            1 if (size == 1 or 0 in shape) and not self.is_known(step) else self.index(step) for size, step in steps
+        )
+        strides = tuple(_without_floor(stride, shape) for stride in known)
         dtype = fake.dtype
         return Meta(shape, strides, carrier(dtype), str(device_of(fake)), fake, None if dtype in DTYPES else dtype)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from castiron.errors import InternalError
 from castiron.interpret.indices import Variables
-from castiron.interpret.memory import check_layout, fresh, from_bytes, overwrite, window
+from castiron.interpret.memory import check_layout, fresh, from_bytes, overwrite, returned_window, window
 from castiron.interpret.operations import bits, constant, fold, running_fold, store
 from castiron.interpret.operators import run_operator
 from castiron.interpret.scalars import Space, error_of
@@ -65,7 +65,7 @@ def run_graph(graph: Graph, args: Sequence[Any], observe: Observer | None = None
     def returned(item: Window) -> Tensor:
         base = outputs[item.base] if isinstance(item.base, int) else args[item.base.argument]
         sizes = run.sizes
-        return window(base, item.dtype, sizes.ints(item.shape), sizes.ints(item.strides), sizes(item.offset))
+        return returned_window(base, item.dtype, sizes.ints(item.shape), sizes.ints(item.strides), sizes(item.offset))
 
     return [None if x is None else returned(x) if isinstance(x, Window) else run.sizes(x) for x in graph.returns]
 

@@ -34,6 +34,14 @@ def window(base: Tensor, dtype: DType, shape: Sequence[int], strides: Sequence[i
     return result.set_(base.untyped_storage(), start + offset, tuple(shape), tuple(strides))
 
 
+def returned_window(base: Tensor, dtype: DType, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """Like `window`, but anywhere in the storage: `as_strided` can return more of it than an argument covers."""
+    storage = torch.empty(0, dtype=torch.uint8, device=base.device).set_(base.untyped_storage())
+    return window(
+        storage, dtype, shape, strides, offset + int(base.storage_offset()) * base.element_size() // dtype.size
+    )
+
+
 def flat(base: Tensor, dtype: DType) -> Tensor:
     return window(base, dtype, [byte_span(base) // dtype.size], [1])
 

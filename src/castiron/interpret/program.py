@@ -9,7 +9,7 @@ from torch import Tensor
 from castiron.errors import InternalError
 from castiron.interpret.indices import Variables
 from castiron.interpret.kernel import run_kernel
-from castiron.interpret.memory import check_layout, fresh, from_bytes, window
+from castiron.interpret.memory import check_layout, fresh, from_bytes, returned_window, window
 from castiron.interpret.operators import run_operator
 from castiron.interpret.scalars import error_of
 from castiron.ir.program import Allocate, Invoke, Launch, Program, ReadBack, Release, Require, Step, Variant, View
@@ -36,7 +36,10 @@ def run_program(
     with torch.no_grad():
         for step in program.steps:
             run.step(step)
-    return [None if x is None else run.view(x) if isinstance(x, View) else run.sizes(x) for x in program.returns]
+    return [
+        None if x is None else run.view(x, returned_window) if isinstance(x, View) else run.sizes(x)
+        for x in program.returns
+    ]
 
 
 class _Run:
@@ -67,9 +70,9 @@ class _Run:
             raise InternalError(f"buffer {number} is used before it is made or after it is released")
         return self.live[number]
 
-    def view(self, view: View) -> Tensor:
+    def view(self, view: View, look: Callable[..., Tensor] = window) -> Tensor:
         shape, strides = self.sizes.ints(view.shape), self.sizes.ints(view.strides)
-        return window(self.tensor(view.buffer), view.dtype, shape, strides, self.sizes(view.offset))
+        return look(self.tensor(view.buffer), view.dtype, shape, strides, self.sizes(view.offset))
 
     def step(self, step: Step) -> None:
         match step:
