@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from scheduling import check
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from castiron.errors import FallbackError
@@ -63,6 +64,15 @@ def test_lowering_adds_no_guard():
     assert shape_env.guards == guards
     x = torch.randn(3, 8)
     torch.testing.assert_close(run_graph(graph, [x]), torch.utils._pytree.tree_leaves(fn(x)))
+
+
+def test_a_length_that_was_padded_to_whole_chunks_causes_no_fallback():
+    def fn(x):
+        padded = torch.nn.functional.pad(torch.nn.functional.softplus(x), (0, -x.shape[1] % 4))
+        return padded.unflatten(1, (-1, 4)).cumsum(-1)
+
+    calls = [(torch.randn(3, n, requires_grad=True),) for n in (22, 13)]
+    check(fn, *calls, machine="cpu", dynamic=True, strict=True)
 
 
 @pytest.mark.gpu

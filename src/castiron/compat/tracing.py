@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fake_tensor_cache
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
@@ -90,7 +90,8 @@ def trace(function: Callable[..., Any], examples: Sequence[Any], related: Sequen
         return torch.func.functionalize(function)(*arguments)
 
     with mode, torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher():
-        with _refusing_guards(mode.shape_env):
+        # The cache asks whether each result is empty, which is a guard on sizes that the function doesn't need.
+        with _refusing_guards(mode.shape_env), disable_fake_tensor_cache(mode):
             traced = make_fx(function)(*map(own_copy, examples))
             if any(writes_arguments(node.target) for node in traced.graph.nodes):
                 traced = make_fx(functional)(*map(own_copy, examples))
