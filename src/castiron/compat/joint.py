@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput
 from torch.fx import GraphModule, Node
 from torch.fx.experimental._backward_state import BackwardState
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -60,18 +60,25 @@ def storage_of(node: Node) -> StorageWeakRef | None:
     return None
 
 
+def _whole(described: Any) -> Any:
+    return _whole(described.base) if hasattr(described, "attr") else described  # a tensor subclass has parts
+
+
+def differentiated(joint: GraphModule) -> list[Node]:
+    """The inputs that get gradients."""
+    described = map(_whole, joint.graph.output_node().meta.get("desc", ()))
+    wanted = {_whole(output.grad_of) for output in described if isinstance(output, GradAOTOutput)}
+    return [node for node in joint.graph.find_nodes(op="placeholder") if _whole(node.meta.get("desc")) in wanted]
+
+
 def changed_by_forward(joint: GraphModule) -> list[Node]:
     """The inputs that are overwritten before backward runs, in the graph or by AOTAutograd after it."""
-
-    def whole(described: Any) -> Any:
-        return whole(described.base) if hasattr(described, "attr") else described  # a tensor subclass has parts
-
-    described = map(whole, joint.graph.output_node().meta.get("desc", ()))
-    afterwards = [whole(output.mutated_input) for output in described if isinstance(output, InputMutationAOTOutput)]
+    described = map(_whole, joint.graph.output_node().meta.get("desc", ()))
+    afterwards = [_whole(output.mutated_input) for output in described if isinstance(output, InputMutationAOTOutput)]
     copies = joint.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     inside = {copy.args[0] for copy in copies if not traced_in_backward(copy)}
     inputs = joint.graph.find_nodes(op="placeholder")
-    return [node for node in inputs if node in inside or whole(node.meta.get("desc")) in afterwards]
+    return [node for node in inputs if node in inside or _whole(node.meta.get("desc")) in afterwards]
 
 
 def split(joint: GraphModule, saved: Sequence[Node], outputs: int) -> tuple[GraphModule, GraphModule]:

@@ -14,16 +14,20 @@ from castiron.ir.graph import Binding
 from castiron.ir.index import Atom, evaluate, nonnegative, product
 from castiron.ir.layout import is_dense, same_strides
 from castiron.ir.program import Program, View
+from castiron.jit.gradients import with_any_gradients
+from castiron.jit.relatives import counted_with
 
 Kind = tuple[torch.dtype, bool, bool]  # with whether the tensor is conjugated, and negated, lazily
 Around = Callable[[Program, Boxed], Boxed]
 
 
-def around(gm: GraphModule, role: str) -> Around:
-    """What goes between autograd and a graph's program. It can be pickled."""
+def around(gm: GraphModule, role: str, curved: bool = False) -> Around:
+    """What goes between autograd and a graph's program. It can be pickled. `curved` is from `is_curved`."""
     if role == "backward":
-        values = (node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder"))
-        return functools.partial(_as_backward, [_kind_of(x) if isinstance(x, torch.Tensor) else None for x in values])
+        nodes = gm.graph.find_nodes(op="placeholder")
+        kinds = [_kind_of(x) if isinstance(x := node.meta.get("val"), torch.Tensor) else None for node in nodes]
+        incoming = [n for n, node in enumerate(nodes) if kinds[n] and node.name.startswith("tangents")]
+        return functools.partial(_as_backward, kinds, incoming, curved)
     return _as_forward if role == "forward" else _as_inference
 
 
@@ -58,15 +62,17 @@ def _as_forward(program: Program, run: Boxed) -> Boxed:
             owner = results[numbers[0]] if owner is None else owner
             for n in numbers:
                 if results[n] is not owner and not owner.is_inference():
-                    view, results[n] = results[n], owner.detach()
-                    results[n].data = view  # which takes all but the count of writes
+                    results[n] = counted_with(owner, results[n])
         return results
 
     return forward if groups else run
 
 
-def _as_backward(kinds: Sequence[Kind | None], program: Program, run: Boxed) -> Boxed:
-    return _with_traced_forms(program, kinds, _with_own_gradients(program, run))
+def _as_backward(
+    kinds: Sequence[Kind | None], incoming: Sequence[int], curved: bool, program: Program, run: Boxed
+) -> Boxed:
+    run = _with_traced_forms(program, kinds, _with_own_gradients(program, run))
+    return with_any_gradients(incoming, curved, bool(program.written), run)
 
 
 def _returns_by_buffer(program: Program) -> dict[int, dict[int, View]]:
@@ -118,21 +124,21 @@ def _with_traced_forms(program: Program, kinds: Sequence[Kind | None], run: Boxe
 
     A gradient may be conjugated lazily, and a hook such as `save_on_cpu` may bring a tensor back with other strides.
     """
-    traced = {argument: program.buffers[buffer].strides for argument, buffer in program.inputs.items()}
-    distinct = tuple(set(traced.values()))
+    traced = {argument: program.buffers[buffer] for argument, buffer in program.inputs.items()}
+    distinct = tuple({extents for buffer in traced.values() for extents in (buffer.shape, buffer.strides)})
     symbols = symbols_in(distinct)
     bindings = [binding for binding in program.bindings if binding.symbol in symbols]
 
     @functools.lru_cache(256)
-    def forms_at(*values: int) -> list[tuple[int, tuple[int, ...], Any]]:
+    def forms_at(*values: int) -> list[tuple[int, tuple[int, ...], tuple[int, ...], Any]]:
         known: dict[Atom, int] = {binding.symbol: value for binding, value in zip(bindings, values, strict=True)}
-        found = {strides: tuple(evaluate(stride, known) for stride in strides) for strides in distinct}
-        return [(argument, found[strides], kinds[argument]) for argument, strides in traced.items()]
+        found = {extents: tuple(evaluate(extent, known) for extent in extents) for extents in distinct}
+        return [(n, found[buffer.shape], found[buffer.strides], kinds[n]) for n, buffer in traced.items()]
 
     def backward(args: list[Any]) -> Sequence[Any]:
-        for n, strides, kind in forms_at(*[_value_of(binding, args) for binding in bindings]):
-            if args[n].stride() != strides or _kind_of(args[n]) != kind:
-                args[n] = _in_form(args[n], strides, kind)
+        for n, shape, strides, kind in forms_at(*[_value_of(binding, args) for binding in bindings]):
+            if (x := args[n]).shape != shape or x.stride() != strides or _kind_of(x) != kind:
+                args[n] = _in_form(x, shape, strides, kind)
         return run(args)
 
     return backward
@@ -147,10 +153,15 @@ def _value_of(binding: Binding, args: Sequence[Any]) -> int:
     return int(value if binding.kind == "value" else getattr(value, binding.kind)(binding.dim))
 
 
-def _in_form(tensor: torch.Tensor, strides: tuple[int, ...], kind: Kind) -> torch.Tensor:
+def _in_form(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], kind: Kind) -> torch.Tensor:
     dtype, conjugate, negative = kind
-    if len(strides) > tensor.ndim:  # the program takes complex numbers as pairs of reals
-        strides = tuple(stride // 2 for stride in strides[:-1])
+    if dtype.is_complex and len(strides) > tensor.ndim:  # the program takes complex numbers as pairs of reals
+        shape, strides = shape[:-1], tuple(stride // 2 for stride in strides[:-1])
+    if tensor.shape != shape:
+        raise RuntimeError(
+            f"A tensor had the shape {list(shape)} when it was saved for the backward, and now has {list(tensor.shape)}."
+        )
+    tensor = tensor.to_dense()
     if _kind_of(tensor) == kind and same_strides(tensor.shape, tensor.stride(), strides):
         return tensor
     copy = tensor.new_empty_strided(tensor.shape, strides, dtype=dtype)

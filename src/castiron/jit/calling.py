@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from castiron.compat.relatives import Family
 from castiron.compat.wrapping import Boxed, Wrapping, form_of_base
 from castiron.errors import FallbackError
 from castiron.jit.code import Code, Runner
+from castiron.jit.relatives import with_families
 from castiron.runtime.executable import OverlapError
 
 # Gets a graph's role, the graph, its code (None if PyTorch runs it) and what runs it. Gives what is to be run.
@@ -46,6 +48,7 @@ class Compiled:
     wrapping: Wrapping
     direct: bool  # whether AOTAutograd's wrappers can be left out
     sharing: Sharing | None  # of the traced arguments, where later ones must be the same
+    families: tuple[Family, ...]
     entry: Any = None
 
     def function(
@@ -54,6 +57,7 @@ class Compiled:
         """`eager` is the graph in PyTorch, for arguments that overlap. `wrapped` is AOTAutograd's function."""
         code = self.first.ready().code
         call = _direct(self.first.run, self.wrapping) if self.direct else wrapped or _wrapped(self.entry)
+        call = with_families(self.families, call) if code else call
         if code is None or (self.sharing is None and not code.program.written):
             return call
         expected = self.sharing

@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from castiron.compat import autograd, dynamo
+from castiron.compat.relatives import families
 from castiron.compat.weights import weight_arguments
 from castiron.compat.wrapping import Boxed, Wrapping
 from castiron.errors import CastironError
@@ -28,6 +29,7 @@ from castiron.jit.aten import compile_aten
 from castiron.jit.autograd import around
 from castiron.jit.calling import Compiled, Watcher, sharing
 from castiron.jit.code import Code, Runner
+from castiron.jit.curvature import is_curved
 from castiron.jit.failure import explaining_failures
 from castiron.jit.partition import partition
 from castiron.jit.progress import progress
@@ -86,11 +88,13 @@ class Compile:
         self.say: Callable[[str], None]
         self.first: tuple[Runner, Wrapping]
         self.has_backward = False
+        self.curved = False
         self.default_dtype = torch.get_default_dtype()
         self.save: Callable[[], None] = lambda: None
 
     def run(self) -> tuple[Compiled, Callable[..., Any]]:
         keep = self.place is not None or dynamo.compiling_ahead_of_time()
+        related = families(self.gm)
         with (
             _naming_refusals(),
             progress(_TRACING, self.spent) as self.say,
@@ -101,7 +105,7 @@ class Compile:
         first, wrapping = self.first
         direct = wrapping.only_this and self._needs_no_modes(first.code)
         shared = sharing(self.inputs) if wrapping.assumes_sharing else None
-        compiled = Compiled(first, wrapping, direct, shared, None if direct else autograd.entry_of(wrapped))
+        compiled = Compiled(first, wrapping, direct, shared, related, None if direct else autograd.entry_of(wrapped))
         if self.place and (direct or compiled.entry):
             self.save = partial(self.place.save, compiled, dynamo.assumptions(self.inputs))
             if not self.has_backward:
@@ -119,6 +123,7 @@ class Compile:
 
     def _partition(self, joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         with explaining_failures(joint, "joint", self.options):
+            self.curved = is_curved(joint, kwargs["num_fwd_outputs"])
             if not self.options.eager_random:
                 draw_from_seeds(joint)
             self.say("choosing what the backward recomputes")
@@ -154,7 +159,8 @@ class Compile:
                 frozen = self.options.freeze and role == "inference"
                 weights = weight_arguments(self.gm, self.inputs, gm) if frozen else frozenset()
                 compile_one = partial(compile_aten, gm, inputs, weights=weights, say=say)
-                code = replace(compile_for_sizes(gm, self.options, compile_one, say), around=around(gm, role))
+                code = compile_for_sizes(gm, self.options, compile_one, say)
+                code = replace(code, around=around(gm, role, self.curved))
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))
             _log(role, gm, code, time.perf_counter() - start)
             return code, run

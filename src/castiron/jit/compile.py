@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from castiron.cache.store import open_store
 from castiron.compat import dynamo
+from castiron.compat.gradients import has_no_memory
 from castiron.errors import FallbackError
 from castiron.jit.ahead import Saveable
 from castiron.jit.calling import Watcher
@@ -29,6 +30,14 @@ def with_torch_settings(options: Options) -> Options:
     return replace(options, deterministic=torch.are_deterministic_algorithms_enabled(), matmul_precision=precision)
 
 
+def _obstacle(example_inputs: Sequence[Any]) -> str | None:
+    if dynamo.in_forward_mode():
+        return "castiron's kernels would drop the tangents of forward-mode AD."
+    if any(map(has_no_memory, example_inputs)):
+        return "An argument is a zero or batched gradient, which has no memory for castiron's kernels to read."
+    return None
+
+
 def compile_captured(
     gm: GraphModule,
     example_inputs: Sequence[Any],
@@ -39,8 +48,7 @@ def compile_captured(
     """The seconds of each stage are added to `spent`, those of a backward when it first runs."""
     check_tools({str(value.device) for value in example_inputs if isinstance(value, torch.Tensor)})
     options, store = with_torch_settings(options), open_store()
-    if not dynamo.compiling_ahead_of_time() and dynamo.in_forward_mode():
-        reason = "castiron's kernels would drop the tangents of forward-mode AD."
+    if not dynamo.compiling_ahead_of_time() and (reason := _obstacle(example_inputs)):
         if options.strict:
             raise FallbackError(reason)
         warnings.warn(f"{reason} PyTorch runs this graph.", RuntimeWarning, stacklevel=1)

@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from castiron.cache.store import open_store
 from castiron.compat.diagnostics import Notes, on_trial
 from castiron.compat.dynamo import tensors_in, uncompiled, unlimited_recompiles
+from castiron.compat.gradients import made_before, next_node_number
 from castiron.compat.wrapping import Boxed
 from castiron.jit.calling import Watcher
 from castiron.jit.code import Code
@@ -47,11 +48,11 @@ def call_once(
 
     # Dynamo keeps what it compiles with the code object, so this one is a copy.
     fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-    starts = [get_gradient_edge(x) for x in tensors_in((args, dict(kwargs))) if backward and x.grad_fn]
+    first = next_node_number()
     with unlimited_recompiles(), on_trial() as notes:
         result = torch.compile(fresh, backend=backend, **settings)(*args, **kwargs)
     if backward:
-        _differentiate([tensor for tensor in tensors_in(result) if tensor.requires_grad], starts)
+        _differentiate([tensor for tensor in tensors_in(result) if tensor.requires_grad], first)
     return notes
 
 
@@ -60,17 +61,24 @@ def load_plainly(code: Code) -> Boxed:
     return replace(code, options=replace(code.options, mode="default", capture_sizes=())).load(open_store())
 
 
-def _differentiate(outputs: list[torch.Tensor], starts: Sequence[GradientEdge]) -> None:
-    """It stops at `starts`, the arguments that the caller computed, since going on would use up the caller's graph."""
+def _differentiate(outputs: list[torch.Tensor], first: int) -> None:
+    """It stops at nodes from before number `first`, which are the caller's."""
     if not outputs:
         raise ValueError("backward=True, but no output of the function requires a gradient.")
-    ends: list[Any] = list(starts)
-    seen = {start.node for start in starts}
-    pending: list[Any] = [get_gradient_edge(output).node for output in outputs]
+    ends: list[Any] = []
+    seen = set()
+    pending: list[Any] = [get_gradient_edge(output)[:2] for output in outputs]
     while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            ends += [node.variable] if hasattr(node, "variable") else []
-            pending += [source for source, _ in node.next_functions]
-    torch.autograd.grad(outputs, ends, [torch.ones_like(output) for output in outputs], allow_unused=True)
+        node, number = edge = pending.pop()
+        if node is None or edge in seen:
+            continue
+        seen.add(edge)
+        if hasattr(node, "variable"):
+            ends.append(node.variable)
+        elif made_before(node, first):
+            ends.append(GradientEdge(node, number))
+        else:
+            pending += node.next_functions
+    # The caller's nodes still run where one end was computed from another.
+    retain = any(isinstance(end, GradientEdge) for end in ends)
+    torch.autograd.grad(outputs, ends, list(map(torch.ones_like, outputs)), retain_graph=retain, allow_unused=True)

@@ -1,0 +1,67 @@
+"""What autograd's engine may hand a backward, and the state that it runs one in."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+# A gradient under `is_grads_batched`, which doesn't use the vmap of torch.func.
+is_batched = torch._C._functorch.is_legacy_batchedtensor
+Leaf: Any = torch._C._functions.AccumulateGrad
+
+
+def is_zero(tensor: torch.Tensor) -> bool:
+    """Whether it is a ZeroTensor, such as the gradient of `sgn`."""
+    return bool(tensor._is_zerotensor())
+
+
+def has_no_memory(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and (is_zero(value) or is_batched(value))
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    forward_ad = torch.autograd.forward_ad
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def being_traced() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def node_that_may_create_graph() -> Any:
+    """The node that autograd is running, or None if it surely wasn't told to `create_graph`.
+
+    AOTAutograd may then run a backward as the forward of a Function, where both modes of differentiation are off.
+    """
+    may = torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()
+    return torch._C._current_autograd_node() if may else None
+
+
+@contextlib.contextmanager
+def outside_batch() -> Iterator[int]:
+    """Leaves the innermost batch for a while, and gives its level."""
+    functions: Any = torch._C
+    level = functions._vmapmode_decrement_nesting() + 1
+    try:
+        yield level
+    finally:
+        functions._vmapmode_increment_nesting()
+
+
+def members(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    """The batch as the first dimension, which is empty if the tensor isn't batched at this level."""
+    return torch._remove_batch_dim(tensor, level, 0, 0)
+
+
+def as_batch(stacked: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(stacked, 0, level)
+
+
+def next_node_number() -> int:
+    return int(torch.autograd._get_sequence_nr())
+
+
+def made_before(node: Any, number: int) -> bool:
+    """Whether a node of autograd's, other than a leaf's, is older than `next_node_number`'s answer."""
+    return bool(node._sequence_nr() < number)

@@ -1,0 +1,85 @@
+"""Calls of a backward that its program can't take as they come: with unusual gradients, or to differentiate it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from castiron.compat import gradients
+from castiron.compat.wrapping import Boxed
+
+_REMEDY = "Call the function uncompiled, or take its gradient inside torch.compile with torch.func."
+
+
+def with_any_gradients(incoming: Sequence[int], curved: bool, writes: bool, run: Boxed) -> Boxed:
+    """`incoming` are the arguments that are gradients, and `curved` is from `is_curved`."""
+
+    def taking(args: list[Any]) -> Sequence[Any]:
+        for n in incoming:
+            if gradients.is_batched(args[n]):
+                if writes:
+                    raise RuntimeError("A compiled backward that writes to a tensor can't take batched gradients.")
+                return _one_by_one(taking, args, incoming)
+            if gradients.has_tangent(args[n]):
+                raise RuntimeError(f"A compiled backward would drop the tangents of forward-mode AD. {_REMEDY}")
+            if gradients.is_zero(args[n]):
+                args[n] = torch.zeros_like(args[n])
+        return run(args)
+
+    def backward(args: list[Any]) -> Sequence[Any]:
+        if gradients.being_traced():
+            raise RuntimeError(f"make_fx would take the results of a compiled backward for constants. {_REMEDY}")
+        if curved and (node := gradients.node_that_may_create_graph()):
+            _refuse_double_backward(node)
+        return taking(args)
+
+    return backward
+
+
+def _refuse_double_backward(node: Any) -> None:
+    """AOTAutograd's own refusal is only met on the way to a tensor that was saved. Other derivatives would be zero."""
+
+    def hook(results: Sequence[Any], _: object) -> tuple[Any, ...] | None:
+        handle.remove()  # nor may the node keep itself alive
+        if not torch.is_grad_enabled():
+            return None
+        zero = _Refusal.apply(*_leaves(node))
+        return tuple(result if result is None else result + zero.to(result.dtype) for result in results)
+
+    handle = node.register_hook(hook)
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *_leaves: torch.Tensor) -> torch.Tensor:
+        return torch.tensor(-0.0, device="cpu")  # adding this changes no number
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> None:
+        raise RuntimeError(f"torch.compile does not support double backward. {_REMEDY}")
+
+
+def _leaves(root: Any) -> list[torch.Tensor]:
+    seen, pending = set(), [root]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return [node.variable for node in seen if isinstance(node, gradients.Leaf)]
+
+
+def _one_by_one(run: Boxed, args: list[Any], incoming: Sequence[int]) -> Sequence[Any]:
+    with gradients.outside_batch() as level:
+        batches = {n: batch for n in incoming if len(batch := gradients.members(args[n], level))}
+        if not batches:  # they belong to an outer batch
+            if level > 1:
+                return run(args)
+            raise RuntimeError("A compiled backward can't take an empty batch of gradients.")
+        rounds = [
+            run([batches[n][member] if n in batches else arg for n, arg in enumerate(args)])
+            for member in range(min(map(len, batches.values())))
+        ]
+        return [
+            gradients.as_batch(torch.stack(parts), level) if isinstance(parts[0], torch.Tensor) else parts[0]
+            for parts in zip(*rounds, strict=True)
+        ]
