@@ -50,6 +50,16 @@ def test_training_with_writes_and_views_starts_warm(traces, device):
     assert len(traces) == 1
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_an_operator_with_an_effect_can_be_compiled_twice(training):
+    x = torch.eye(3, requires_grad=training)
+    for _ in range(2):
+        y = afresh(lambda x: torch.linalg.inv(x * 2))(x)
+        assert_close(y, x / 2)
+        if training:
+            assert_close(torch.autograd.grad(y.trace(), x)[0], -x / 2)
+
+
 def test_names_and_lines_are_not_in_the_key_and_errors_name_the_right_line(traces):
     def lookup(table, rows):
         return table[rows] + 1

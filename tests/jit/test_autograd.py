@@ -100,3 +100,39 @@ def test_forward_mode_is_left_to_pytorch():
     fast(x)
     with dual.dual_level(), pytest.warns(RuntimeWarning, match="forward-mode"):
         assert_close(dual.unpack_dual(fast(dual.make_dual(x, x))).tangent, x * 2)
+
+
+def relatives(x):
+    y, z = x * 2, x + 1
+    return y, y[1:], y[1:].detach(), y.contiguous(), z[:3], z[1:]
+
+
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_results_that_share_memory_count_their_writes_together(grad_mode, device):
+    weight = torch.ones(3, device=device, requires_grad=True)
+    for written, saved in (0, 1), (1, 2), (4, 5):
+        torch.compiler.reset()
+        with torch.set_grad_enabled(grad_mode):
+            results = compiled(relatives)(torch.ones(4, device=device))
+        loss = (results[saved] * weight).sum()
+        results[written].add_(1)
+        assert results[3] is results[0]
+        with pytest.raises(RuntimeError, match="modified"):
+            loss.backward()
+
+
+def test_a_gradient_flows_from_a_view_to_what_was_written_to_its_base(device):
+    x, found = torch.randn(4, device=device), []
+    for run in (compiled(relatives), relatives):
+        weight = torch.ones(4, device=device, requires_grad=True)
+        y, view, detached, _, left, right = run(x)
+        y.mul_(weight)
+        left.add_(weight[:3])
+        found.append(torch.autograd.grad((view * 2 + detached * 3 + right * 5).sum(), weight))
+    assert_close(*found)
+
+
+def test_detached_twins_from_a_training_graph_are_two_tensors(device):
+    fn = compiled(lambda x: ((y := x * 2).detach(), y.detach(), y.sin()))
+    one, other, _ = fn(torch.ones(3, device=device, requires_grad=True))
+    assert one.requires_grad_().data_ptr() == other.data_ptr() and not other.requires_grad

@@ -147,3 +147,11 @@ def test_demo_agrees_with_eager(device):
         [sys.executable, "-m", "castiron.cli", "demo", "--device", device], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0 and "The results agree" in done.stdout, done.stderr
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_tensors_are_left_to_pytorch():
+    x = torch.randn(4, 4)
+    for fn, arg in (lambda x: (x + x).to_dense(), x.to_mkldnn()), (lambda x: x.to_mkldnn().to_dense() * 2, x):
+        with pytest.warns(RuntimeWarning, match="oneDNN"):
+            torch.testing.assert_close(torch.compile(fn, backend="castiron")(arg), x * 2)

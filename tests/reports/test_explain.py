@@ -155,6 +155,15 @@ def test_the_backward_leaves_the_graph_of_an_argument_alone():
     assert x.grad.tolist() == [1, 1, 1]
 
 
+def test_the_backward_leaves_the_graph_of_a_closure_alone():
+    x = torch.zeros(3, requires_grad=True)
+    hidden = x.exp()
+    for fn in (lambda y: y * hidden, lambda y: y * hidden + x):
+        assert len(castiron.explain(fn, torch.ones(3), backward=True).runs) == 2
+    hidden.sum().backward()
+    assert x.grad.tolist() == [1, 1, 1]
+
+
 def test_a_keyword_of_the_function_is_pointed_to_kwargs():
     with pytest.raises(TypeError, match="'input'.* kwargs="):
         castiron.explain(torch.nn.Tanh(), input=torch.ones(3))

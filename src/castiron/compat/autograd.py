@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from castiron.compat.faithful import traced_faithfully
+from castiron.compat.identity import has_only_builtin_derivatives
 from castiron.compat.wrapping import Boxed, Wrapping
 
 # What it raises for a graph that eager can run and it can't trace.
@@ -122,6 +123,22 @@ def keeping_unused_random() -> contextlib.AbstractContextManager[None]:
     return patched
 
 
+def _backward_without_autocast(gm: GraphModule) -> contextlib.AbstractContextManager[None]:
+    """By default it is traced under the caller's autocast, which rounds what the forward kept in float32.
+
+    A user's own backward may count on that autocast, if `backward()` is called under it.
+    """
+    config: Any = torch._functorch.config
+    if (
+        not autocast_is_on()
+        or config.backward_pass_autocast != "same_as_forward"
+        or not has_only_builtin_derivatives(gm)
+    ):
+        return contextlib.nullcontext()
+    patched: contextlib.AbstractContextManager[None] = config.patch(backward_pass_autocast="off")
+    return patched
+
+
 def through_autograd(
     gm: GraphModule,
     example_inputs: Sequence[Any],
@@ -144,7 +161,11 @@ def through_autograd(
 
         return SerializableAOTDispatchCompiler(_Output, compile_one) if keep else compile_one
 
-    with _making_an_entry() if keep else contextlib.nullcontext(), traced_faithfully(gm):
+    with (
+        _making_an_entry() if keep else contextlib.nullcontext(),
+        _backward_without_autocast(gm),
+        traced_faithfully(gm),
+    ):
         wrapped: Callable[..., Any] = aot_autograd(
             fw_compiler=compiler("forward"),
             bw_compiler=compiler("backward"),
@@ -159,8 +180,10 @@ def through_autograd(
 def entry_of(wrapped: Any) -> Any:
     """All that `from_entry` needs to wrap the same graphs again, or None. It pickles if they do."""
     entry = wrapped.serialize() if getattr(wrapped, "serialize", None) else None
-    if entry is not None:
-        entry.aot_joint_graph_str = entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
+    # Tokens order the operators that have effects, and AOTAutograd doesn't pass them to a graph from its cache.
+    if entry is None or entry.runtime_metadata.tokens:
+        return None
+    entry.aot_joint_graph_str = entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
     return entry
 
 

@@ -44,6 +44,19 @@ def memory_of(node: Any) -> StorageWeakRef | None:
     return None if (x := example_of(node)) is None else StorageWeakRef(x.untyped_storage())
 
 
+def uses_mkldnn_layout(gm: GraphModule, example_inputs: Sequence[Any]) -> bool:
+    """Such a tensor is traced as a strided one, with strides that mean nothing."""
+    return any(isinstance(x, torch.Tensor) and x.is_mkldnn for x in example_inputs) or any(
+        name_of(node).startswith(("to_mkldnn", "mkldnn_reorder")) for node in all_calls(gm)
+    )
+
+
+def all_calls(gm: GraphModule) -> list[Node]:
+    """With those of the bodies of higher-order operators."""
+    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
+    return [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
+
+
 def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 

@@ -14,6 +14,8 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
+from castiron.compat.dynamo import all_calls
+
 # What these modules' functions do depends only on PyTorch's version. That isn't so of a custom operator.
 _FIXED_MODULES = frozenset(
     "_operator operator math builtins torch torch._C torch._C._nn torch._C._special torch._C._linalg torch._C._fft "
@@ -44,6 +46,15 @@ def _target(function: Any) -> str:
         if any(getattr(home, name, None) is function for home in homes):
             return f"{module}.{name}"
     raise Unidentifiable(f"it calls {getattr(function, '__name__', function)}")
+
+
+def has_only_builtin_derivatives(gm: GraphModule) -> bool:
+    """Whether the backward surely runs no code of the user's."""
+    try:
+        targets = [_target(node.target) for node in all_calls(gm) if node.op != "call_method"]
+    except Unidentifiable:
+        return False
+    return "autograd_function_apply" not in targets
 
 
 def _argument(value: Any, numbers: dict[Node, int]) -> str:

@@ -27,7 +27,10 @@ class Saveable(SerializableCallable):
     @classmethod
     def serialize_compile_artifacts(cls, fn: "Saveable") -> bytes:
         if not fn._compiled.direct and fn._compiled.entry is None:
-            raise CastironError("castiron can't save this function while PyTorch's compile caches are disabled.")
+            raise CastironError(
+                "castiron can't save this function: it calls an operator with an effect, such as the check in "
+                "torch.linalg.inv, or PyTorch's compile caches are disabled."
+            )
         return pickle.dumps((FORMAT, own_source(), pickle.dumps(fn._compiled)))
 
     @classmethod

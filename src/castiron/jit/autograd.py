@@ -26,7 +26,7 @@ def around(gm: GraphModule, role: str, curved: bool = False) -> Around:
     if role == "backward":
         nodes = gm.graph.find_nodes(op="placeholder")
         kinds = [_kind_of(x) if isinstance(x := node.meta.get("val"), torch.Tensor) else None for node in nodes]
-        incoming = [n for n, node in enumerate(nodes) if kinds[n] and node.name.startswith("tangents")]
+        incoming = [n for n, node in enumerate(nodes) if node.name.startswith("tangents")]
         return functools.partial(_as_backward, kinds, incoming, curved)
     return _as_forward if role == "forward" else _as_inference
 
@@ -72,7 +72,7 @@ def _as_backward(
     kinds: Sequence[Kind | None], incoming: Sequence[int], curved: bool, program: Program, run: Boxed
 ) -> Boxed:
     run = _with_traced_forms(program, kinds, _with_own_gradients(program, run))
-    return with_any_gradients(incoming, curved, bool(program.written), run)
+    return with_any_gradients([n for n in incoming if n in program.inputs], curved, bool(program.written), run)
 
 
 def _returns_by_buffer(program: Program) -> dict[int, dict[int, View]]:
@@ -159,7 +159,7 @@ def _in_form(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, .
         shape, strides = shape[:-1], tuple(stride // 2 for stride in strides[:-1])
     if tensor.shape != shape:
         raise RuntimeError(
-            f"A tensor had the shape {list(shape)} when it was saved for the backward, and now has {list(tensor.shape)}."
+            f"A tensor that was saved for the backward had the shape {list(shape)}, and now has {list(tensor.shape)}."
         )
     tensor = tensor.to_dense()
     if _kind_of(tensor) == kind and same_strides(tensor.shape, tensor.stride(), strides):

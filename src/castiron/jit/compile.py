@@ -30,11 +30,13 @@ def with_torch_settings(options: Options) -> Options:
     return replace(options, deterministic=torch.are_deterministic_algorithms_enabled(), matmul_precision=precision)
 
 
-def _obstacle(example_inputs: Sequence[Any]) -> str | None:
-    if dynamo.in_forward_mode():
+def _obstacle(gm: GraphModule, example_inputs: Sequence[Any]) -> str | None:
+    if not dynamo.compiling_ahead_of_time() and dynamo.in_forward_mode():
         return "castiron's kernels would drop the tangents of forward-mode AD."
     if any(map(has_no_memory, example_inputs)):
         return "An argument is a zero or batched gradient, which has no memory for castiron's kernels to read."
+    if dynamo.uses_mkldnn_layout(gm, example_inputs):
+        return "castiron has no kernels for tensors in oneDNN's layout."
     return None
 
 
@@ -48,8 +50,8 @@ def compile_captured(
     """The seconds of each stage are added to `spent`, those of a backward when it first runs."""
     check_tools({str(value.device) for value in example_inputs if isinstance(value, torch.Tensor)})
     options, store = with_torch_settings(options), open_store()
-    if not dynamo.compiling_ahead_of_time() and (reason := _obstacle(example_inputs)):
-        if options.strict:
+    if reason := _obstacle(gm, example_inputs):
+        if options.strict or dynamo.compiling_ahead_of_time():
             raise FallbackError(reason)
         warnings.warn(f"{reason} PyTorch runs this graph.", RuntimeWarning, stacklevel=1)
         return gm.forward
