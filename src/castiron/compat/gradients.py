@@ -8,7 +8,7 @@ import torch
 
 # A gradient under `is_grads_batched`, which doesn't use the vmap of torch.func.
 is_batched = torch._C._functorch.is_legacy_batchedtensor
-Leaf: Any = torch._C._functions.AccumulateGrad
+Leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def is_zero(tensor: torch.Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from castiron.compat.dynamo import example_of, memory_of
 
-share_memory = torch._C._is_alias_of
+share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
