@@ -136,3 +136,28 @@ def test_detached_twins_from_a_training_graph_are_two_tensors(device):
     fn = compiled(lambda x: ((y := x * 2).detach(), y.detach(), y.sin()))
     one, other, _ = fn(torch.ones(3, device=device, requires_grad=True))
     assert one.requires_grad_().data_ptr() == other.data_ptr() and not other.requires_grad
+
+
+@torch.library.custom_op("jit_tests::with_reserve", mutates_args=())
+def with_reserve(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return x * 3, torch.tensor([3], dtype=torch.uint8, device=x.device)
+
+
+@torch.library.custom_op("jit_tests::from_reserve", mutates_args=())
+def from_reserve(gradient: torch.Tensor, reserve: torch.Tensor) -> torch.Tensor:
+    return gradient * reserve
+
+
+with_reserve.register_fake(lambda x: (torch.empty_like(x), x.new_empty(0, dtype=torch.uint8)))
+from_reserve.register_fake(lambda gradient, reserve: torch.empty_like(gradient))
+with_reserve.register_autograd(
+    lambda ctx, gradient, _: from_reserve(gradient, *ctx.saved_tensors),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+)
+
+
+def test_scratch_space_that_is_traced_as_empty_reaches_the_backward(device):
+    """As cuDNN's batch norm keeps its own."""
+    x = torch.ones(2, device=device, requires_grad=True)
+    compiled(lambda x: with_reserve(x)[0].sum())(x).backward()
+    assert x.grad.tolist() == [3, 3]

@@ -124,7 +124,10 @@ def _with_traced_forms(program: Program, kinds: Sequence[Kind | None], run: Boxe
 
     A gradient may be conjugated lazily, and a hook such as `save_on_cpu` may bring a tensor back with other strides.
     """
-    traced = {argument: program.buffers[buffer] for argument, buffer in program.inputs.items()}
+    # An operator's scratch space is traced as empty, whatever it is, and only that operator's backward reads it.
+    traced = {
+        n: program.buffers[buffer] for n, buffer in program.inputs.items() if 0 not in program.buffers[buffer].shape
+    }
     distinct = tuple({extents for buffer in traced.values() for extents in (buffer.shape, buffer.strides)})
     symbols = symbols_in(distinct)
     bindings = [binding for binding in program.bindings if binding.symbol in symbols]

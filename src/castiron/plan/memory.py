@@ -44,11 +44,12 @@ class _Workspace:
 
     def add(self, buffer: int, size: Index, first: int, last: int) -> None:
         """Reuses the smallest free part that is large enough, the most recently used first as it may be in cache."""
-        free = [part for part in self.parts if part.free_after < first and nonnegative(part.size - size)]
-        if not free:
+        free = (part for part in self.parts if part.free_after < first and estimate(part.size) >= estimate(size))
+        likely = sorted(free, key=lambda part: (estimate(part.size), -part.free_after))
+        part = next((part for part in likely if nonnegative(part.size - size)), None)  # a proof is slow
+        if part is None:
             self.parts.append(_Part(size, [buffer], last))
             return
-        part = min(free, key=lambda part: (estimate(part.size), -part.free_after))
         part.buffers.append(buffer)
         part.free_after = last
 
