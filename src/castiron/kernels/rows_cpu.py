@@ -24,9 +24,8 @@ from castiron.ir.index import (
 )
 from castiron.ir.kernel import Kernel, Memory, Prefetch, Scratch, Value
 from castiron.ir.layout import Shape, dense_strides, offset, unflatten
-from castiron.ir.program import Variant
 from castiron.kernels.emitter import Point
-from castiron.kernels.nest import Loops, Nest, count, find_nest, flatten
+from castiron.kernels.nest import Loops, Nest, count, flatten
 from castiron.kernels.rows import ALONG_ROWS, RowKernel, Shared, Stretch, Totals, neutral, work
 from castiron.schedule.members import Member, Role
 from castiron.schedule.reads import Footprints
@@ -39,12 +38,9 @@ _SUM_BLOCK = 256  # tiles that are added one after another before they join the 
 Visit = Callable[[Point, Totals], None]
 
 
-def cpu_rows(shared: Shared) -> tuple[Variant, ...]:
-    kernel = _CpuRows(shared, find_nest(shared.job)).build()
-    return (Variant(kernel, kernel.sizes),)
+class CpuRows(RowKernel):
+    together = 1  # rows that one sweep takes
 
-
-class _CpuRows(RowKernel):
     def __init__(self, shared: Shared, nest: Nest) -> None:
         super().__init__(shared, nest, aligned=False)
         long_elements = sum(stream.bytes for stream in nest.streams if stream.element_bytes == 8)
@@ -142,6 +138,8 @@ class _CpuRows(RowKernel):
         extents = [loop.extent for loop in rows]
         if self.across:
             extents[-1] = ceildiv(extents[-1], self.width)
+        if rows:
+            extents[-1] //= self.together
         total, row_points = (
             count([Var("", extent) for extent in extents]),
             count(widest) * (self.width if self.across else 1),
@@ -181,10 +179,10 @@ class _CpuRows(RowKernel):
         return self.writer.finish(self.shared.name, task)
 
     def _clear(self, member: Member) -> None:
-        self._columns([member], Point(), lambda point, _: self.store(member, neutral(member.node), point))
+        self.columns([member], Point(), lambda point, _: self.store(member, neutral(member.node), point))
 
     def sweep(self, members: Sequence[Member], row: Point) -> Mapping[Node, Value]:
-        totals = self._columns(members, row, lambda point, totals: self.visit(members, point, totals))
+        totals = self.columns(members, row, lambda point, totals: self.visit(members, point, totals))
         return {node: totals.result(node, None if self.across else self.lane) for node in totals.registers}
 
     def visit(self, members: Sequence[Member], point: Point, totals: Totals) -> None:
@@ -194,11 +192,14 @@ class _CpuRows(RowKernel):
         with self.writer.when(self.writer.mask((), None if self.writer.lanes_of(flag) else flag)):
             super().visit(members, point, totals)
 
-    def _columns(self, members: Sequence[Member], row: Point, visit: Visit) -> Totals:
+    def new_totals(self, reductions: Sequence[Member]) -> Totals:
+        return Totals(self.writer, reductions, [self.lane])
+
+    def columns(self, members: Sequence[Member], row: Point, visit: Visit) -> Totals:
         loops = self.nest.columns[members[0].width]
         if not self.across and all(member.role is not Role.SCATTER for member in members):
             loops = self._lane_last(loops)
-        totals = Totals(self.writer, [member for member in members if member.role in ALONG_ROWS], [self.lane])
+        totals = self.new_totals([member for member in members if member.role in ALONG_ROWS])
         if not loops:
             only_lane = Var("only", 1)
             visit(row.inside({}, {} if self.across or not totals.registers else {only_lane: (-self.lane,)}), totals)
@@ -230,6 +231,7 @@ class _CpuRows(RowKernel):
         cost = work((member.node for member in members), self.members)
         heavy = 2 * cost >= _HEAVY
         copies = 2 if (totals.registers or heavy) and cost < 2 * _HEAVY and estimate(most) >= 8 * width else 1
+        copies = max(copies // self.together, 1)
         head: Index = 0
         if streamed := next(filter(self.streams_past_cache, members), None):  # such stores need aligned addresses
             head = minimum(self.aligning_steps(self._stored_at(streamed), loop, row, start, width), length)
@@ -259,7 +261,7 @@ class _CpuRows(RowKernel):
         """Whether doing a column twice does no harm, given that sums leave the repeat out."""
         return not self.job.in_place and all(isinstance(m.node, Map) or m.role in ALONG_ROWS for m in members)
 
-    def _fetch_ahead(self, point: Point, loop: Var, columns: int) -> None:
+    def fetch_ahead(self, point: Point, loop: Var, columns: int) -> None:
         """Memory is idle during a sweep that computes much, so ask for what later stages and rows will need.
 
         The point is `columns` into its round of the loop, which asks once for each cache line.
@@ -271,7 +273,8 @@ class _CpuRows(RowKernel):
             bypasses = stream.is_write and overflows
             large, starts_line = stream.bytes >= self.target.near_bytes, columns * stream.element_bytes % 64 == 0
             if large and starts_line and coefficient(stream.offset, loop) == 1 and not bypasses:
-                rows = max(_AHEAD // (max(estimate(loop.extent), 1) * stream.element_bytes), 1) - stream.is_write
+                rows = max(_AHEAD // (max(estimate(loop.extent), 1) * stream.element_bytes), self.together)
+                rows -= stream.is_write
                 ahead = rows * (coefficient(stream.offset, self.nest.rows[-1]) or 0)
                 ahead = ahead if self.whole_rows else _AHEAD // stream.element_bytes
                 at = substitute(point.place(stream.offset + ahead), {self.lane: 0})
@@ -295,13 +298,13 @@ class _CpuRows(RowKernel):
             return
         reductions = [member for member in members if member.role in ALONG_ROWS]
         with self._blocks(rounds, most, any(member.node.dtype.is_float for member in reductions)) as (first, last):
-            sums = [Totals(self.writer, reductions, [self.lane]) for _ in range(copies)]
+            sums = [self.new_totals(reductions) for _ in range(copies)]
             with self.writer.loop("c", first, last, most) as index:
                 for copy, running in enumerate(sums):
                     column = (index * copies + copy) * step + (0 if step == 1 else self.lane)
                     point = row.inside({loop: stretch.start + column})
                     if fetches:
-                        self._fetch_ahead(point, loop, copy * step)
+                        self.fetch_ahead(point, loop, copy * step)
                     visit(point, running)
             for running in sums:
                 totals.absorb(running)
