@@ -20,10 +20,10 @@ from castiron.jit import building
 
 @pytest.fixture
 def traces(monkeypatch, tmp_path):
-    """Counts the graphs that went through AOTAutograd, starting from a cache that holds no whole graph."""
+    """Counts the graphs that went through AOTAutograd, with keys that no other test has."""
     found, through = [], autograd.through_autograd
     monkeypatch.setattr(autograd, "through_autograd", lambda *args: found.append(args[0]) or through(*args))
-    shutil.rmtree(os.path.join(os.environ["CASTIRON_CACHE_DIR"], "v1", "graph"), ignore_errors=True)
+    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", str(tmp_path))  # other workers share the folder
     return found
 
 

@@ -32,6 +32,8 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_the_error_is_eagers(name):
+    if torch.__version__ < "2.13" and name in ("diagonal_scatter", "no such dimension"):
+        pytest.skip("Dynamo refuses it, in its own words")
     x = torch.randn(4, 3)
     with pytest.raises((RuntimeError, IndexError)) as eagers:
         PROGRAMS[name](x)
