@@ -23,8 +23,8 @@ def traces(monkeypatch, tmp_path):
     """Counts the graphs that went through AOTAutograd, with keys that no other test has."""
     found, through = [], autograd.through_autograd
     monkeypatch.setattr(autograd, "through_autograd", lambda *args: found.append(args[0]) or through(*args))
-    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", str(tmp_path))  # other workers share the folder
-    return found
+    with torch.compiler.config.patch(cache_key_tag=str(tmp_path)):  # other workers share the folder
+        yield found
 
 
 def afresh(fn, **settings):
