@@ -17,7 +17,7 @@ from castiron.kernels.rows_cpu import CpuRows
 from castiron.kernels.writer import Writer
 from castiron.schedule.members import Member, Role
 
-_WIDTHS = range(4096, 16384 + 1)  # narrower rows were measured to gain nothing, and wider ones fill the second cache
+_WIDTHS = range(4096, 16384 + 1)  # where pairs were measured to gain; rows of 2,048 don't
 
 
 def cpu_rows(shared: Shared) -> tuple[Variant, ...]:
