@@ -98,3 +98,10 @@ def test_integer_division_by_zero_raises():
     assert compiled(torch.tensor([7, -7]), torch.tensor([2, 2])).tolist() == [4, -3]
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(torch.tensor([7, -7]), torch.tensor([2, 0]))
+
+
+def test_a_gradient_whose_size_is_a_power(agrees):
+    def fn(x):
+        return x.sum() * x.new_ones(2 ** len(x))
+
+    agrees(fn, *[(torch.randn(n, requires_grad=True),) for n in (3, 4)], dynamic=True)

@@ -42,8 +42,12 @@ def _round_decimal(x: Scalar, digits: Scalar) -> Scalar:
     return select(false_tie, scaled + apply("copysign", 0.5, lost), apply("round", scaled)) * down / up
 
 
-# By the name of the sympy class.
+def _is_whole_power(expr: Any) -> bool:
+    return type(expr).__name__ in ("Pow", "PowByNatural") and bool(expr.args[1].is_Integer and expr.args[1] >= 0)
+
+
 _BITWISE = "BitwiseFn_bitwise_"
+# By the name of the sympy class.
 _INTEGER: dict[str, Any] = {
     "Add": lambda *terms: total(terms),
     "Mul": lambda *factors: product(factors),
@@ -151,7 +155,7 @@ class Sizes:
             return int(expr)
         if expr.is_Symbol:
             raise UnknownSymbol(f"nothing gives the size {expr} a value")
-        if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
+        if _is_whole_power(expr):
             return product([self._index(expr.args[0])] * int(expr.args[1]))
         if kind == "PowByNatural":  # a float64 holds the power of half the exponent exactly
             base, exponent = map(self._index, expr.args)
@@ -298,7 +302,7 @@ class Sizes:
         """The parts that have no value yet. One such as int(1.5 * n) counts, since computing it takes a kernel."""
         if expr.is_Integer or expr in self._known:
             return set()
-        if type(expr).__name__ in (*_INTEGER, "Pow", "PowByNatural"):
+        if type(expr).__name__ in _INTEGER or _is_whole_power(expr):
             return set().union(*map(self._unknowns, expr.args))
         return {expr}
 
