@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from castiron.compat import exported
+from castiron.compat.dynamo import all_calls
 
 
 def _margins(node: Node) -> list[Any]:
@@ -31,8 +32,7 @@ def _margins(node: Node) -> list[Any]:
 
 def unguarded(module: GraphModule, ranges: Mapping[Any, tuple[int, int]]) -> Iterator[str]:
     """Each as a guard, unless it follows from `ranges`."""
-    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
-    margins = (margin for graph in graphs for node in graph.nodes for margin in _margins(node))
+    margins = (margin for node in all_calls(module) for margin in _margins(node))
     for margin in {str(margin): margin for margin in margins if isinstance(margin, torch.SymInt)}.values():
         if text := exported.assumed_nonnegative(margin, ranges):
             yield text

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
+from castiron.compat.dynamo import all_calls
+
 
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Tensor, ...]:
     return tuple(x.sort(dim=dim, descending=descending, stable=True))
@@ -43,8 +45,7 @@ _STABLE: dict[str, Callable[..., Any]] = {
 
 
 def _may_tie(gm: GraphModule) -> bool:
-    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
-    return any(str(node.target) in _STABLE for graph in graphs for node in graph.nodes)
+    return any(str(node.target) in _STABLE for node in all_calls(gm))
 
 
 class Eager(Interpreter):
