@@ -37,6 +37,17 @@ def fresh_state():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def usable_gpu():
+    """A fault on the card would fail every later test of its process, so that worker makes way for a new one."""
+    yield
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture(scope="session")
 def emulator():
     from emulator import shared_emulator
