@@ -131,6 +131,7 @@ def test_as_strided_counts_from_the_start_of_the_memory_on_every_call(agrees):
     agrees(lambda x: x.as_strided((2, 2), (1, 2), 3) + 0, (memory[2:12],), (memory[:10],), (memory[3:13],))
 
 
+@pytest.mark.parametrize("device", ["cpu"])  # on a GPU, eager's members race with each other
 def test_a_foreach_operator_sees_its_own_earlier_writes(agrees):
     def fn(x, y):
         torch._foreach_add_([x, x], [y, y], alpha=2)

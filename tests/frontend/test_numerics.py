@@ -216,6 +216,7 @@ def test_arithmetic_on_python_numbers_is_pythons():
         compiled(x, 3, 5)
 
 
-def test_the_padding_of_a_list_of_labels_is_no_label(agrees):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_padding_of_a_list_of_labels_is_no_label(agrees, dynamic):
     x, labels = torch.randn(3, 4, requires_grad=True), torch.tensor([[1, 1, -1, 2], [-1, 0, 0, 0], [3, 0, 2, -1]])
-    agrees(lambda x, labels: F.multilabel_margin_loss(x, labels, reduction="none"), (x, labels))
+    agrees(lambda x, labels: F.multilabel_margin_loss(x, labels, reduction="none"), (x, labels), dynamic=dynamic)

@@ -31,6 +31,7 @@ def test_zero_and_batched_gradients(x):
         return (
             functional.jacobian(fn, x, vectorize=True),
             inner(torch.arange(12.0, device=x.device).view(3, 4)),
+            torch._vmap_internals._vmap(inner)(torch.arange(24.0, device=x.device).view(2, 3, 4)),
             torch.autograd.grad((y.sgn() + z).sum(), x),
         )
 

@@ -90,6 +90,15 @@ def _as_accurate(got: torch.Tensor, eager: torch.Tensor, truth: torch.Tensor | N
     return bool((same | near | (ours <= allowed)).all())
 
 
+def _divides_by_zero(case: Case) -> bool:
+    """With integers, which a GPU does without an error, and with a result that CUDA leaves undefined."""
+    try:
+        case.function(*(_copy(tensor, case, False).cpu() for tensor in case.tensors))
+    except Exception as error:
+        return "ZeroDivisionError" in str(error)
+    return False
+
+
 def _compiled(case: Case, fallbacks: set[str] | None):
     def watch(role, gm, code, run):
         calls = [step.operator for step in all_steps(code.program) if isinstance(step, Invoke)] if code else []
@@ -167,6 +176,6 @@ def judge(case: Case, interpret: bool, emulator=None) -> dict:
             return "wrong" if difference else "right", difference
 
         verdict, detail = attempt(fallbacks)
-        if verdict != "right" and attempt(None)[0] != "right":
+        if verdict != "right" and (attempt(None)[0] != "right" or _divides_by_zero(case)):
             return {"case": case.label, "verdict": "skipped"}
     return {"case": case.label, "verdict": verdict, "detail": detail, "fallbacks": sorted(fallbacks)}

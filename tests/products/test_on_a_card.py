@@ -63,8 +63,8 @@ def by_column(*shape):
 def test_recipes_for_scales(recipe, libraries):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("eager has these on Hopper")
-    kind = getattr(F.ScalingType, recipe)
-    left = kind if recipe == "RowWise" else F.ScalingType.BlockWise1x128
+    kind = getattr(F.ScalingType, recipe).value
+    left = kind if recipe == "RowWise" else F.ScalingType.BlockWise1x128.value
     scales = {
         "RowWise": (by_column(256, 1), by_column(384, 1).t()),
         "BlockWise1x128": (by_column(256, 4), by_column(384, 4)),
@@ -72,7 +72,8 @@ def test_recipes_for_scales(recipe, libraries):
     }[recipe]
 
     def function(a, b, scale_a, scale_b):
-        return F.scaled_mm(a, b.t(), scale_a, left, scale_b, kind, output_dtype=BF16)
+        # Dynamo 2.11 can't trace F.scaled_mm, which calls this.
+        return aten._scaled_mm_v2(a, b.t(), [scale_a], [left], [0], [scale_b], [kind], [0], None, BF16)
 
     found = calls(function, whole(256, 512, dtype=FP8), whole(384, 512, dtype=FP8), *scales, libraries=libraries)
     assert bool(found) == (libraries and recipe != "RowWise")

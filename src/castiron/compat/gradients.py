@@ -1,13 +1,13 @@
 """What autograd's engine may hand a backward, and the state that it runs one in."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 # A gradient under `is_grads_batched`, which doesn't use the vmap of torch.func.
 is_batched = torch._C._functorch.is_legacy_batchedtensor
+_LEVELS = 64  # of such batches, one inside another
 Leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
@@ -38,15 +38,15 @@ def node_that_may_create_graph() -> Any:
     return torch._C._current_autograd_node() if may else None
 
 
-@contextlib.contextmanager
-def outside_batch() -> Iterator[int]:
-    """Leaves the innermost batch for a while, and gives its level."""
+def outside_batch() -> contextlib.AbstractContextManager[Any]:
+    """Meanwhile, random operators aren't refused for being in a batch."""
     functions: Any = torch._C
-    level = functions._vmapmode_decrement_nesting() + 1
-    try:
-        yield level
-    finally:
-        functions._vmapmode_increment_nesting()
+    return functions._ExcludeDispatchKeyGuard(functions.DispatchKeySet(functions._parse_dispatch_key("VmapMode")))  # type: ignore[no-any-return]
+
+
+def innermost_level(tensor: torch.Tensor) -> int:
+    """Or 0 for an empty batch. The thread's own count won't do: a GPU's backward runs in a thread that has none."""
+    return next((level for level in range(_LEVELS - 1, 0, -1) if len(members(tensor, level))), 0)
 
 
 def members(tensor: torch.Tensor, level: int) -> torch.Tensor:

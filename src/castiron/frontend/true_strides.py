@@ -13,7 +13,7 @@ import torch
 from castiron.compat.operators import find_operator
 from castiron.compat.symbolic import hint
 from castiron.compat.tracing import autograd_is_running, run_on_blanks, run_untraced
-from castiron.frontend.lowerings.definitions import multilabel_margin_loss
+from castiron.frontend.lowerings.definitions import multilabel_margin_loss, multilabel_margin_loss_backward
 from castiron.frontend.values import flatten, map_leaves
 
 _MISREPORTED = """
@@ -86,4 +86,5 @@ def stride_corrections() -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {op: functools.partial(_corrected, op) for op in operators}
     table[torch.ops.aten.unfold_backward.default] = _refuse_partial_unfold
     table[torch.ops.aten.multilabel_margin_loss.default] = lambda *args: multilabel_margin_loss(*args)[0]
+    table[torch.ops.aten.multilabel_margin_loss_backward.default] = multilabel_margin_loss_backward  # it has no fake
     return table | {op: functools.partial(_unbroadcast, op) for op in scatters}

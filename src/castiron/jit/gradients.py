@@ -69,12 +69,11 @@ def _leaves(root: Any) -> list[torch.Tensor]:
 
 
 def _one_by_one(run: Boxed, args: list[Any], incoming: Sequence[int]) -> Sequence[Any]:
-    with gradients.outside_batch() as level:
-        batches = {n: batch for n in incoming if len(batch := gradients.members(args[n], level))}
-        if not batches:  # they belong to an outer batch
-            if level > 1:
-                return run(args)
-            raise RuntimeError("A compiled backward can't take an empty batch of gradients.")
+    level = max(gradients.innermost_level(args[n]) for n in incoming)
+    if not level:
+        raise RuntimeError("A compiled backward can't take an empty batch of gradients.")
+    batches = {n: batch for n in incoming if len(batch := gradients.members(args[n], level))}
+    with gradients.outside_batch():
         rounds = [
             run([batches[n][member] if n in batches else arg for n, arg in enumerate(args)])
             for member in range(min(map(len, batches.values())))
