@@ -4,6 +4,8 @@
 second cache. Its stages after the first release the interpreter's lock, so they can run in threads.
 """
 
+import functools
+import hashlib
 import re
 import subprocess
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from castiron.errors import RefusedError, SetupError
+from castiron.targets.cuda import errata
 
 _VERSIONS = ((3, 6), (3, 9))
 # These name the temporary file, which would make every cubin differ.
@@ -40,6 +43,12 @@ class Parsed:
     module: Any
     stages: dict[str, Any]
     metadata: dict[str, Any]
+
+
+@functools.cache
+def own_source() -> str:
+    """A digest of the code that turns a job into a cubin, so that a mended fault doesn't live on in a cache."""
+    return hashlib.sha256(Path(__file__).read_bytes() + Path(errata.__file__).read_bytes()).hexdigest()
 
 
 def triton_version() -> str:
@@ -95,7 +104,7 @@ def to_ptx(job: Job, parsed: Parsed) -> str:
             module = parsed.stages[stage](module, parsed.metadata)
     except Exception as error:
         raise AssemblyError(f"Triton refused kernel {job.symbol} for sm_{job.capability}: {error}") from error
-    ptx = _DEBUGGING.sub("", module)
+    ptx = errata.mended(_DEBUGGING.sub("", module))
     if job.stages > 1:  # ptxas would spend seconds unrolling a loop that is already pipelined
         return ptx.replace(".address_size 64\n", '.address_size 64\n.pragma "nounroll";\n', 1)
     return ptx

@@ -20,7 +20,7 @@ from castiron.targets.cuda.printer import most_stages, parameter_types, print_ke
 from castiron.targets.cuda.simpler import simpler
 
 _KIND = "cubin"
-_FORMAT = 2  # of a stored entry, and of the settings in assembler.py
+_FORMAT = 2  # of a stored entry
 _HEAD = struct.Struct("<3q")  # threads, shared bytes, scratch bytes; the cubin follows
 
 
@@ -70,9 +70,9 @@ def compile_edited(kernel: Kernel, source: str, target: Target) -> Binary:
 
 def try_kernels(kernels: Sequence[Kernel], target: Target, store: Store | None = None) -> list[Binary | AssemblyError]:
     """For each kernel its binary, or why it has none."""
-    version = assembler.triton_version()
+    recipe = _FORMAT, assembler.triton_version(), assembler.own_source()
     jobs = [job_for(kernel, target) for kernel in kernels]
-    keys = {job: hashlib.sha256(repr((_FORMAT, version, job)).encode()).hexdigest() for job in jobs}
+    keys = {job: hashlib.sha256(repr((recipe, job)).encode()).hexdigest() for job in jobs}
     stored = {job: entry for job, key in keys.items() if store is not None and (entry := store.get(_KIND, key))}
     built = _build([job for job in keys if job not in stored])
     for job, outcome in built.items():
