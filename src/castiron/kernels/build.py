@@ -9,7 +9,7 @@ from castiron.kernels.jagged.sweeps import SWEEPS
 from castiron.kernels.products import cpu as cpu_products
 from castiron.kernels.products import gpu_variants
 from castiron.kernels.routine import Routine
-from castiron.kernels.row_pairs import cpu_rows
+from castiron.kernels.row_groups import cpu_rows
 from castiron.kernels.rows import Shared
 from castiron.kernels.rows_gpu import gpu_rows
 from castiron.options import Options

@@ -4,7 +4,7 @@ A task takes a block of rows, and of those all the columns or one stretch. For e
 a stage is one sweep along the columns. A subclass says how rows and sweeps become loops and lanes.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -131,19 +131,26 @@ class RowKernel:
         """Visits every column that the task has, and gives the results of the reductions among the members."""
         raise NotImplementedError
 
-    def run_row(self, row: Point) -> None:
+    def stages(self) -> Iterator[tuple[list[Member], list[list[Member]]]]:
+        """For each stage, the members that are computed one by one, and then those that share each sweep."""
         for stage in sorted({member.stage for member in self.job.members}):
+            singles: list[Member] = []
             sweeps: dict[Index, list[Member]] = {}
-            for member in self.job.members:
-                if member.stage == stage and member.is_row_value and member.role is Role.MAP:
-                    self.row_values[member.node] = self.emitter.body(member.node, self.nest.positions[member.node], row)
-                elif member.stage == stage and member.role.sweeps_alone:
+            for member in (member for member in self.job.members if member.stage == stage):
+                is_single = member.role.sweeps_alone or (member.is_row_value and member.role is Role.MAP)
+                (singles if is_single else sweeps.setdefault(member.width, [])).append(member)
+            yield singles, list(sweeps.values())
+
+    def run_row(self, row: Point) -> None:
+        for singles, sweeps in self.stages():
+            for member in singles:
+                if member.role.sweeps_alone:
                     self.shared.sweeps[member.role](self, member, row)
-                elif member.stage == stage:
-                    sweeps.setdefault(member.width, []).append(member)
-            for members in sweeps.values():
+                else:
+                    self.row_values[member.node] = self.emitter.body(member.node, self.nest.positions[member.node], row)
+            for members in sweeps:
                 self.row_values |= self.sweep(members, row)
-            if any(member.gathered and member.stage == stage for member in self.job.members):
+            if any(member.gathered for members in (singles, *sweeps) for member in members):
                 self.writer.barrier()
         # These go last, so that one which replaces an input is never read back as the old value.
         stored = [node for node in self.row_values if self.slots[node] is not None]

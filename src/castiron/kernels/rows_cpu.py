@@ -136,14 +136,10 @@ class CpuRows(RowKernel):
     def build(self) -> Kernel:
         rows, widest = self.nest.rows, self.nest.widest
         extents = [loop.extent for loop in rows]
-        if self.across:
-            extents[-1] = ceildiv(extents[-1], self.width)
+        at_once = self.width if self.across else self.together
         if rows:
-            extents[-1] //= self.together
-        total, row_points = (
-            count([Var("", extent) for extent in extents]),
-            count(widest) * (self.width if self.across else 1),
-        )
+            extents[-1] = ceildiv(extents[-1], at_once)
+        total, row_points = product(extents), count(widest) * at_once
         if widest and not self.whole_rows:
             self.cut = max(widest, key=lambda loop: estimate(loop.extent))
             if parts := self.parts_of(Role.SPLIT):
@@ -244,7 +240,7 @@ class CpuRows(RowKernel):
             return
         done = head + (length - head) // step * step
         left = ceildiv(length - done, width)
-        if head == 0 and nonnegative(length - width) and self._may_repeat(members):
+        if head == 0 and nonnegative(length - width) and self.may_repeat(members):
             # A last vector that overlaps the one before it needs no masked access, which some processors are slow at.
             with self.writer.loop("tail", 0, left, copies) as tail:
                 first = done + tail * width
@@ -257,7 +253,7 @@ class CpuRows(RowKernel):
             end = head + is_tail * (length - head)
             visit(row.inside({loop: start + column}, {loop: (end - 1 - column,)}), totals)
 
-    def _may_repeat(self, members: Sequence[Member]) -> bool:
+    def may_repeat(self, members: Sequence[Member]) -> bool:
         """Whether doing a column twice does no harm, given that sums leave the repeat out."""
         return not self.job.in_place and all(isinstance(m.node, Map) or m.role in ALONG_ROWS for m in members)
 

@@ -1,5 +1,6 @@
 """Writes Kernel statements. A pure one is made once, and outside every loop that it doesn't depend on."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,12 @@ def _mentions(thing: Any) -> Iterator[Any]:
         for name, value in vars(thing).items():
             if name != "body":
                 yield from _mentions(value)
+
+
+def _has_exact_inverse(number: float) -> bool:
+    """Whether it is a power of two, and its inverse a normal number in every type that is divided."""
+    fraction, exponent = math.frexp(number)
+    return abs(fraction) == 0.5 and abs(exponent) < 14
 
 
 class Writer:
@@ -105,6 +112,8 @@ class Writer:
     def compute(self, op: str, *operands: Value) -> Value:
         if op == "select" and isinstance(operands[0], Const):
             return operands[1] if operands[0].value else operands[2]
+        if op == "div" and isinstance(divisor := operands[1], Const) and _has_exact_inverse(divisor.value):
+            op, operands = "mul", (operands[0], Const(1 / divisor.value, divisor.dtype))
         return self._pure(k.Compute, result_dtype(op, tuple(value.dtype for value in operands)), op, operands)
 
     def cast(self, value: Value, dtype: DType, op: str = "cast") -> Value:

@@ -74,16 +74,29 @@ def write(indices: Indices, statement: Write, value: Held, condition: Condition)
             value, array = code.named(value), code.fresh("values")
             code.line(f"{lane_type(value.dtype)} {array}[] = {{{', '.join(map(value.lane, range(value.lanes)))}}};")
             value = Held(value.dtype, (f"{array}[lane]",))
-        if mask:
-            code.line(f"for (u32 rest = bits_{mask.type}({mask.text}); rest; rest &= rest - 1) {{")
-            code.line("int lane = __builtin_ctz(rest);")
+        if mask and step and not statement.mask.flag:  # only an edge has lanes to leave out
+            mask = code.named(mask)
+            code.line(f"if (all_{mask.type}({mask.text})) {{")
+            _write_lanes(indices, statement, value, None)
+            code.line("} else {")
+            _write_lanes(indices, statement, value, mask)
+            code.line("}")
         else:
-            code.line(f"#pragma GCC unroll {1 if statement.atomic else indices.lanes}")
-            code.line(f"for (int lane = 0; lane < {indices.lanes}; lane++) {{")
-        _write_element(indices, statement, value, "lane")
-        code.line("}")
+            _write_lanes(indices, statement, value, mask)
     if condition.uniform:
         code.line("}")
+
+
+def _write_lanes(indices: Indices, statement: Write, value: Held, mask: Held | None) -> None:
+    code = indices.code
+    if mask:
+        code.line(f"for (u32 rest = bits_{mask.type}({mask.text}); rest; rest &= rest - 1) {{")
+        code.line("int lane = __builtin_ctz(rest);")
+    else:
+        code.line(f"#pragma GCC unroll {1 if statement.atomic else indices.lanes}")
+        code.line(f"for (int lane = 0; lane < {indices.lanes}; lane++) {{")
+    _write_element(indices, statement, value, "lane")
+    code.line("}")
 
 
 def _stored(indices: Indices, op: str | None, old: Held | None, value: Held) -> Held:
