@@ -1,7 +1,9 @@
 """What the GPU's kernels of every kind share."""
 
-from castiron.ir.index import Index, Var, interval
-from castiron.ir.kernel import Register, Value
+from dataclasses import replace
+
+from castiron.ir.index import Index, Var, interval, leaves
+from castiron.ir.kernel import Kernel, Read, Register, Statement, Value, Write, statements
 from castiron.ir.layout import span
 from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job
@@ -19,3 +21,16 @@ def fits_32_bits(job: Job, *counts: Index, margin: int = 1 << 20) -> tuple[Index
 def spread(writer: Writer, value: Value, *lanes: Var) -> Register:
     """The value with just these lanes, as a Dot needs its operands."""
     return value if isinstance(value, Register) and set(value.lanes) == set(lanes) else writer.declare(value, lanes)
+
+
+def reading_first(kernel: Kernel) -> Kernel:
+    """The assembler moves no read across a reduction or a loop, so the waits for reads on either side would add up."""
+    written = {statement.memory for statement in statements(kernel.body) if isinstance(statement, Write)}
+    known = {kernel.task, *kernel.lanes, *kernel.sizes}
+
+    def can_go_first(statement: Statement) -> bool:
+        if not isinstance(statement, Read) or statement.mask.flag or statement.memory in written:
+            return False
+        return all(known.issuperset(leaves(index)) for index in (statement.offset, *statement.mask.bounds))
+
+    return replace(kernel, body=tuple(sorted(kernel.body, key=lambda statement: not can_go_first(statement))))

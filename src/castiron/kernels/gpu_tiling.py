@@ -15,6 +15,7 @@ from castiron.schedule.members import Role
 
 VECTOR = 8  # elements; enough for a 16-byte access to any type of two bytes or more
 _HELD = 32768  # values that a block can keep in registers
+_LEAST_TILE = 256  # points; sharing fewer among blocks takes longer than it saves
 _SMALL = 1 << 19  # points; a kernel with fewer waits for latency, and not for bandwidth
 
 
@@ -111,6 +112,7 @@ class Tiling:
     columns: int  # the most that one tile has
     warps: int
     stages: int = 1
+    turns: int = 1  # tiles of rows that a block takes, one after another
 
 
 def _choose_tiling(
@@ -135,16 +137,25 @@ def _choose_tiling(
     else:
         columns = min(power_of_two(width), tile if width * rows >= tile * 2 * processors else 512)
         row_tile = max(tile // columns, 1)
-    while not across and side <= 1 and row_tile > 1 and rows < row_tile * 2 * processors:
+    least = min(max(_LEAST_TILE // columns, 1), power_of_two(rows))
+    while not across and side <= 1 and row_tile > least and rows < row_tile * 2 * processors:
         row_tile //= 2
     points = row_tile * columns
     warps = max(points // (32 * per_thread), min(points // 128, 4), 1)
     return Tiling(row_tile, columns, min(warps, 16 if points < _HELD else 32))
 
 
-def _odd_row_tiling(tiling: Tiling) -> Tiling:
-    """Triton lays warps side by side along a row that it reads element by element, and they must then share sums."""
-    return replace(tiling, warps=1) if 64 < tiling.columns <= 512 and tiling.rows > 1 else tiling
+def _odd_row_tiling(tiling: Tiling, element_bytes: int) -> Tiling:
+    """Triton lays warps side by side along a row that it reads element by element, and they must then share sums.
+
+    Along the shortest rows every element has shuffles of its own, and four to a thread are enough.
+    """
+    if tiling.columns <= 8 and element_bytes >= 4:
+        return replace(tiling, rows=min(tiling.rows, 4 * 32 * tiling.warps // tiling.columns))
+    if not 64 < tiling.columns <= 512 or tiling.rows == 1:
+        return tiling
+    turns = 2 if tiling.rows * tiling.columns > 1024 else 1  # more at once would take too many registers
+    return replace(tiling, rows=tiling.rows // turns, warps=1, turns=turns)
 
 
 def _long_row_tiling(rows: int, width: int, read_again: bool, element_bytes: int, sums: int, processors: int) -> Tiling:
@@ -214,4 +225,4 @@ def tiling_for(kernel: RowKernel, case: Case, across: bool, in_order: bool) -> T
     if blocks:
         return _pipelined(tiling, kernel) if held else replace(tiling, rows=1)
     is_odd = exact_quotient(place(count(nest.widest)) * size, 16) is None
-    return _odd_row_tiling(tiling) if held and is_odd else tiling
+    return _odd_row_tiling(tiling, size) if held and is_odd else tiling

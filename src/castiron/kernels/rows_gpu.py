@@ -1,10 +1,10 @@
 """Rows by columns on a GPU: a block has a tile of rows, and holds them in registers if they are short enough."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from castiron.ir.graph import Node
+from castiron.ir.graph import Computed, Node
 from castiron.ir.index import (
     Index,
     Var,
@@ -18,10 +18,11 @@ from castiron.ir.index import (
     minimum,
     substitute,
 )
-from castiron.ir.kernel import Kernel, Read, Statement, Value, Write, statements
+from castiron.ir.kernel import Kernel, Value
 from castiron.ir.layout import unflatten
 from castiron.ir.program import Variant
 from castiron.kernels.emitter import Point
+from castiron.kernels.gpu_parts import reading_first
 from castiron.kernels.gpu_tiling import (
     VECTOR,
     Case,
@@ -34,6 +35,7 @@ from castiron.kernels.gpu_tiling import (
 from castiron.kernels.nest import Loops, Nest, count, find_nest
 from castiron.kernels.one_pass import EarlySum, Statistics, combined, early_sums
 from castiron.kernels.rows import ALONG_ROWS, RowKernel, Shared, Totals, combiner, neutral
+from castiron.kernels.writer import Writer
 from castiron.schedule.members import Member, Role
 
 
@@ -68,17 +70,18 @@ def _spread(point: Point, loops: Loops, flat: Index, limit: Index) -> Point:
     return point.inside(places, dict.fromkeys(loops, (limit,)))  # type: ignore[arg-type]
 
 
-def _reading_first(kernel: Kernel) -> Kernel:
-    """The assembler moves no read across a reduction, so the waits for a norm's input and its weights would add up."""
-    written = {statement.memory for statement in statements(kernel.body) if isinstance(statement, Write)}
-    known = {kernel.task, *kernel.lanes, *kernel.sizes}
+class _OneTile(Totals):
+    """Totals that get a single tile. The neutral value joins after the fold, so it costs nothing for each element."""
 
-    def can_go_first(statement: Statement) -> bool:
-        if not isinstance(statement, Read) or statement.mask.flag or statement.memory in written:
-            return False
-        return all(known.issuperset(leaves(index)) for index in (statement.offset, *statement.mask.bounds))
+    def __init__(self, writer: Writer, members: Iterable[Member], lanes: Sequence[Var]) -> None:
+        super().__init__(writer, (), lanes)
+        self._lanes = lanes
 
-    return replace(kernel, body=tuple(sorted(kernel.body, key=lambda statement: not can_go_first(statement))))
+    def add(self, node: Computed, value: Value) -> None:
+        self.registers[node] = self._writer.declare(value, self._lanes)
+
+    def result(self, node: Computed, lane: Var | None) -> Value:
+        return self._writer.compute(combiner(node), neutral(node), super().result(node, lane))
 
 
 class _GpuRows(RowKernel):
@@ -113,7 +116,8 @@ class _GpuRows(RowKernel):
         return power_of_two(min(self._longest(width), self.tiling.columns))
 
     def _blocks(self) -> Index:
-        return self.origin.place(self.parts_of(Role.COLUMNS) or ceildiv(count(self.nest.rows), self.tiling.rows))
+        rows = self.tiling.rows * self.tiling.turns
+        return self.origin.place(self.parts_of(Role.COLUMNS) or ceildiv(count(self.nest.rows), rows))
 
     def build(self) -> Kernel:
         nest, tile = self.nest, self.tiling.rows
@@ -144,10 +148,11 @@ class _GpuRows(RowKernel):
                     self.writer.barrier()
             self._finish_columns(sums)
         else:
-            run_tile(self.block)
+            with self.writer.loop("turn", 0, self.tiling.turns) as turn:
+                run_tile(self.block * self.tiling.turns + turn)
         kernel = self.writer.finish(self.shared.name, task, wide=self.case.wide, warps=self.tiling.warps)
         has_registers = tile * self.tiling.columns <= 8 * 32 * self.tiling.warps
-        return _reading_first(kernel) if has_registers and not self.job.in_place else kernel
+        return reading_first(kernel) if has_registers and not self.job.in_place else kernel
 
     def streams_past_cache(self, member: Member) -> bool:
         """Long rows that are yet to be read again need the cache more than the results do."""
@@ -243,7 +248,8 @@ class _GpuRows(RowKernel):
             self.held[width] = list(self._tiles(width, row))
         rows = [self.row_lane] if self.row_lane else []
         lanes = [self.lanes[width], *([self.edge_lane] if self._peels(width, row) else [])]
-        sums = {lane: Totals(self.writer, reductions, [*rows, lane] if lane else rows) for lane in lanes}
+        totals = _OneTile if self._is_held(width) else Totals
+        sums = {lane: totals(self.writer, reductions, [*rows, lane] if lane else rows) for lane in lanes}
         ahead = self._early_sums(members[0])
         for early in ahead:
             self.early[early.member.node] = (
