@@ -91,6 +91,15 @@ def test_every_template_assembles_and_fits(arch, resident):
     assert all(("_grid(" in binary.source) == ("overlap" in target.features) for binary in binaries)
 
 
+def test_only_small_blocks_start_early_and_only_on_cards_that_can():
+    def early(name, arch):
+        kernels = likely(program_of(*examples(name), arch))
+        return [binary.starts_early for binary in compile_kernels(kernels, named_target(arch))]
+
+    assert early("one row", "sm_90") == ["overlap" in named_target("sm_90").features]
+    assert early("one row", "sm_80") == early("large", "sm_90") == [False]
+
+
 def test_only_rows_that_a_task_reads_are_fetched_early():
     def fetched(function, *shapes):
         (kernel,) = likely(program_of(function, [torch.empty(shape, dtype=BF16) for shape in shapes], "sm_90"))[:1]

@@ -41,7 +41,7 @@ def node_that_may_create_graph() -> Any:
 def outside_batch() -> contextlib.AbstractContextManager[Any]:
     """Meanwhile, random operators aren't refused for being in a batch."""
     functions: Any = torch._C
-    return functions._ExcludeDispatchKeyGuard(functions.DispatchKeySet(functions._parse_dispatch_key("VmapMode")))  # type: ignore[no-any-return]
+    return functions._ExcludeDispatchKeyGuard(functions.DispatchKeySet(functions._parse_dispatch_key("VmapMode")))
 
 
 def innermost_level(tensor: torch.Tensor) -> int:

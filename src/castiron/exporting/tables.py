@@ -135,7 +135,7 @@ class TableWriter:
         for code in build.codes:
             if not code.image:
                 self._lines.append(f"ci_function {code.symbol};")
-            launch = code.threads, code.shared_bytes, code.scratch_bytes
+            launch = code.threads, code.shared_bytes, code.scratch_bytes, 0
             kernel = _braces(["NULL" if code.image else f"(void *){code.symbol}", *launch])
             codes.append(_braces([kernel, c_string(code.symbol), self._embed(code.image) if code.image else 0]))
         for routine in build.routines:

@@ -289,6 +289,7 @@ class Kernel:
     scratch: tuple[Scratch, ...] = ()
     wide: bool = True  # false promises that offsets and bounds fit in 32 bits wherever they matter
     warps: int = 4
+    starts_early: bool = True  # in a CUDA graph, its blocks may be placed while the kernel before it still runs
 
 
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:

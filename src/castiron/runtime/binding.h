@@ -94,6 +94,6 @@ PyObject *extents(const call *, const ci_layout *, int strides), *dtype_of(const
 PyObject *gather(call *, const ci_item *, int count, PyObject *sequence, int (*set)(PyObject *, intptr_t, PyObject *));
 
 /* capture.c */
-int run_piece(ci_run *, const ci_piece *), record(ci_run *, const ci_variant *, const ci_kernel_node *);
+int run_piece(ci_run *, const ci_piece *), record(ci_run *, const ci_variant *, const ci_kernel_node *, int early);
 
 #endif

@@ -3,8 +3,8 @@
 
 #include "binding.h"
 
-int record(ci_run *run, const ci_variant *variant, const ci_kernel_node *launch) {
-    return ci_record(run, variant, launch, ((call *)run)->stream);
+int record(ci_run *run, const ci_variant *variant, const ci_kernel_node *launch, int early) {
+    return ci_record(run, variant, launch, early, ((call *)run)->stream);
 }
 
 static int tell(PyObject *result) {

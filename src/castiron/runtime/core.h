@@ -43,7 +43,7 @@ typedef struct { int32_t function, items, results, defines; } ci_call;
 /* Steps that a CUDA graph may stand for. Followed by the registers of the values that `size` may have (if there are
    none, any), those of the sizes that the steps depend on, the slots whose addresses a graph can't change, the slots
    whose addresses it can, and the steps, which end with a CI_RETURN. Slots from `first` up to `last` are its own. */
-typedef struct { int32_t number, device, overlap, size, allowed, sizes, pinned, movable, first, last; } ci_piece;
+typedef struct { int32_t number, device, size, allowed, sizes, pinned, movable, first, last; } ci_piece;
 
 /* The host fills these slots and registers before a run. Arguments past the program's own are its constants. */
 enum { CI_VALUE, CI_SIZE, CI_STRIDE };
@@ -62,6 +62,7 @@ typedef void ci_function(void *const *arguments, const int64_t *sizes, int64_t b
 typedef struct {
     void *function; /* a ci_function, or a CUfunction */
     int64_t threads, shared_bytes, scratch_bytes;
+    int64_t starts_early; /* in a CUDA graph, while the kernel before it still runs */
 } ci_kernel;
 
 typedef struct {
@@ -95,7 +96,7 @@ typedef struct {
     void (*busy)(ci_run *);               /* something slow is about to happen */
     void (*mark)(ci_run *, int kernel);   /* for a profiler: a launch of that kernel begins, or with -1 it is over */
     int (*piece)(ci_run *, const ci_piece *);
-    int (*record)(ci_run *, const ci_variant *, const ci_kernel_node *); /* launches while the run is `recording` */
+    int (*record)(ci_run *, const ci_variant *, const ci_kernel_node *, int early); /* launches while `recording` */
 } ci_host;
 
 struct ci_run {

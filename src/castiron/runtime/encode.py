@@ -305,7 +305,7 @@ class _Encoder:
             sorted(self.used.intersection(symbols.values())),
             *([scope.places[buffer].slot for buffer in buffers] for buffers in (piece.pinned, piece.movable)),
         )
-        head = number, self.device(piece.device), piece.overlap, size, *map(len, lists), first, tables.slots
+        head = number, self.device(piece.device), size, *map(len, lists), first, tables.slots
         self.emit(Op.PIECE, *head, *(word for words in lists for word in words), *body)
 
     # Control flow.

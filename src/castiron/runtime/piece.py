@@ -23,7 +23,6 @@ class Piece:
     movable: tuple[int, ...]
     kept: int  # the most graphs
     patience: int  # how many new sets of addresses may come with no replay between them before that is reported
-    overlap: bool  # whether the kernels were built to start before the one that they follow has ended
     size: Index = 0
     allowed: tuple[int, ...] = ()  # if there are any, graphs are only for these values of `size`
 

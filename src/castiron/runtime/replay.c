@@ -99,18 +99,16 @@ static void *last_node(const ci_driver *driver, void *stream) {
     return !driver->cuStreamGetCaptureInfo(stream, &status, NULL, NULL, &nodes, &count) && count == 1 ? *nodes : NULL;
 }
 
-/* Kernels that were built to overlap wait for those before them by themselves, so the card needn't. One with large
- * blocks must not start early: they would crowd onto whichever multiprocessors are free first, and stay there. */
-static int add_node(const ci_driver *driver, ci_graph *graph, const ci_kernel_node *node, void *stream) {
-    ci_attribute early = {MAY_START_EARLY, 0, {1}};
-    int overlap = graph->piece->overlap && graph->last_kernel && graph->last_kernel == last_node(driver, stream);
-    overlap = overlap && node->shared_bytes <= 24 << 10;
-    ci_launch launch = {{node->grid[0], 1, 1}, {node->block[0], 1, 1}, node->shared_bytes, stream, &early, overlap};
+/* A kernel that may start early waits for those before it by itself, so the card needn't. */
+static int add_node(const ci_driver *driver, ci_graph *graph, const ci_kernel_node *node, int early, void *stream) {
+    ci_attribute attribute = {MAY_START_EARLY, 0, {1}};
+    int overlap = early && graph->last_kernel && graph->last_kernel == last_node(driver, stream);
+    ci_launch launch = {{node->grid[0], 1, 1}, {node->block[0], 1, 1}, node->shared_bytes, stream, &attribute, overlap};
     int result = driver->cuLaunchKernelEx(&launch, node->function, node->parameters, NULL);
     return result ? result : (graph->last_kernel = last_node(driver, stream)) ? 0 : INVALID_VALUE;
 }
 
-int ci_record(ci_run *run, const ci_variant *variant, const ci_kernel_node *launch, void *stream) {
+int ci_record(ci_run *run, const ci_variant *variant, const ci_kernel_node *launch, int early, void *stream) {
     const int32_t *argument = (const int32_t *)(variant + 1) + variant->conditions;
     ci_graph *graph = run->recording;
     int count = 0, moves = 0;
@@ -127,7 +125,7 @@ int ci_record(ci_run *run, const ci_variant *variant, const ci_kernel_node *laun
         p->offset = p->word - (uintptr_t)run->slots[p->slot].data;
         moves = 1;
     }
-    int result = add_node(run->driver, graph, launch, stream);
+    int result = add_node(run->driver, graph, launch, early, stream);
     if (result || !moves) {
         free(node);
         return driven(run, result);

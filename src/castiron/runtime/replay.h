@@ -41,7 +41,7 @@ void ci_forget_graphs(const ci_driver *, ci_graphs *, int64_t but);
 
 /* These return how the run is to end. During a capture, the host launches through ci_record. */
 int ci_capture(ci_run *, const ci_piece *, ci_graph *, void *stream);
-int ci_record(ci_run *, const ci_variant *, const ci_kernel_node *, void *stream);
+int ci_record(ci_run *, const ci_variant *, const ci_kernel_node *, int early, void *stream);
 int ci_replay(ci_run *, ci_graphs *, ci_graph *, void *stream);
 
 #endif

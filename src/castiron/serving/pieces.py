@@ -68,7 +68,7 @@ class _Run:
 
 class _Cutter:
     def __init__(self, program: Program, options: Options, targets: Mapping[str, Target], lessons: Lessons) -> None:
-        self._program, self._options, self._targets, self._lessons = program, options, targets, lessons
+        self._program, self._options, self._lessons = program, options, lessons
         self._buffers = list(program.buffers)
         self._nodes = Builder()
         self._launcher = Launcher(
@@ -166,11 +166,8 @@ class _Cutter:
         self._steps += map(Allocate, sorted(outliving, key=lambda number: (number not in pinned, number)))
         start, kept = len(self._steps), _KEPT + 4 * len(allowed)
         self._steps += body
-        overlap = "overlap" in self._targets[run.device].features
         lists = tuple(sorted(used & pinned)), tuple(sorted(used - pinned))
-        self._pieces.append(
-            Piece(start, len(self._steps), run.device, *lists, kept, _PATIENCE, overlap, size or 0, allowed)
-        )
+        self._pieces.append(Piece(start, len(self._steps), run.device, *lists, kept, _PATIENCE, size or 0, allowed))
         self._steps += map(Release, sorted(released - made))
 
     def _body(self, steps: Sequence[Step], outliving: set[int], temporary: set[int]) -> list[Step]:

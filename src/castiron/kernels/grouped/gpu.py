@@ -128,9 +128,11 @@ class Product:
         zero = writer.constant(0, DType.F32)
         totals = [writer.declare(zero, (self._stacked, rows)) for _ in range(self._tiles.chains)]
 
-        def add(number: Index, lanes: tuple[Var, Var]) -> None:
+        def step_at(number: Index, lanes: tuple[Var, Var]) -> _Step:
             starts = [(number * slices + x) * depth for x in (self._stacked // self._width, rows * (slices > 1))]
-            step = _Step(group, row, column, starts[0], starts[1], *lanes)
+            return _Step(group, row, column, starts[0], starts[1], *lanes)
+
+        def add(step: _Step) -> None:
             factors = self._by_planes(step, rows) if self._planes else self._by_terms(step)
             for (weights, left, lane), total in zip(factors, itertools.cycle(totals)):
                 summed = writer.register(DType.F32, total.lanes)
@@ -139,10 +141,14 @@ class Product:
                 writer.assign(total, summed)
 
         rounds = node.depth // depth if self._last else ceildiv(node.depth, depth * slices)
+        last = self._last and step_at(rounds, self._last)
+        if last and not self._dealt:  # its reads are outside the pipeline, so they start before it
+            self._packed(last)
+            self._left(last)
         with writer.loop("step", 0, rounds, stages=self._tiles.stages) as number:
-            add(number, self._usual)
-        if self._last:
-            add(rounds, self._last)
+            add(step_at(number, self._usual))
+        if last:
+            add(last)
         return self._add_up(totals)
 
     def _add_up(self, values: Sequence[Value]) -> Value:
@@ -167,13 +173,18 @@ class Product:
         weights = self._operands.factor(node.weight, group=step.group, column=step.column, k=k)
         yield self._writer.cast(weights, dtype), self._writer.cast(self._left(step), dtype), step.terms
 
+    def _packed(self, step: _Step) -> tuple[At, Value, Value]:
+        """Which words the step has, their codes, and their scales."""
+        operands, node = self._operands, self._node
+        assert node.scales is not None
+        word = below(step.weights_start // PLANES + step.words, node.depth // PLANES)
+        scales = operands.get(node.scales, group=step.group, column=step.column, k=At(word.place * PLANES, word.limits))
+        return word, operands.words(DType.I16, step.group, step.column, word), scales
+
     def _by_planes(self, step: _Step, rows: Var) -> Iterator[tuple[Value, Value, Var]]:
         operands, writer, node, lane = self._operands, self._writer, self._node, step.words
-        assert node.scales is not None
-        length = node.depth // PLANES
-        word = below(step.weights_start // PLANES + lane, length)
-        scales = operands.get(node.scales, group=step.group, column=step.column, k=At(word.place * PLANES, word.limits))
-        packed = operands.words(DType.I16, step.group, step.column, word), operands.formula(_scale, scales)
+        length, (word, codes, scales) = node.depth // PLANES, self._packed(step)
+        packed = codes, operands.formula(_scale, scales)
         if self._dealt:
             memory, start = operands.temporary(DEALT, DType.BF16), step.row.place // node.share * node.depth
             mask = writer.mask((*step.row.limits, *word.limits))

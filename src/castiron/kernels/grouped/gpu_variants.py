@@ -11,7 +11,7 @@ from castiron.ir.index import Index, Var, estimate, interval
 from castiron.ir.program import Failure, Variant
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter
-from castiron.kernels.gpu_parts import fits_32_bits
+from castiron.kernels.gpu_parts import fits_32_bits, reading_first
 from castiron.kernels.grouped.gpu import Product, Tiles, by_planes, deal_rows, dot_dtype
 from castiron.kernels.grouped.operands import Operands
 from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, Searching, Sorted, sort_rows
@@ -31,8 +31,8 @@ def _alone(node: Grouped, rows: int, tiles: Tiles, target: Target) -> Tiles:
         length = rounds if tiles.rows == 1 else math.ceil(rounds / tiles.rows)
         return math.ceil(columns * tiles.rows / each / (4 * target.processors)) * each * length
 
-    narrow = replace(tiles, rows=1, columns=tiles.columns // 2, chains=2)
-    costs = {replace(tiles, rows=1): 1.0, narrow: 1.05, replace(narrow, rows=2): 1.15}  # for each weight
+    whole = replace(tiles, rows=1, columns=16, warps=1)  # it waits for no other warp
+    costs = {whole: 1.0, replace(tiles, rows=2, columns=32, warps=2, chains=2): 1.1}  # for each weight
     return min(costs, key=lambda each: costs[each] * busiest(each))
 
 
@@ -47,6 +47,8 @@ def _ladder(node: Grouped, target: Target, planes: bool) -> Iterator[tuple[Index
         most = Tiles(128, 128, depth, 8, 3) if dot_dtype(node).size == 2 else many
     for rows in (4, 8):
         yield rows, Alone(), _alone(node, rows, few, target)
+    if planes:
+        yield 16, Searching(16), Tiles(4, 32, 256, 2, 3, chains=2)
     for rows in (32, MOST_SEARCHED):
         yield rows, Searching(rows), few
     yield 24 * node.groups, Sorted(), some
@@ -78,7 +80,10 @@ class _Variants:
             planes = usual and by_planes(operands)
             return Product(operands, routing, tiles, planes, dealt=isinstance(routing, Sorted)).write()
 
-        return self.make("", write, tiles.warps, when, usual)
+        variant = self.make("", write, tiles.warps, when, usual)
+        kernel = variant.kernel if self._job.in_place or isinstance(routing, Sorted) else reading_first(variant.kernel)
+        # The blocks must be dealt out to an empty card. Beside an earlier kernel they would crowd where it left room.
+        return replace(variant, kernel=replace(kernel, starts_early=False))
 
 
 def build(job: Job, node: Grouped, target: Target, name: str) -> Routine:

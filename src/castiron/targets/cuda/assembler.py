@@ -36,6 +36,7 @@ class Job:
     warps: int
     stages: int
     keeps_ptx: bool = False  # as its image, for the driver to compile
+    starts_early: bool = False
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from castiron.targets.cuda.simpler import simpler
 _KIND = "cubin"
 _FORMAT = 2  # of a stored entry
 _HEAD = struct.Struct("<3q")  # threads, shared bytes, scratch bytes; the cubin follows
+# Bytes of shared memory. Larger blocks that started early would crowd onto the multiprocessors that are free first.
+_LARGE_BLOCK = 24 << 10
 
 
 class TooLargeError(AssemblyError):
@@ -39,6 +41,7 @@ def job_for(kernel: Kernel, target: Target) -> Job:
         warps=kernel.warps,
         stages=most_stages(kernel),
         keeps_ptx="ptx" in target.features,
+        starts_early=kernel.starts_early and "overlap" in target.features,
     )
 
 
@@ -89,7 +92,8 @@ def _unpack(job: Job, entry: bytes | AssemblyError, target: Target) -> Binary | 
         return TooLargeError(
             f"kernel {job.symbol} needs {shared} bytes of shared memory, and {target.arch} has {target.near_bytes}"
         )
-    return Binary(job.source, entry[_HEAD.size :], job.symbol, threads, shared, scratch)
+    early = job.starts_early and shared <= _LARGE_BLOCK
+    return Binary(job.source, entry[_HEAD.size :], job.symbol, threads, shared, scratch, early)
 
 
 def _build(jobs: Sequence[Job]) -> dict[Job, bytes | AssemblyError]:
