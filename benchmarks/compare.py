@@ -18,6 +18,7 @@ import functools
 import itertools
 import json
 import os
+import queue
 import statistics
 import subprocess
 import sys
@@ -186,12 +187,23 @@ def show(result: dict) -> None:
         print(line, flush=True)
 
 
-def run_child(name: str, options: argparse.Namespace, scratch: str) -> None:
+def shares_of_cores(options: argparse.Namespace) -> queue.SimpleQueue:
+    """The cores for each job. GPU jobs get their own, so that both compilers have as many and no neighbour takes them."""
+    cores, shares = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
+    each = len(cores) // options.jobs if options.device == "cuda" else 0
+    for job in range(options.jobs):
+        shares.put(cores[job * each : (job + 1) * each] or cores)
+    return shares
+
+
+def run_child(name: str, options: argparse.Namespace, scratch: str, shares: queue.SimpleQueue) -> None:
     env = {f"{tool}_CACHE_DIR": f"{scratch}/{name}/{tool}" for tool in ("CASTIRON", "TORCHINDUCTOR", "TRITON")}
     command = [sys.executable, __file__, name, "--child", f"{scratch}/lock", "--device", options.device]
     command += ["--with", options.contenders, "--limit", str(options.limit)]
     command += ["--json", options.json] if options.json else []
+    os.sched_setaffinity(0, cores := shares.get())  # of this thread, and so of its child
     child = subprocess.run(command, env=os.environ | env | KEEP_FREED_MEMORY, stderr=subprocess.PIPE, text=True)
+    shares.put(cores)
     if child.returncode:
         _, timed_out, stack = child.stderr.partition("Timeout (")
         why = timed_out + stack[:1500] if timed_out else child.stderr[-1500:]
@@ -223,7 +235,8 @@ def main() -> None:
         parser.error(f"unknown: {', '.join(sorted(unknown))}; choose from {', '.join(sorted(known))}")
     chosen = [name for name, (group, _) in WORKLOADS.items() if {name, group} & set(options.names or known)]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
-        list(pool.map(lambda name: run_child(name, options, scratch), chosen))
+        shares = shares_of_cores(options)
+        list(pool.map(lambda name: run_child(name, options, scratch, shares), chosen))
 
 
 if __name__ == "__main__":

@@ -34,23 +34,21 @@ class Stage:
 COMPARE = "benchmarks/compare.py --device {device} --json {out}/compare.jsonl --jobs {jobs} --with"
 WORKERS = "--device {device} --workers {jobs}"
 STAGES = {
-    "tests": Stage("first", 240, "-m pytest -q -m gpu -n {jobs} --dist worksteal --tb=short -rfEs --durations 5", 2),
-    "fusion": Stage("first", 100, f"{COMPARE} castiron,inductor fusion", 2),
-    "models": Stage("first", 240, f"{COMPARE} castiron-graphs,inductor-graphs models", 4),
-    "memory": Stage("first", 160, f"{COMPARE} castiron,inductor gpt2_train"),
-    "jagged": Stage("second", 80, f"{COMPARE} castiron,inductor jagged"),
-    "sweep": Stage("second", 160, "benchmarks/sweep.py --device {device} --jobs {jobs} --json {out}/sweep.jsonl", 1),
-    "export": Stage("second", 50, "benchmarks/gpu_export.py --device {device}"),
-    "fuzz": Stage("second", 110, f"-m tests.fuzz {WORKERS} --programs 500 --seconds 75 --reduce 5", 1),
-    "operators": Stage("second", 130, f"-m tests.operators {WORKERS} --seconds 90 --results {{out}}/operators.json", 1),
-    "experts": Stage("second", 130, "benchmarks/experts.py --device {device} --tokens 1,2,4,8,16,4096"),
-    "gemm8": Stage("third", 140, f"{COMPARE} castiron-tuned,inductor-tuned int8_dequantize fp8_rowwise"),
-    "gemm": Stage("third", 170, f"{COMPARE} castiron-tuned,inductor-tuned linear_gelu swiglu_decode long_k"),
-    "gpt_oss": Stage("third", 170, "benchmarks/gpt_oss.py --device {device} --with castiron,inductor-grouped"),
-    "costs": Stage("third", 110, "benchmarks/fit_products.py measure {out}/products.json --left-out"),
-    "attention": Stage("third", 40, "benchmarks/attention.py"),
-    "tiny": Stage("third", 40, f"{COMPARE} castiron,inductor tiny_mlp"),
-    "serving": Stage("third", 90, "benchmarks/serving.py --device {device} --with castiron"),
+    "tests": Stage("first", 160, "-m pytest -q -m gpu -n {jobs} --dist worksteal --tb=short -rfEs --durations 5", 2),
+    "fuzz": Stage("first", 110, f"-m tests.fuzz {WORKERS} --programs 500 --seconds 85 --reduce 5", 1),
+    "operators": Stage("first", 130, f"-m tests.operators {WORKERS} --seconds 90 --results {{out}}/operators.json", 1),
+    "export": Stage("first", 50, "benchmarks/gpu_export.py --device {device}"),
+    "small": Stage("second", 100, f"{COMPARE} castiron,inductor fusion gemm tiny_mlp", 2),
+    "jagged": Stage("second", 40, f"{COMPARE} castiron jagged"),  # Inductor takes minutes to compile it
+    "sweep": Stage("second", 70, "benchmarks/sweep.py --device {device} --jobs {jobs} --json {out}/sweep.jsonl", 1),
+    "models": Stage("second", 150, f"{COMPARE} castiron-graphs,inductor-graphs models", 4),
+    "tuned": Stage("second", 160, f"{COMPARE} castiron-tuned,inductor-tuned gemm", 3),
+    "memory": Stage("third", 100, f"{COMPARE} castiron,inductor gpt2_train"),
+    "experts": Stage("third", 80, "benchmarks/experts.py --device {device} --tokens 1,2,4,8,16,4096"),
+    "gpt_oss": Stage("third", 200, "benchmarks/gpt_oss.py --device {device} --with castiron,inductor-grouped"),
+    "serving": Stage("third", 50, "benchmarks/serving.py --device {device} --with castiron"),
+    "costs": Stage("third", 60, "benchmarks/fit_products.py measure {out}/products.json --left-out"),
+    "attention": Stage("third", 30, "benchmarks/attention.py"),
 }
 
 
@@ -64,7 +62,6 @@ def run(stage: Stage, seconds: float, out: Path, device: str) -> str:
         "PYTHONUNBUFFERED": "1",
         "OMP_WAIT_POLICY": "PASSIVE",
         "OMP_NUM_THREADS": str(share),
-        "TORCHINDUCTOR_COMPILE_THREADS": str(share),
     }
     with open(out / "log.txt", "a") as log:
         print("\n$ python", *words, file=log, flush=True)
