@@ -21,6 +21,7 @@ from castiron.interpret.graph import run_graph
 from castiron.interpret.program import run_program
 from castiron.ir.program import Launch
 from castiron.ir.verify import verify_graph, verify_program
+from castiron.jit.autograd import around
 from castiron.jit.backend import backend
 from castiron.jit.machine import build, target_for
 from castiron.jit.partition import partition
@@ -78,8 +79,9 @@ class Traced:
             torch.compiler.reset()
             self.function = torch.compile(function, backend=self.backend, dynamic=len(case.sizes) > 1, fullgraph=True)
         else:
+            forward = functools.partial(self.compile, role="forward")
             self.function = aot_function(
-                function, self.compile, None, partition, stride_corrections(), keep_inference_input_mutations=True
+                function, forward, self.compile, partition, stride_corrections(), keep_inference_input_mutations=True
             )
 
     def backend(self, gm, inputs):
@@ -92,7 +94,7 @@ class Traced:
             self.graphs.append(graph)
         except Exception as error:
             failure = error
-        runner, border = functools.cache(functools.partial(self.runner, graph)), border_of(gm)
+        runner, border = functools.cache(functools.partial(self.runner, gm, role, graph)), border_of(gm)
 
         def run(args):
             if self.stage == "aten":
@@ -104,7 +106,7 @@ class Traced:
         run._boxed_call = True
         return run
 
-    def runner(self, graph, stage):
+    def runner(self, gm, role, graph, stage):
         verify_graph(graph)
         if stage == "graph":
             return functools.partial(run_graph, graph)
@@ -114,7 +116,8 @@ class Traced:
         if self.general:
             program = replace(program, steps=tuple(map(_last_variant, program.steps)))
         if stage == "compiled":
-            return Executable(program, functools.partial(build, store=None), open_store())
+            run = Executable(program, functools.partial(build, store=None), open_store())
+            return around(gm, role)(program, run) if role == "forward" else run
         run = functools.partial(run_program, program, targets=targets)
         return shared_emulator().in_use()(run) if stage == "ptx" else run
 

@@ -138,6 +138,25 @@ def test_detached_twins_from_a_training_graph_are_two_tensors(device):
     assert one.requires_grad_().data_ptr() == other.data_ptr() and not other.requires_grad
 
 
+@pytest.mark.parametrize(
+    "results",
+    [
+        lambda y: (y.detach(), y[0]),
+        lambda y: (y[0], y[1], y.detach()),
+        lambda y: (y.diagonal(), y.detach(), y.detach()),
+        lambda y: (y.detach(), y),
+    ],
+)
+def test_a_detached_result_does_not_take_the_gradient_of_its_relatives(results, device):
+    def fn(x):
+        return *results(x * 2), x * 3
+
+    x = torch.ones(2, 3, device=device, requires_grad=True)
+    got, want = (run(x) for run in (compiled(fn), fn))
+    assert [y.requires_grad for y in got] == [y.requires_grad for y in want]
+    assert_close(*(torch.autograd.grad(sum(y.sum() for y in each), x) for each in (got, want)))
+
+
 @torch.library.custom_op("jit_tests::with_reserve", mutates_args=())
 def with_reserve(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return x * 3, torch.tensor([3], dtype=torch.uint8, device=x.device)

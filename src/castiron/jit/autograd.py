@@ -28,7 +28,10 @@ def around(gm: GraphModule, role: str, curved: bool = False) -> Around:
         kinds = [_kind_of(x) if isinstance(x := node.meta.get("val"), torch.Tensor) else None for node in nodes]
         incoming = [n for n, node in enumerate(nodes) if node.name.startswith("tangents")]
         return functools.partial(_as_backward, kinds, incoming, curved)
-    return _as_forward if role == "forward" else _as_inference
+    if role == "forward":
+        results = gm.graph.output_node().args[0]
+        return functools.partial(_as_forward, [str(result) for result in results])  # type: ignore[union-attr]
+    return _as_inference
 
 
 def _as_inference(program: Program, run: Boxed) -> Boxed:
@@ -46,23 +49,28 @@ def _as_inference(program: Program, run: Boxed) -> Boxed:
     return inference if repeats else run
 
 
-def _as_forward(program: Program, run: Boxed) -> Boxed:
-    """Results that share memory must count their writes together, or one that spoils a saved tensor goes unnoticed."""
+def _as_forward(names: Sequence[str], program: Program, run: Boxed) -> Boxed:
+    """Results that share memory must count their writes together, or one that spoils a saved tensor goes unnoticed.
+
+    Those with different `names` in the graph must be different objects, as one may have a gradient and the other not.
+    """
     arguments = {buffer: argument for argument, buffer in program.inputs.items()}
-    groups = [
-        (arguments.get(buffer), list(views))
-        for buffer, views in _returns_by_buffer(program).items()
-        if {_whole(program, buffer)} != set(views.values()) and (buffer in arguments or len(views) > 1)
-    ]
+    groups = []
+    for buffer, views in _returns_by_buffer(program).items():
+        argument, first, whole = arguments.get(buffer), min(views), _whole(program, buffer)
+        if argument is None:
+            others = [n for n, view in views.items() if n != first and (view != whole or names[n] != names[first])]
+        else:
+            others = [n for n, view in views.items() if view != whole]
+        groups += [(argument, first, others)] if others else []
 
     def forward(args: list[Any]) -> Sequence[Any]:
-        given = [None if argument is None else args[argument] for argument, _ in groups]
+        given = [None if argument is None else args[argument] for argument, _, _ in groups]
         results = list(run(args))
-        for owner, (_, numbers) in zip(given, groups, strict=True):
-            owner = results[numbers[0]] if owner is None else owner
-            for n in numbers:
-                if results[n] is not owner and not owner.is_inference():
-                    results[n] = counted_with(owner, results[n])
+        for owner, (_, first, others) in zip(given, groups, strict=True):
+            owner = results[first] if owner is None else owner
+            for n in () if owner.is_inference() else others:
+                results[n] = counted_with(owner, results[n])
         return results
 
     return forward if groups else run
