@@ -37,6 +37,14 @@ def test_as_strided_reads_a_temporary_in_eagers_order(agrees):
     agrees(fn, (channels_last(2, 3, 4, 5),), (torch.randn(2, 3, 4, 5),))
 
 
+def test_a_scaled_sum_has_eagers_strides():
+    def fn(x, y):
+        return x.add(y, alpha=2), x.sub(y, alpha=3)
+
+    args = torch.randn(3, 1, 3).permute(2, 1, 0), torch.randn(3, 1)
+    torch.testing.assert_close(torch.compile(fn, backend="castiron")(*args), fn(*args), check_stride=True)
+
+
 def test_a_write_through_as_strided_lands_in_eagers_places(agrees):
     def fn(x):
         y = x.t() + 1

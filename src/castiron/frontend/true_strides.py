@@ -64,6 +64,11 @@ def _corrected(op: Any, *args: Any, **kwargs: Any) -> Any:
     return map_leaves(lambda result: _like(result, next(reals)), op(*plain, **kwargs))
 
 
+def _scaled(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """A sum is only misreported if it has an `alpha`, and most have none."""
+    return NotImplemented if kwargs.get("alpha", 1) == 1 else _corrected(op, *args, **kwargs)
+
+
 def _unbroadcast(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """PyTorch 2.11 says that a write into a copy of a broadcast tensor leaves it broadcast."""
     if not any(hint(stride) == 0 and hint(size) != 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
@@ -84,6 +89,7 @@ def stride_corrections() -> dict[Any, Callable[..., Any]]:
     operators = (find_operator(f"aten.{name}") for name in _MISREPORTED.split())
     scatters = (find_operator(f"aten.{name}_scatter.default") for name in ("slice", "select", "diagonal"))
     table: dict[Any, Callable[..., Any]] = {op: functools.partial(_corrected, op) for op in operators}
+    table |= {op: functools.partial(_scaled, op) for op in (torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor)}
     table[torch.ops.aten.unfold_backward.default] = _refuse_partial_unfold
     table[torch.ops.aten.multilabel_margin_loss.default] = lambda *args: multilabel_margin_loss(*args)[0]
     table[torch.ops.aten.multilabel_margin_loss_backward.default] = multilabel_margin_loss_backward  # it has no fake
