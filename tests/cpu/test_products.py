@@ -24,7 +24,7 @@ from castiron.runtime.executable import Executable
 from castiron.targets.cpu.features import host_target, named_target
 from castiron.targets.cpu.toolchain import compile_kernels
 
-HOST = replace(host_target(), processors=2)
+HOST = replace(host_target(), processors=2, features=host_target().features - {"amx"})
 LAYOUTS = {"n": (0, 1, 2), "t": (0, 2, 1)}
 
 
@@ -151,6 +151,33 @@ def test_one_compile_serves_every_size(layouts):
         check_matmul(run, sizes, layouts)
     for sizes in [(0, 5, 5, 5), (1, 0, 5, 5), (1, 5, 0, 5), (2, 9, 5, 0), (2, 2, 5, 0)]:
         check_matmul(run, sizes, layouts)
+
+
+@pytest.fixture(params=[True, False], ids=["interpreted", "run"])
+def amx_runner(request):
+    if not request.param and "amx" not in host_target().features:
+        pytest.skip("needs a CPU with AMX")
+    target = replace(named_target("x86-64-v4+vnni+bf16+amx"), processors=2)
+    return functools.partial(runner, target=target, interpreted=request.param)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "layouts"),
+    [((2, 45, 70, 140), "nt"), ((1, 33, 65, 77), "tn"), ((1, 70, 31, 70), "nn"), ((1, 40, 36, 132), "tt")],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype, total", [(DType.I8, DType.I32), (DType.BF16, DType.F32)], ids=str)
+def test_amx(amx_runner, plans, sizes, layouts, dtype, total):
+    check_matmul(amx_runner(matmul(sizes, layouts, (dtype, dtype), total)), sizes, layouts, (dtype, dtype), total)
+    assert plans[0].amx
+
+
+@pytest.mark.parametrize("splits", [1, 4])
+def test_amx_adds_up_rounds_and_splits_of_which_some_are_empty(amx_runner, monkeypatch, splits):
+    choose, sizes, types = cpu.choose, (1, 33, 40, 75), ((DType.BF16, DType.BF16), DType.F32)
+    shallow = {"block": (64, 64, 16), "splits": splits}
+    monkeypatch.setattr(cpu, "choose", lambda *args, **kwargs: replace(choose(*args, **kwargs), **shallow))
+    check_matmul(amx_runner(matmul(sizes, "nn", *types)), sizes, "nn", *types)
 
 
 @pytest.mark.parametrize("arch", ["x86-64", "x86-64-v4+vnni+bf16", "armv8-a"])

@@ -131,8 +131,8 @@ def test_kernels_are_picked_for_the_cpu_at_load(tagger, tmp_path):
 @needs()
 def test_the_best_kernels_of_this_machine_are_picked(tmp_path):
     """No emulator has AVX-512, so elsewhere only the bits that it asks of CPUID and XCR0 can be checked."""
-    best, _ = choose_machine("cpu", ["x86-64-v3", "x86-64-v4+vnni+bf16"], None).archs
-    assert best.cpuid == (0x38D83201, 0xD0030128, 1 << 11, 1 << 5, 0x21, 0xE6)
+    best, _ = choose_machine("cpu", ["x86-64-v3", "x86-64-v4+vnni+bf16+amx"], None).archs
+    assert best.cpuid == (0x38D83201, 0xD0030128, 1 << 11, 1 << 5, 0x21, 0x600E6, 1 << 22 | 1 << 24 | 1 << 25)
     archs = ["x86-64", "x86-64-v3", "x86-64-v4"]
     folder = castiron.export(torch.nn.ReLU(), (torch.ones(100),), tmp_path / "out", archs=archs)
     assert castiron.load(folder).arch == host_target().arch
@@ -145,12 +145,14 @@ class Gram(torch.nn.Module):
 
 @needs()
 @pytest.mark.parametrize(
-    "dtype, best", [(torch.float32, "x86-64-v4"), (torch.int8, "x86-64-v4+vnni"), (torch.bfloat16, "x86-64-v4+bf16")]
+    "dtype, best",
+    [(torch.float32, [""]), (torch.int8, ["+vnni+amx", "+vnni", ""]), (torch.bfloat16, ["+bf16+amx", "+bf16", ""])],
 )
 def test_narrow_products_get_their_instructions_by_default(dtype, best, tmp_path):
     x = torch.randint(-2, 3, (40, 48)).to(dtype)
     model = castiron.load(castiron.export(Gram(), (x,), tmp_path / "out"))
-    assert model.manifest["archs"][0] == best and "x86-64-v3" in model.manifest["archs"]
+    assert model.manifest["archs"][: len(best) + 1] == [*(f"x86-64-v4{more}" for more in best), "x86-64-v3"]
+    assert ("amx" in model.arch) == ("amx" in best[0] and "amx" in host_target().features)
     assert torch.equal(model(x).double(), x.double() @ x.double().T)
 
 

@@ -27,18 +27,20 @@ _CROSS = {
 }
 # In the order of ci_cpu_has, what each feature of a Target lets the compiler use.
 _CPUID = {
-    "avx2": (0x38D83201, 0x128, 0, 0, 0x21, 0x6),  # all of x86-64-v3
-    "avx512": (0, 0xD0030000, 0, 0, 0, 0xE6),
-    "bf16": (0, 0, 0, 1 << 5, 0, 0),
+    "avx2": (0x38D83201, 0x128, 0, 0, 0x21, 0x6, 0),  # all of x86-64-v3
+    "avx512": (0, 0xD0030000, 0, 0, 0, 0xE6, 0),
+    "bf16": (0, 0, 0, 1 << 5, 0, 0, 0),
+    "amx": (0, 0, 0, 0, 0, 3 << 17, 0x3400000),
 }
-_VNNI = {"x86-64-v3": (0, 0, 0, 1 << 4, 0, 0), "x86-64-v4": (0, 0, 1 << 11, 0, 0, 0)}
+_VNNI = {"x86-64-v3": (0, 0, 0, 1 << 4, 0, 0, 0), "x86-64-v4": (0, 0, 1 << 11, 0, 0, 0, 0)}
+_NOTHING = (0,) * 7
 
 
 @dataclass(frozen=True)
 class Arch:
     name: str
     target: Target
-    cpuid: tuple[int, ...] = (0,) * 6
+    cpuid: tuple[int, ...] = _NOTHING
     gpus: tuple[int, int] = (0, 0)  # the lowest and the highest capability that it runs on
 
 
@@ -82,13 +84,14 @@ def choose_machine(target: str, archs: Sequence[str] | None, platform: str | Non
 
 
 def fitted_to(machine: Machine, graphs: Iterable[Graph]) -> Machine:
-    """The usual CPUs, and one more if its instructions multiply the model's narrow types several times as fast."""
+    """The usual CPUs, and others whose instructions multiply the model's narrow types several times as fast."""
     if not machine.is_usual or (machine.target, machine.processor) != ("cpu", "x86_64"):
         return machine
     products = [node for graph in graphs for node in graph.nodes if isinstance(node, Contract)]
     extensions = "+vnni" * any(node.dtype is DType.I32 for node in products)
     extensions += "+bf16" * any(node.left.dtype is node.right.dtype is DType.BF16 for node in products)
-    return replace(machine, archs=_cpu_archs([f"x86-64-v4{extensions}", *_usual_cpus(machine.processor)]))
+    best = [f"x86-64-v4{extensions}{more}" for more in ("+amx", "") if extensions]
+    return replace(machine, archs=_cpu_archs([*best, *_usual_cpus(machine.processor)]))
 
 
 def _usual_cpus(processor: str) -> list[str]:
@@ -101,8 +104,8 @@ def _cpu_archs(names: Sequence[str]) -> tuple[Arch, ...]:
     archs = []
     for name in dict.fromkeys(names):
         target = cpu.named_target(name)
-        needs = [_VNNI[target.arch] if x == "vnni" else _CPUID.get(x, (0,) * 6) for x in target.features]
-        archs.append(Arch(name, target, tuple(reduce(or_, words) for words in zip((0,) * 6, *needs, strict=True))))
+        needs = [_VNNI[target.arch] if x == "vnni" else _CPUID.get(x, _NOTHING) for x in target.features]
+        archs.append(Arch(name, target, tuple(reduce(or_, words) for words in zip(_NOTHING, *needs, strict=True))))
     return tuple(sorted(archs, key=lambda arch: (-arch.target.vector_bytes, -len(arch.target.features))))
 
 

@@ -141,6 +141,8 @@ class _Run:
                 rows = torch.broadcast_tensors(*(bits(self._along(x, self.kernel.lanes[0])) for x in s.values))
                 for result, column in zip(s.results, torch.stack(rows, 2).unbind(1), strict=True):
                     registers[result] = from_bits(column, result.dtype)
+            case ir.MultiplyTiles():
+                self._multiply_tiles(s, active)
             case ir.Deal():
                 dim, whole, count = self._dim(s.lane), self._along(s.value, s.lane), len(s.results)
                 hands = whole.chunk(count, dim) if s.in_runs else whole.unflatten(dim, (-1, count)).unbind(dim + 1)
@@ -215,6 +217,29 @@ class _Run:
         dim, dtype = self._dim(s.lane), torch_dtype(s.result.dtype)
         left, right = (self._along(x, s.lane).to(dtype).transpose(dim, -1) for x in (s.left, s.right))
         return self._value(s.total) + torch.einsum("...k,...k->...", left, right).unsqueeze(-1).transpose(dim, -1)
+
+    def _multiply_tiles(self, s: ir.MultiplyTiles, active: Tensor | None) -> None:
+        def places(matrix: ir.Matrix, rows: Tensor, columns: Tensor) -> Tensor:
+            within = rows[:, None] * matrix.pitch + columns
+            if len(rows) and len(columns):
+                self._offsets(matrix.memory, matrix.offset + int(within.max()), live)
+            return of_task(self._offsets(matrix.memory, matrix.offset, live)) + within
+
+        def of_task(values: Tensor) -> Tensor:
+            return values.expand(self.task.shape).flatten()[task]
+
+        sums, adds = self.memory[s.sums.memory], self._mask(s.adds, None)
+        down, across = torch.arange(ir.TILE), torch.arange(s.columns)
+        part, wide = (torch.bfloat16, torch.float64) if sums.is_floating_point() else (torch.int8, torch.int64)
+        for task in range(len(self.task)):
+            live = self.place == task
+            if _somewhere(live, active):
+                depth = int(of_task(self.variables.tensor(s.depth)))
+                words = torch.arange(max(depth + -depth % ir.TILE_DEPTH, 0))
+                left = self.memory[s.left.memory][places(s.left, down, words)]
+                right = self.memory[s.right.memory][places(s.right, words, across).T.contiguous()]
+                total, at = left.view(part).to(wide) @ right.view(part).to(wide).T, places(s.sums, down, across)
+                sums[at] = (total + sums[at] if _somewhere(live, adds) else total).to(sums.dtype)
 
     def _resolved(self, s: Access, live: Tensor | None) -> list[tuple[Access, Tensor | None]]:
         """An access to chosen memory as one access to each argument, by the tasks that chose it."""

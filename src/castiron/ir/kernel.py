@@ -204,6 +204,35 @@ class Transpose:
 
 
 @dataclass(frozen=True)
+class Matrix:
+    """Element i, j is at offset + i * pitch + j. The offset has no lanes."""
+
+    memory: Scratch
+    offset: Index
+    pitch: int
+
+
+TILE = 32  # the rows of a MultiplyTiles
+TILE_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class MultiplyTiles:
+    """For a CPU with AMX: `sums` becomes left times right, plus what it held if the mask `adds` is true.
+
+    Operands are words, of two bfloat16 if the sums are float32 and of four int8 if they are int32. `depth` counts the
+    words of a sum, and is rounded up to a multiple of TILE_DEPTH.
+    """
+
+    sums: Matrix
+    left: Matrix
+    right: Matrix
+    depth: Index
+    columns: int  # TILE, or half as many
+    adds: Mask
+
+
+@dataclass(frozen=True)
 class Deal:
     """GPU only: results[j] has the lane `part` in place of `lane`, and at i it is the value at i * len(results) + j."""
 
@@ -269,6 +298,7 @@ Statement: TypeAlias = (
     | Assign
     | Fold
     | Transpose
+    | MultiplyTiles
     | Deal
     | Dot
     | For

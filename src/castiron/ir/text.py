@@ -250,6 +250,9 @@ def show_statement(s: k.Statement) -> str:
             return f"{_typed(s.result)} = {'scan' if s.running else 'fold'} {s.op} {s.value} along {s.lane}"
         case k.Transpose():
             return f"{_commas(s.results)} = transpose({_commas(s.values)})"
+        case k.MultiplyTiles():
+            sums, left, right = (f"{x.memory}[{x.offset}, pitch {x.pitch}]" for x in (s.sums, s.left, s.right))
+            return f"{sums} = tiles({left}, {right}) of {s.depth} words and {s.columns} columns, adding{_mask(s.adds)}"
         case k.Deal():
             return f"{_commas(map(_typed, s.results))} = deal {s.value} along {s.lane}{' in runs' * s.in_runs}"
         case k.Dot():

@@ -4,6 +4,10 @@
 
 #include <stdlib.h>
 #include <string.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #if defined(__x86_64__) || defined(_M_X64)
 #ifdef _MSC_VER
@@ -30,9 +34,13 @@ int ci_cpu_has(const uint32_t *features) {
     if (top[0] >= 7) cpuid(7, 0, more);
     if (more[0] >= 1) cpuid(7, 1, latest);
     unsigned has[CI_FEATURE_WORDS] = {basic[2], more[1], more[2], latest[0], extended[2],
-                                      basic[2] >> 27 & 1 ? saved_registers() : 0};
+                                      basic[2] >> 27 & 1 ? saved_registers() : 0, more[3]};
     for (int n = 0; n < CI_FEATURE_WORDS; n++)
         if (features[n] & ~has[n]) return 0;
+#ifdef __linux__ /* it kills a process that uses AMX without asking */
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    if (features[5] >> TILE_DATA & 1) return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+#endif
     return 1;
 }
 #else
@@ -135,7 +143,6 @@ int64_t ci_file_size(FILE *file) { return _fseeki64(file, 0, SEEK_END) ? -1 : _f
 #include <sched.h>
 #include <sys/mman.h>
 #include <time.h>
-#include <unistd.h>
 
 enum { LARGE = 256 << 10, HUGE_ENOUGH = 2 << 20 };
 

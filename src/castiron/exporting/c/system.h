@@ -56,8 +56,8 @@ int64_t ci_file_size(FILE *);
 void *ci_open_library(const char *const *names, int count);
 void *ci_find_symbol(void *library, const char *name);
 
-/* Bits that must be set in x86's CPUID 1 ECX, 7 EBX, 7 ECX, 7.1 EAX and 80000001 ECX, and in XCR0. */
-enum { CI_FEATURE_WORDS = 6 };
+/* Bits that must be set in x86's CPUID 1 ECX, 7 EBX, 7 ECX, 7.1 EAX and 80000001 ECX, in XCR0, and in CPUID 7 EDX. */
+enum { CI_FEATURE_WORDS = 7 };
 int ci_cpu_has(const uint32_t *features);
 
 #endif

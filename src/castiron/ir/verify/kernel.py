@@ -137,6 +137,13 @@ class _Scope:
                 for result, value in zip(s.results, s.values, strict=True):
                     require(value.dtype is s.values[0].dtype, "the values differ in dtype")
                     self.define(result, value.dtype, Lanes(self.kernel.lanes))
+            case ir.MultiplyTiles():
+                require(self.target is None or "amx" in self.target.features, "this is only for a target with AMX")
+                found = [self.access(x.memory, x.offset, s.adds) for x in (s.sums, s.left, s.right)]
+                require(not any([*found, self.indices(s.depth)]), "an index has lanes")
+                require(s.columns in (ir.TILE // 2, ir.TILE), "tiles don't have that many columns")
+                require(s.left.memory.dtype is s.right.memory.dtype is DType.I32, "the operands aren't words")
+                require(s.sums.memory.dtype in (DType.F32, DType.I32), "the sums aren't float32 or int32")
             case ir.Deal():
                 self.only_for("cuda")
                 lanes = self.values(s.value)

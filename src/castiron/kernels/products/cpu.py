@@ -12,6 +12,7 @@ from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.products.cpu_blocks import Blocks
 from castiron.kernels.products.cpu_plan import Plan, choose
 from castiron.kernels.products.cpu_problem import Problem, describe
+from castiron.kernels.products.cpu_tiles import TileBlocks
 from castiron.kernels.routine import Routine
 from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job, Slot
@@ -70,7 +71,7 @@ def _multiply(job: Job, problem: Problem, plan: Plan, failures: list[tuple[Node,
             at = point.place(_place_of_part(problem, parts, split))
             writer.write(Argument(len(job.slots), parts.dtype), at, value, emitter.mask(point))
 
-    blocks = Blocks(problem, plan, emitter, sink)
+    blocks = (TileBlocks if plan.amx else Blocks)(problem, plan, emitter, sink)
     blocks.write()
     kernel = writer.finish(name, blocks.task)
     return Variant(kernel, kernel.sizes, why=plan.why)

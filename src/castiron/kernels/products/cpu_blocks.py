@@ -38,12 +38,10 @@ class Blocks(Operands):
                 self._pack_transposing()
             elif plan.pack_columns:
                 self._pack_across(plan.columns, self.columns, self.left, self.width, plan.block[1], self.wide)
-            if self.problem.per_word == 4 and not plan.dots:
+            if self.is_biased and not plan.dots:
                 self._find_excess()
             with self._steps("group", self.height, plan.block[0], self.group) as first:
                 count = minimum(self.group, self.height - first)
-                if plan.pack_rows and plan.rows.runs != "depth":
-                    self._pack_across(plan.rows, self.rows, self.top + first, count, self.group, self.tall)
                 kept = 0 if self.rounds == 1 else first
                 self._multiply(self.top + first, count, kept)
                 with writer.when(writer.mask([self.round + 1 - self.rounds])):
@@ -52,6 +50,8 @@ class Blocks(Operands):
     def _multiply(self, top: Index, count: Index, kept: Index) -> None:
         """A group of rows, times all the block's columns. Its sums start at row `kept`."""
         plan = self.plan
+        if plan.pack_rows and plan.rows.runs != "depth":
+            self._pack_across(plan.rows, self.rows, top, count, self.group, self.tall)
 
         def panels() -> Iterator[Index]:
             with self._steps("panel", count, self.group, self.tall) as row:
@@ -144,7 +144,7 @@ class Blocks(Operands):
         for each, row_totals in enumerate(totals):
             for part, total in zip(parts, row_totals, strict=True):
                 value: Value = total
-                if self.problem.per_word == 4:
+                if self.is_biased:
                     value = writer.compute("sub", total, writer.read(self.excess, column + part, stable=False))
                 self._keep(sums + each * self.pitch + part, value)
 
@@ -175,8 +175,7 @@ class Blocks(Operands):
     def _dots(self, rows: Sequence[Index], places: Sequence[Index], sums: Index) -> None:
         writer, plan, lanes = self.writer, self.plan, self.lanes
         columns = [self._clamped(self.n, self.left + place) for place in places]
-        is_biased = self.problem.per_word == 4
-        totals = self._zeros(self.tall + is_biased, self.wide)
+        totals = self._zeros(self.tall + self.is_biased, self.wide)
 
         def add(k: Index, limits: Limits | None) -> None:
             def row(each: int) -> Value:
@@ -195,7 +194,7 @@ class Blocks(Operands):
                 add(k, self._within(self.k, self.start + k + self.lane))
         for each in range(self.tall):
             for place, total, excess in zip(places, totals[each], totals[-1], strict=True):
-                value = writer.compute("sub", total, excess) if is_biased else total
+                value = writer.compute("sub", total, excess) if self.is_biased else total
                 self._keep(sums + each * self.pitch + place, writer.fold("add", value, self.lane))
 
     def _finish(self, top: Index, count: Index, sums: Index) -> None:

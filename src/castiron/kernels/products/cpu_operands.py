@@ -25,7 +25,7 @@ class Operands:
         self.writer = writer = emitter.writer
         self.lanes, self.lane = problem.lanes, writer.lane("lane", problem.lanes)
         self.m, self.n, self.k = plan.rows.var, plan.columns.var, Var("word", problem.depth)
-        self.position = problem.position
+        self.position, self.is_biased = problem.position, problem.per_word == 4 and not plan.amx
         (self.tall, self.wide), (down, across, self.deep) = plan.tile, plan.block
 
         counts = (problem.batch.extent, plan.splits, ceildiv(self.m.extent, down), ceildiv(self.n.extent, across))
@@ -79,6 +79,10 @@ class Operands:
     def _within(self, var: Var, index: Index) -> Limits:
         return {var: (var.extent - 1 - index,)}
 
+    def _padding(self, k: Index) -> Limits:
+        """AMX multiplies whole vectors of the depth, so what lies past its end must be zero."""
+        return self._within(self.k, self.start + k) if self.plan.amx and self.k.extent % self.lanes != 0 else {}
+
     def _clamped(self, var: Var, index: Index) -> Index:
         """Past the edge, a tile repeats the last row or column. Those sums are never used."""
         inside = minimum(index, var.extent - 1)
@@ -87,8 +91,7 @@ class Operands:
     def _load(self, side: Side, at: Index, k: Index, limits: Limits | None = None) -> Value:
         """Word `k` of this block. Past a limit of the depth it is zero, whatever a prologue would make of it."""
         word = (self._whole_word if side.words else self._from_parts)(side, at, k, limits or {})
-        is_biased = self.problem.per_word == 4 and side is self.plan.rows
-        return self.writer.compute("xor", word, BIAS) if is_biased else word
+        return self.writer.compute("xor", word, BIAS) if self.is_biased and side is self.plan.rows else word
 
     def _whole_word(self, side: Side, at: Index, k: Index, limits: Limits) -> Value:
         assert side.words
@@ -146,11 +149,12 @@ class Operands:
         writer, pitch = self.writer, -(-width // self.lanes) * self.lanes
 
         def copy(whole: bool) -> None:
-            with self._steps("k", self.depth, self.deep, 1) as k, self._steps("panel", count, most, width) as panel:
+            depth = ceildiv(self.depth, self.lanes) * self.lanes if self.plan.amx else self.depth
+            with self._steps("k", depth, self.deep, 1) as k, self._steps("panel", count, most, width) as panel:
                 self._prefetch(side, first + panel, k + 16)
                 for part in range(0, pitch, self.lanes):
                     at = first + panel + part + self.lane
-                    value = self._load(side, at, k, None if whole else self._within(side.var, at))
+                    value = self._load(side, at, k, self._padding(k) | ({} if whole else self._within(side.var, at)))
                     place = (panel // width * self.spaced + k) * pitch + part + self.lane
                     writer.write(packed, place, writer.declare(value, (self.lane,)))
 

@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from castiron.ir.index import Var
+from castiron.ir.kernel import TILE, TILE_DEPTH
 from castiron.ir.target import Target
 from castiron.kernels.products.cpu_problem import Problem, Side
 
 # Costs are in units of one vector multiply-add. These are for moving one vector's worth of an operand.
 _STREAM, _COPY, _TRANSPOSE, _COPY_ACROSS, _GATHER = 3, 8, 10, 12, 30
+_PACK_COLUMNS = {"across": _COPY, "depth": _TRANSPOSE, None: _GATHER}
+_TILES = 12  # AMX, for one word of the depth
 _REVISIT = 7  # a vector of sums, for each block of the depth
 _FOLD = 8
 _UNEVEN = 0.04
@@ -31,6 +34,7 @@ class Plan:
     tile: tuple[int, int]  # the rows and columns whose sums stay in registers
     block: tuple[int, int, int]  # the rows and columns of a task, and how much of the depth it takes at a time
     splits: int  # tasks that share the depth
+    amx: bool = False
     why: str = ""
 
     @property
@@ -39,7 +43,7 @@ class Plan:
         return bool(self.columns.panel) and not self.pack_columns and not self.dots and self.tile[0] < self.block[0]
 
     def __str__(self) -> str:
-        form = "dot products" if self.dots else "outer products"
+        form = "AMX products" if self.amx else "dot products" if self.dots else "outer products"
         packed = " and ".join(["rows"] * self.pack_rows + ["columns"] * self.pack_columns) or "nothing"
         blocks = "x".join(map(str, self.block))
         return f"{form} in {self.tile[0]}x{self.tile[1]} tiles, blocks of {blocks}, {packed} packed"
@@ -53,7 +57,8 @@ def choose(problem: Problem, target: Target, sizes: dict[Var, int], may_split: b
     """The cheapest plan, if each logical variable has about the extent that `sizes` gives it."""
     search = _Search(problem, target, sizes, may_split)
     orders = [(problem.left, problem.right), (problem.right, problem.left)][: 1 if problem.right.panel else 2]
-    found = (plan for rows, columns in orders for form in (search.outer, search.dots) for plan in form(rows, columns))
+    forms = search.outer, search.dots, search.amx
+    found = (plan for rows, columns in orders for form in forms for plan in form(rows, columns))
     (least, best), *others = sorted(found, key=lambda priced: priced[0])
     why = [f"{best}: the cheapest of {len(others) + 1} plans in the cost model"]
     why += [f"{plan}: {cost / least - 1:.1%} dearer" for cost, plan in others[:2]]
@@ -82,9 +87,7 @@ class _Search:
                 continue  # packing them again gains nothing
             few = columns.runs == "across" and height <= 8 and not columns.panel
             pack_columns = not (in_panels or few or (columns.runs == "across" and narrow and not columns.panel))
-            column_cost = (
-                {"across": _COPY, "depth": _TRANSPOSE, None: _GATHER}[columns.runs] if pack_columns else _STREAM
-            )
+            column_cost = _PACK_COLUMNS[columns.runs] if pack_columns else _STREAM
             most = min((self.registers - 1) // vectors - 1, 12 if pack_rows else 8, height)
             least = max(most - 2, 1) if isinstance(rows.var.extent, int) else most  # a guess at a size divides nothing
             count = min(range(least, most + 1), key=lambda n: _up(height, n) / n * _round(n, vectors))
@@ -104,6 +107,14 @@ class _Search:
             step = (_round(count, across) + loads) / lanes * _up(self.depth, lanes) / self.depth
             yield from self._blocks(plan, step, 0.1, _STREAM, _FOLD * lanes, 2048)
 
+    def amx(self, rows: Side, columns: Side) -> Iterator[tuple[float, Plan]]:
+        """Plans for Intel's matrix unit, which takes its rows along the depth and its columns across it."""
+        if "amx" in self.target.features and self.problem.op in ("dot4", "dot2_bf16"):
+            plan = Plan(rows, columns, False, True, True, (TILE, TILE), (0, 0, 0), 1, amx=True)
+            row_cost = {"depth": _COPY, "across": _TRANSPOSE, None: _GATHER}[rows.runs]
+            step = _TILES * _up(self.depth, TILE_DEPTH) / self.depth
+            yield from self._blocks(plan, step, row_cost, _PACK_COLUMNS[columns.runs], _REVISIT, None)
+
     def _blocks(
         self, plan: Plan, step: float, row_cost: float, column_cost: float, revisit: int, deepest: int | None
     ) -> Iterator[tuple[float, Plan]]:
@@ -119,9 +130,13 @@ class _Search:
         for splits in (1, 2 * cores) if self.may_split and self.depth >= 512 * cores else (1,):
             depth = -(-self.depth // splits)
             for across in self._lengths(plan.columns, math.lcm(tile_columns, lanes), 4096 if deepest else 512):
-                limit = max(min(deepest or min(room // across, 768), problem.longest) // unit, 1) * unit
+                # AMX is so fast that rows which meet a second panel of columns must still be in the first cache.
+                usual = 768 if not plan.amx else 384 if across > TILE else 2048
+                limit = max(min(deepest or min(room // across, usual), problem.longest) // unit, 1) * unit
                 rounds = -(-depth // limit)
-                for down in self._lengths(plan.rows, lanes if transposed else tile_rows, max(4 * room // across, 48)):
+                for down in self._lengths(
+                    plan.rows, lanes if transposed and not plan.amx else tile_rows, max(4 * room // across, 48)
+                ):
                     tall, wide = min(down, height), min(across, width)
                     tiles = _up(tall, tile_rows) / tile_rows * _up(wide, min(tile_columns, lanes)) / tile_columns
                     tiles *= 1.03 if wide % tile_columns else 1

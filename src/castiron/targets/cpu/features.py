@@ -1,5 +1,6 @@
 """The CPUs that code can be generated for, and which of them this machine is."""
 
+import ctypes
 import os
 import platform
 from functools import cache
@@ -19,7 +20,11 @@ _ARCHS = {
 # What may follow an architecture's name, as in "x86-64-v4+vnni": the flag in /proc/cpuinfo, and the compiler's.
 _EXTENSIONS = {
     "x86-64-v3": {"vnni": ("avx_vnni", "-mavxvnni")},
-    "x86-64-v4": {"vnni": ("avx512_vnni", "-mavx512vnni"), "bf16": ("avx512_bf16", "-mavx512bf16")},
+    "x86-64-v4": {
+        "vnni": ("avx512_vnni", "-mavx512vnni"),
+        "bf16": ("avx512_bf16", "-mavx512bf16"),
+        "amx": ("amx_tile", "-mamx-tile"),
+    },
 }
 _V3_FLAGS = frozenset("avx avx2 bmi1 bmi2 f16c fma abm movbe popcnt sse4_2 ssse3".split())
 _V4_FLAGS = _V3_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -67,8 +72,16 @@ def _host_arch() -> str:
             flags = set(next((line for line in lines if line.startswith("flags")), "").split())
     except OSError:
         return "x86-64"
+    if not {"amx_bf16", "amx_int8"} <= flags or not _allow_tiles():
+        flags.discard("amx_tile")
     base = "x86-64-v4" if _V4_FLAGS <= flags else "x86-64-v3" if _V3_FLAGS <= flags else "x86-64"
     return "+".join([base, *(name for name, (flag, _) in _EXTENSIONS.get(base, {}).items() if flag in flags)])
+
+
+def _allow_tiles() -> bool:
+    """Linux kills a process that uses AMX without asking."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
 
 
 @cache

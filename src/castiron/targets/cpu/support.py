@@ -31,7 +31,7 @@ def _read(name: str) -> str:
 
 @cache
 def _templates() -> dict[str, str]:
-    headers = "\n".join(map(_read, ("vector.h", "memory.h", "convert.h", "elementary.h")))
+    headers = "\n".join(map(_read, ("vector.h", "memory.h", "convert.h", "elementary.h", "tiles.h")))
     paragraphs = (_COMMENT.sub("", paragraph.strip() + "\n") for paragraph in headers.split("\n\n"))
     return {found[1] or found[2]: text for text in paragraphs if (found := _DEFINES.search(text))}
 
