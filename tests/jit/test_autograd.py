@@ -144,16 +144,20 @@ def test_detached_twins_from_a_training_graph_are_two_tensors(device):
         lambda y: (y.detach(), y[0]),
         lambda y: (y[0], y[1], y.detach()),
         lambda y: (y.diagonal(), y.detach(), y.detach()),
-        lambda y: (y.detach(), y),
+        lambda y: (y.detach(), y, y.contiguous()),
+        lambda y: (y.t(), y.t().detach()),
+        lambda y: (y.view(6).flip(0), y[1:], y, y[1:].detach()),
     ],
 )
 def test_a_detached_result_does_not_take_the_gradient_of_its_relatives(results, device):
     def fn(x):
         return *results(x * 2), x * 3
 
-    x = torch.ones(2, 3, device=device, requires_grad=True)
+    x = torch.randn(2, 3, device=device, requires_grad=True)
     got, want = (run(x) for run in (compiled(fn), fn))
+    assert_close(got, want)
     assert [y.requires_grad for y in got] == [y.requires_grad for y in want]
+    assert (got[1] is got[2]) == (want[1] is want[2])
     assert_close(*(torch.autograd.grad(sum(y.sum() for y in each), x) for each in (got, want)))
 
 

@@ -1,6 +1,7 @@
 """AOTAutograd, which turns a Dynamo graph into functional ATen graphs and wraps what they compile to."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd import aot_autograd_result, autograd_cache, runtime_wrappers
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
-from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch._aot_autograd.schemas import OutputType, SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
@@ -60,6 +61,16 @@ def keep_counts_of_writes() -> None:
     """
     meta = _metadata()
     meta.unsafe_view_out_indices, meta.num_unsafe_view_outputs = [], 0
+
+
+def mend_detached_views() -> None:
+    """Say this inside the compiler of a forward. If it returns y.t() and y.t().detach(), AOTAutograd makes the second
+    from the first by replaying its views, and so transposes twice. With none to replay, it goes by the strides.
+    """
+    outputs = _metadata().output_info
+    for n, info in enumerate(outputs):
+        if info.output_type is OutputType.alias_of_intermediate_base_is_user_output and not info.requires_grad:
+            outputs[n] = dataclasses.replace(info, view_meta_sequence=None)
 
 
 def autocast_is_on() -> bool:

@@ -29,8 +29,9 @@ def around(gm: GraphModule, role: str, curved: bool = False) -> Around:
         incoming = [n for n, node in enumerate(nodes) if node.name.startswith("tangents")]
         return functools.partial(_as_backward, kinds, incoming, curved)
     if role == "forward":
-        results = gm.graph.output_node().args[0]
-        return functools.partial(_as_forward, [str(result) for result in results])  # type: ignore[union-attr]
+        firsts: dict[int, int] = {}
+        results: Any = gm.graph.output_node().args[0]
+        return functools.partial(_as_forward, [firsts.setdefault(id(node), n) for n, node in enumerate(results)])
     return _as_inference
 
 
@@ -49,20 +50,19 @@ def _as_inference(program: Program, run: Boxed) -> Boxed:
     return inference if repeats else run
 
 
-def _as_forward(names: Sequence[str], program: Program, run: Boxed) -> Boxed:
+def _as_forward(origins: Sequence[int], program: Program, run: Boxed) -> Boxed:
     """Results that share memory must count their writes together, or one that spoils a saved tensor goes unnoticed.
 
-    Those with different `names` in the graph must be different objects, as one may have a gradient and the other not.
+    `origins` has, for each result, the first that is the same node of the graph. Only those may be one object, since
+    y.detach() has no gradient where y has.
     """
     arguments = {buffer: argument for argument, buffer in program.inputs.items()}
     groups = []
     for buffer, views in _returns_by_buffer(program).items():
         argument, first, whole = arguments.get(buffer), min(views), _whole(program, buffer)
-        if argument is None:
-            others = [n for n, view in views.items() if n != first and (view != whole or names[n] != names[first])]
-        else:
-            others = [n for n, view in views.items() if view != whole]
-        groups += [(argument, first, others)] if others else []
+        if set(views.values()) != {whole} or (argument is None and any(origins[n] != first for n in views)):
+            others = [n for n, view in views.items() if (n != first if argument is None else view != whole)]
+            groups += [(argument, first, others)] if others else []
 
     def forward(args: list[Any]) -> Sequence[Any]:
         given = [None if argument is None else args[argument] for argument, _, _ in groups]
@@ -70,7 +70,7 @@ def _as_forward(names: Sequence[str], program: Program, run: Boxed) -> Boxed:
         for owner, (_, first, others) in zip(given, groups, strict=True):
             owner = results[first] if owner is None else owner
             for n in () if owner.is_inference() else others:
-                results[n] = counted_with(owner, results[n])
+                results[n] = counted_with(owner, results[n]) if origins[n] == n else results[origins[n]]
         return results
 
     return forward if groups else run

@@ -137,8 +137,10 @@ class Compile:
             return Runner(partial(self._backward, gm, inputs), lambda: self.save())
         runner = Runner(partial(self._make, gm, inputs, role, self.say)).ready()
         self.say(_TRACING)
-        if role == "forward" and runner.code and not runner.code.border:  # which returns real views
-            autograd.keep_counts_of_writes()
+        if role == "forward":
+            autograd.mend_detached_views()
+            if runner.code and not runner.code.border:  # which returns real views
+                autograd.keep_counts_of_writes()
         self.first = runner, autograd.current_wrapping(gm, role, len(self.inputs))
         return runner
 

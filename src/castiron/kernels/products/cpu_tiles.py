@@ -19,11 +19,12 @@ class TileBlocks(Blocks):
 
     def _copy_rows(self, top: Index) -> None:
         side = self.plan.rows
-        with self._steps("row", self.tall, self.tall, _STREAMS) as first:
-            rows = {first + each: self._clamped(self.m, top + first + each) for each in range(_STREAMS)}
+        streams = _STREAMS if side.words else 1  # other loads are slow to compile
+        with self._steps("row", self.tall, self.tall, streams) as first:
+            rows = {first + each: self._clamped(self.m, top + first + each) for each in range(streams)}
             with self._along_depth(side) as (k, load):
                 for row, at in rows.items():
-                    self._prefetch(side, top + row + _STREAMS, k, far=True)
+                    self._prefetch(side, top + row + streams, k, far=True)
                     self.writer.write(self.rows, row * self.spaced + k + self.lane, load(at))
 
     def _turn_rows(self, top: Index) -> None:
