@@ -19,6 +19,7 @@ from castiron.schedule.freezing import constant_nodes
 
 # Where the polynomials are evaluated, for each side of a tile. These round far better than 0, 1, -1, 2 and -2.
 _POINTS = {2: ("0", "1", "-1"), 4: ("0", "5/8", "-5/8", "3/2", "-3/2")}
+_STREAMED_ROWS = 4  # up to this many are as fast without a packed copy, which doubles the weights' memory
 _FEWEST_ROWS = 20  # a product with fewer takes as long, since it waits for its weights
 _TRANSFORM = 14  # the cost of one term of a transform, in multiplications of a product
 
@@ -41,15 +42,17 @@ def prepare_weights(graph: Graph, weights: Container[int], targets: Mapping[str,
         if not is_float32 or not _stays_as_large(old.right.node):
             return None
         order = stride_order(graph.layouts[old]) if old in graph.layouts else None
-        contraction, width = sort_axes(node, order), targets[old.device].vector_bytes // 2
+        contraction, target = sort_axes(node, order), targets[old.device]
+        width = target.vector_bytes // 2
         _, rows, columns, depth = contraction.sizes
         if contraction.batch or not isinstance(columns, int) or not isinstance(depth, int) or columns < width:
             return None
         if found := _winograd(builder, contraction, width):
             return found
-        # A copy doubles the weights' memory. Few rows, or rows that fill whole vectors, are as fast without it.
-        streams = estimate(rows) <= width or (isinstance(rows, int) and rows % width == 0 and rows <= columns // 4)
-        return None if streams and len(contraction.depth) == 1 else _in_panels(builder, contraction, width)
+        if estimate(rows) <= _STREAMED_ROWS and len(contraction.depth) == 1:
+            return None
+        wider = width * 3 // 2  # three vectors, where there are the registers for them
+        return _in_panels(builder, contraction, wider if "avx512" in target.features and not columns % wider else width)
 
     return transform(graph, rule)
 
