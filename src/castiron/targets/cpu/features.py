@@ -26,6 +26,7 @@ _EXTENSIONS = {
         "amx": ("amx_tile", "-mamx-tile"),
     },
 }
+_FAR_SHARE = 8 << 20  # bytes for each core; a virtual machine is told of the whole last cache, which others fill too
 _V3_FLAGS = frozenset("avx avx2 bmi1 bmi2 f16c fma abm movbe popcnt sse4_2 ssse3".split())
 _V4_FLAGS = _V3_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
@@ -45,8 +46,9 @@ def host_target() -> Target:
     typical = named_target(_host_arch())
     caches = _cache_sizes()
     near = caches.get(2, typical.near_bytes)
-    far = caches[max(caches)] if caches else typical.far_bytes
-    return Target("cpu", typical.arch, typical.features, available_cores(), typical.vector_bytes, near, max(near, far))
+    cores = available_cores()
+    far = min(caches[max(caches)] if caches else typical.far_bytes, cores * _FAR_SHARE)
+    return Target("cpu", typical.arch, typical.features, cores, typical.vector_bytes, near, max(near, far))
 
 
 def available_cores() -> int:
