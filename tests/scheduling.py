@@ -19,7 +19,7 @@ from castiron.targets.cuda.features import named_target
 
 
 class Compiled:
-    """`machine` is "cpu", "cuda", or "interpreted-gpu": a GPU's schedule, run on CPU tensors."""
+    """`machine` is "cpu", "cuda", "interpreted-cpu", or "interpreted-gpu": a GPU's schedule, run on CPU tensors."""
 
     def __init__(self, fn, machine, dynamic=False, **options):
         self.machine, self.programs = machine, []

@@ -1,8 +1,12 @@
 import pytest
+import scheduling
 import torch
 import torch.nn.functional as F
 from scheduling import check
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from castiron.ir.kernel import MultiplyTiles, statements
+from castiron.targets.cpu.features import host_target, named_target
 
 
 def heads(batch=2, count=4, shared=4, queries=37, keys=53, depth=24, dtype=torch.float32, grad=False):
@@ -47,6 +51,25 @@ def test_forward(machine, name):
     check(fn, args, machine=machine, strict=True, libraries=False)
 
 
+@pytest.mark.parametrize(
+    ("machine", "name"), [("interpreted-cpu", "grouped and causal"), *(("cpu", x) for x in CASES if x != "decoding")]
+)
+def test_bfloat16_with_amx(machine, name, monkeypatch):
+    if machine != "cpu":
+        monkeypatch.setattr(scheduling, "target_for", lambda _: named_target("x86-64-v4+bf16+amx"))
+    elif "amx" not in host_target().features:
+        pytest.skip("needs a CPU with AMX")
+    fn, args = CASES[name](dtype=torch.bfloat16)
+    kernel = check(fn, args, machine=machine, tolerance=3e-2).launches[-1].variants[0].kernel
+    assert any(isinstance(statement, MultiplyTiles) for statement in statements(kernel.body))
+
+
+def test_bfloat16_that_was_widened_keeps_float32_weights(monkeypatch):
+    monkeypatch.setattr(scheduling, "target_for", lambda _: named_target("x86-64-v4+bf16+amx"))
+    args = heads(1, 2, 2, 20, 12, 16, dtype=torch.bfloat16)
+    check(lambda *args: attend()(*(x.float() for x in args)), args, machine="interpreted-cpu", tolerance=1e-5)
+
+
 @pytest.mark.parametrize("name", ["grouped and causal", "banded"])
 def test_gradients(machine, name):
     fn, args = CASES[name](grad=True)
@@ -76,7 +99,7 @@ def test_pytorchs_own_float32_form_gets_the_tensor_cores_back(machine, rounded):
         return out.transpose(1, 2).flatten(2) @ weight.to(out.dtype)
 
     if machine == "cpu":
-        pytest.skip("a CPU computes in float32 either way")
+        pytest.skip("a CPU computes float16 in float32 either way")
     args = *heads(dtype=torch.float16), band(37, 53), torch.randn(96, 64).half() / 8
     compiled = check(fn, args, machine=machine, tolerance=1e-2 if rounded else 1e-4)
     assert stores_scores(compiled) != rounded

@@ -179,6 +179,12 @@ class Writer:
         self.append(k.Fold(result, op, value, lane, running))
         return result
 
+    def transpose(self, values: Iterable[Value], lane: Var) -> tuple[Register, ...]:
+        rows = tuple(self.declare(value, (lane,)) for value in values)
+        columns = tuple(self.register(row.dtype, (lane,)) for row in rows)
+        self.append(k.Transpose(columns, rows))
+        return columns
+
     def fail(self, code: int, mask: Mask) -> None:
         """Of several failures under one mask, the first is reported."""
         if mask.bounds != (-1,):

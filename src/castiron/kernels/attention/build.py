@@ -7,6 +7,7 @@ from castiron.ir.program import Failure, Variant
 from castiron.ir.target import Target
 from castiron.kernels.attention.cpu import ManyRows
 from castiron.kernels.attention.cpu_decoding import MOST_ROWS, FewRows
+from castiron.kernels.attention.cpu_tiles import TileRows, suits_tiles
 from castiron.kernels.attention.gpu import Flash, choose_tiles
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.gpu_parts import fits_32_bits
@@ -23,7 +24,8 @@ def build(job: Job, target: Target, name: str) -> Routine | None:
     if not target.is_gpu:
         emitter, rows = Emitter(job, Writer(), failures), product(node.shape[axis] for axis in node.row_axes)
         few = isinstance(rows, int) and rows <= MOST_ROWS and node.softmax and len(node.depths) == 1
-        kernel = emitter.writer.finish(name, (FewRows if few else ManyRows)(node, emitter, target).write())
+        form = FewRows if few else TileRows if suits_tiles(node, target) else ManyRows
+        kernel = emitter.writer.finish(name, form(node, emitter, target).write())
         return Routine(((Variant(kernel, kernel.sizes),),), tuple(failures))
 
     tiles = choose_tiles(node, target)

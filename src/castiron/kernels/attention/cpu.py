@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from castiron.ir.attention import Attention
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var, ceildiv, estimate, minimum
-from castiron.ir.kernel import Register, Scratch, Transpose, Value
+from castiron.ir.kernel import Register, Scratch, Value
 from castiron.ir.scalar import Scalar
 from castiron.ir.target import Target
 from castiron.kernels.attention.parts import Parts
 from castiron.kernels.emitter import Emitter, Point
 
 _VECTORS = 2  # of rows in a tile
-_GROUPS = 16  # in a block of keys
+_BLOCK = 128  # keys, at most
 
 
 def rounded_up(size: Index, unit: int) -> Index:
@@ -23,13 +23,14 @@ def rounded_up(size: Index, unit: int) -> Index:
 class ManyRows:
     """A task has several tiles of rows, which share each block of keys and values that it packs."""
 
-    def __init__(self, node: Attention, emitter: Emitter, target: Target) -> None:
+    def __init__(self, node: Attention, emitter: Emitter, target: Target, group: int = 0) -> None:
+        """`group` keys or channels have their sums in registers at once. Depths are padded to it, if it is given."""
         self.node, self.writer, self.parts = node, emitter.writer, Parts(node, emitter)
         self.lanes = lanes = target.vector_bytes // node.dtype.size
         self.lane = self.writer.lane("lane", lanes)
         self.tall = _VECTORS * lanes
-        self.group = 8 if target.features & {"avx512", "neon"} else 6  # keys or channels whose sums stay in registers
-        self.block = _GROUPS * self.group
+        self.group = group or (8 if target.features & {"avx512", "neon"} else 6)
+        self.block = min(16 * self.group, _BLOCK)
         tiles = -(-max(estimate(self.parts.rows), 1) // self.tall)
         wanted = -(-4 * target.processors // max(estimate(self.parts.batch), 1))
         self.tiles = -(-tiles // max(-(-tiles // 12), min(wanted, -(-tiles // 4))))
@@ -39,7 +40,7 @@ class ManyRows:
         def scratch(size: Index) -> Scratch:
             return self.writer.scratch(node.dtype, size)
 
-        self.depths = [rounded_up(depth, lanes) for depth in node.depths]
+        self.depths = [rounded_up(depth, group or lanes) for depth in node.depths]
         self.width = rounded_up(rounded_up(node.width, self.group), lanes)
         rows = self.tiles * self.tall
         self.queries = [scratch(rows * depth) for depth in self.depths]  # [tile, channel, row]
@@ -85,10 +86,7 @@ class ManyRows:
             yield tile, part
 
     def _turn(self, read: Callable[[int], Value]) -> Iterator[tuple[int, Register]]:
-        rows = tuple(self.writer.declare(read(n), (self.lane,)) for n in range(self.lanes))
-        columns = tuple(self.writer.register(self.node.dtype, (self.lane,)) for _ in rows)
-        self.writer.append(Transpose(columns, rows))
-        return enumerate(columns)
+        return enumerate(self.writer.transpose(map(read, range(self.lanes)), self.lane))
 
     def _rows_at(self, tile: Index, part: Index) -> Point:
         overruns = self.parts.rows % self.tall != 0
@@ -151,7 +149,7 @@ class ManyRows:
                 for op, ends in zip(("min", "max"), zip(*ranges, strict=True), strict=True)
             )
         with writer.when(writer.mask([] if node.sees_all else [end - 1 - first])):
-            with writer.loop("group", first // self.group, ceildiv(end, self.group), _GROUPS) as group:
+            with writer.loop("group", first // self.group, ceildiv(end, self.group), self.block // self.group) as group:
                 for which in range(len(self.depths)):
                     self._multiply(which, tile, group * self.group)
             tops = [writer.declare(self._read(self.tops, tile * self.tall + part + self.lane)) for part in offsets]
@@ -219,15 +217,14 @@ class ManyRows:
             with writer.loop("key", first, end, self.block, stages=2) as key:
                 places = [key * self.width + channel + n for n in range(self.group)]
                 self._outer_products(sums, self.scores[0], key * self.tall, self.values, places)
-            start = (tile * self.width + channel) * self.tall
-            for n, total in enumerate(total for totals in sums for total in totals):
-                old = self._read(self.sums, start + n * self.lanes + self.lane)
-                new = (
-                    writer.compute("fma", old, fades[n % _VECTORS], total)
-                    if fades
-                    else writer.compute("add", old, total)
-                )
-                self._write(self.sums, start + n * self.lanes, new)
+            for n, totals in enumerate(sums):
+                self._add_channel(tile, channel + n, totals, fades)
+
+    def _add_channel(self, tile: Index, channel: Index, totals: Sequence[Value], fades: Sequence[Value] | None) -> None:
+        for n, total in enumerate(totals):
+            place = (tile * self.width + channel) * self.tall + n * self.lanes
+            old, compute = self._read(self.sums, place + self.lane), self.writer.compute
+            self._write(self.sums, place, compute("fma", old, fades[n], total) if fades else compute("add", old, total))
 
     def _finish(self) -> None:
         node, writer, parts = self.node, self.writer, self.parts

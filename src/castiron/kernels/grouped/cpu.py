@@ -10,7 +10,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.graph import Node
 from castiron.ir.grouped import BLOCK, Grouped, e2m1, e8m0
 from castiron.ir.index import Index, Var, ceildiv, minimum
-from castiron.ir.kernel import Prefetch, Register, Transpose, Value
+from castiron.ir.kernel import Prefetch, Value
 from castiron.ir.program import Failure, Variant
 from castiron.ir.scalar import apply
 from castiron.ir.target import Target
@@ -166,10 +166,7 @@ class _Product:
             for vector in range(_VECTORS):
                 columns = [minimum(self._column(vector, n).place, last) for n in range(lanes)]
                 loaded = (load(At(variable(writer, "column", last + 1, x)), At(place, limits)) for x in columns)
-                values = tuple(writer.declare(value, [lane]) for value in loaded)
-                results: tuple[Register, ...] = tuple(writer.register(dtype, [lane]) for _ in values)
-                writer.append(Transpose(results, values))
-                for number, result in enumerate(results):
+                for number, result in enumerate(writer.transpose(loaded, lane)):
                     writer.write(turned, (number * _VECTORS + vector) * lanes + lane, result)
 
             def across(n: Index) -> list[Value]:

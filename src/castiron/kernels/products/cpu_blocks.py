@@ -217,9 +217,8 @@ class Blocks(Operands):
         with self._steps("column", self.width, across, lanes) as column:
             with self._steps("row", count, self.group, lanes) as row:
                 places = [sums + (row + each) * self.pitch + column + lane for each in range(lanes)]
-                for each, vector in enumerate(
-                    self._transpose([writer.read(self.sums, p, stable=False) for p in places])
-                ):
+                vectors = [writer.read(self.sums, place, stable=False) for place in places]
+                for each, vector in enumerate(writer.transpose(vectors, lane)):
                     writer.write(turned, each * self.group + row + lane, vector)
             with self._steps("each", minimum(lanes, self.width - column), lanes, 1) as at:
                 with self._steps("row", count, self.group, lanes) as row:

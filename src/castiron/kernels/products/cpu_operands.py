@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from castiron.ir import kernel as ir
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var, ceildiv, minimum, product, substitute
-from castiron.ir.kernel import Register, Scratch, Value
+from castiron.ir.kernel import Scratch, Value
 from castiron.ir.layout import unflatten
 from castiron.ir.scalar import Const
 from castiron.kernels.emitter import Emitter, Point
@@ -166,12 +166,6 @@ class Operands:
                 with writer.when(mask):
                     copy(whole)
 
-    def _transpose(self, values: Sequence[Value]) -> tuple[Register, ...]:
-        rows = tuple(self.writer.declare(value, (self.lane,)) for value in values)
-        results = tuple(self.writer.register(row.dtype, (self.lane,)) for row in rows)
-        self.writer.append(ir.Transpose(results, rows))
-        return results
-
     def _pack_transposing(self) -> None:
         with self._steps("column", self.width, self.plan.block[1], self.lanes) as column:
             places = [self._clamped(self.n, self.left + column + each) for each in range(self.lanes)]
@@ -180,7 +174,7 @@ class Operands:
                 values = [load(at) for at in places]
                 for each in range(self.lanes):
                     self._prefetch(self.plan.columns, self.left + column + self.lanes + each, k)
-                for step, vector in enumerate(self._transpose(values)):
+                for step, vector in enumerate(self.writer.transpose(values, self.lane)):
                     self.writer.write(self.columns, start + (k + step) * self.wide, vector)
 
     def _panel(self, top: Index) -> list[Index]:

@@ -36,5 +36,5 @@ class TileBlocks(Blocks):
             at = top + row + self.lane
             limits = {} if self.m.extent % self.tall == 0 else self._within(self.m, at)
             values = [self._load(side, at, k + step, limits | self._padding(k + step)) for step in range(lanes)]
-            for each, vector in enumerate(self._transpose(values)):
+            for each, vector in enumerate(self.writer.transpose(values, self.lane)):
                 self.writer.write(self.rows, (row + each) * self.spaced + k + self.lane, vector)
