@@ -84,6 +84,17 @@ def test_a_deviation_survives_squares_that_float32_cannot_hold():
     torch.testing.assert_close(compiled(x), (x.std(1), x[0].var()), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("width", [1, 300, 1 << 13, 1 << 20])
+def test_a_variance_is_exact_whatever_value_comes_first(width):
+    x = torch.full((6, width), 0.1)
+    x[:, 0] = torch.tensor([0.1, 1e3 / 3, -1e15, 0.1 + 1e-8, torch.inf, torch.nan])
+    variance, mean = torch.compile(lambda x: torch.var_mean(x, 1, correction=0), backend="castiron", dynamic=False)(x)
+    exact = x.double().mean(1, keepdim=True)
+    close = {"rtol": 2e-7, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(mean, exact[:, 0].float(), **close)
+    torch.testing.assert_close(variance, (x - exact).square().mean(1).float(), **close)
+
+
 def test_ldexp_survives_a_power_that_overflows():
     x, n = torch.tensor([2.0**-149, 3 * 2.0**120, 0, 1, -5]), torch.tensor([276, -260, 9999, 9999, 3])
     compiled = torch.compile(lambda x, n: torch.ldexp(x, n), backend="castiron")

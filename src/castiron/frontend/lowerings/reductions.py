@@ -16,6 +16,8 @@ from castiron.ir.layout import dense_strides, offset
 from castiron.ir.scalar import Scalar, apply, position, select
 
 Dims = Sequence[int] | int | None
+# Summing about one of n values loses at most n * n roundings of float64, which up to here is under one of float32.
+MOST_IN_ONE_PASS = 1 << 13
 
 
 def dims_of(x: Value, dims: Dims) -> list[int]:
@@ -33,8 +35,29 @@ def mean_of(ctx: Context, shape: Sequence[Index], dims: Sequence[int], body: Cal
     return ctx.map(total.shape, lambda at: total[at] / count_of(shape, dims, total.dtype))
 
 
+def _moments_in_one_pass(ctx: Context, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """Sums about the first value, in float64, which has the digits to spare even if that value is far from the rest."""
+    kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    centre = ctx.map(kept, lambda at: select(is_infinite(x[at]), 0, x[at]).to(DType.F64))
+
+    def distance(at: At) -> Scalar:
+        return x[at].to(DType.F64) - centre.at(at)
+
+    excess = ctx.reduce("add", x.shape, dims, distance)
+    squares = ctx.reduce("add", x.shape, dims, lambda at: distance(at) * distance(at))
+    error = ctx.map(excess.shape, lambda at: excess[at] / count_of(x.shape, dims, DType.F64))
+    return (
+        ctx.map(excess.shape, lambda at: centre[at] + error[at]),
+        ctx.map(excess.shape, lambda at: squares[at] - error[at] * excess[at]),
+    )
+
+
 def moments(ctx: Context, x: Value, dims: Sequence[int], dtype: DType) -> tuple[Value, Value]:
     """The mean, and the sum of squares around it. Two passes keep a small spread around a large mean."""
+    least, most = interval(product(x.shape[dim] for dim in dims))
+    along_rows = x.ndim - 1 in dims  # sums of columns are kept in memory, where two at once are slower
+    if (x.dtype, dtype) == (DType.F32, DType.F64) and along_rows and 0 < least <= most <= MOST_IN_ONE_PASS:
+        return _moments_in_one_pass(ctx, x, dims)
     mean = mean_of(ctx, x.shape, dims, lambda at: x[at].to(dtype))
 
     def distance(at: At) -> Scalar:
