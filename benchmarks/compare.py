@@ -188,7 +188,7 @@ def show(result: dict) -> None:
 
 
 def shares_of_cores(options: argparse.Namespace) -> queue.SimpleQueue:
-    """The cores for each job. GPU jobs get their own, so that both compilers have as many and no neighbour takes them."""
+    """The cores for each job. GPU jobs get their own, so both compilers have as many and no neighbour takes them."""
     cores, shares = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
     each = len(cores) // options.jobs if options.device == "cuda" else 0
     for job in range(options.jobs):
