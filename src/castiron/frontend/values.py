@@ -139,8 +139,8 @@ class Value:
         return self.at(at).to(self.dtype.widened)
 
     def dim(self, dim: int) -> int:
-        """A dimension counted from the front."""
-        rank = max(self.ndim, 1)
+        """One of eager's dimensions, counted from the front."""
+        rank = max(self.ndim - (self.meta is not None and self.meta.is_complex), 1)
         if not -rank <= dim < rank:
             raise Misfit
         return dim % rank

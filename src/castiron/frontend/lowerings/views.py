@@ -135,7 +135,7 @@ def _learn_offset(ctx: Context, x: Value, dim: int, start: Index) -> None:
         ctx.sizes.learn(own, ctx.sizes.index(x.eager.fake.storage_offset()) + start * x.eager.strides[dim])
 
 
-@lowers(with_copies("slice"))
+@lowers(with_copies("slice"), raw=True)
 def slice_(ctx: Context, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Index = 1) -> Value:
     dim = x.dim(dim)
     size = x.shape[dim]
@@ -153,12 +153,12 @@ def checked_position(ctx: Context, index: Index, size: Index) -> Index:
     return index
 
 
-@lowers(with_copies("select"))
+@lowers(with_copies("select"), raw=True)
 def select(ctx: Context, x: Value, dim: int, index: Index) -> Value:
     dim = x.dim(dim)
     index = checked_position(ctx, index, x.shape[dim])
     _learn_offset(ctx, x, dim, index)
-    return ctx.result(lambda at: x[inserted(at, dim, index)])
+    return ctx.map(ctx.out.node_shape, lambda at: x[inserted(at, dim, index)])
 
 
 @lowers(with_copies("split.Tensor split_with_sizes"), "unsafe_split unsafe_split_with_sizes")
