@@ -20,6 +20,11 @@ def test_half_precision_rounds_where_eager_does(agrees):
     agrees(fn, ((torch.arange(-40, 40) / 2).bfloat16(), torch.tensor([[0.05], [-0.4]]).bfloat16()), tolerance=0)
 
 
+def test_rounding_to_more_digits_than_a_float_has(agrees):
+    x = torch.tensor([0.0, 1.2345, -3e10, 1e-30, torch.inf], dtype=torch.float64)
+    agrees(lambda x: [x.round(decimals=digits) for digits in (308, 309, -400)], (x,), tolerance=0)
+
+
 def test_logspace_rounds_its_exponents_in_half_precision():
     def fn():
         return torch.logspace(4.3, -1.1, 7, dtype=torch.bfloat16)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -113,8 +114,10 @@ for _name in ("floor", "ceil", "trunc", "round"):
 
 @lowers("round.decimals")
 def round_decimals(ctx: Context, x: Value, *, decimals: int) -> Value:
+    scale = 10.0 ** abs(decimals) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
+
     def body(at: At) -> Scalar:
-        value, scale = x.wide(at), 10.0 ** abs(decimals)
+        value = x.wide(at)
         return apply("round", value * scale) / scale if decimals >= 0 else apply("round", value / scale) * scale
 
     return ctx.result(body) if x.dtype.is_float else NotImplemented
