@@ -50,6 +50,15 @@ def test_one_compile_matches_a_counter_on_all_lengths_and_widths(machine):
     assert len(compiled.launches) <= 8
 
 
+def test_one_compile_serves_a_width_of_two_if_dynamo_is_told_to():
+    compiled = Compiled(intersect_rows, "cpu", dynamic=True, strict=True)
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        for a, b in ((9, 7), (2, 5), (6, 2), (2, 2)):
+            args = *jagged(random_rows(9, a, range(3)), "cpu"), *jagged(random_rows(9, b, range(3)), "cpu")
+            torch.testing.assert_close(compiled.run(*args), intersect_rows(*args))
+    assert len(compiled.programs) == 1
+
+
 @pytest.mark.parametrize("machine", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bad_offsets_give_eagers_result_or_an_error(machine):
     compiled = Compiled(intersect_rows, machine)
