@@ -40,7 +40,7 @@ class _NoticesRandomness(TorchDispatchMode):
 
 def _copy(tensor: torch.Tensor, case: Case, precise: bool) -> torch.Tensor:
     """With the same strides, and the same memory around it."""
-    dtype = torch.float64 if precise and tensor.is_floating_point() else tensor.dtype
+    dtype = torch.promote_types(tensor.dtype, torch.float64) if precise and _inexact(tensor) else tensor.dtype
     memory = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
     copy = memory.to(dtype, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return copy.detach().requires_grad_(case.gradient and tensor.requires_grad)
