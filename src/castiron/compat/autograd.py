@@ -17,6 +17,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from castiron.compat.aliases import refuse_misread_views
 from castiron.compat.faithful import traced_faithfully
 from castiron.compat.identity import has_only_builtin_derivatives
 from castiron.compat.wrapping import Boxed, Wrapping
@@ -165,6 +166,8 @@ def through_autograd(
 
     def compiler(role: str) -> Callable[[GraphModule, Sequence[Any]], Boxed]:
         def compile_one(aten_gm: GraphModule, inputs: Sequence[Any]) -> Boxed:
+            if role != "backward":
+                refuse_misread_views(gm, _metadata().output_info)
             if role == "forward":
                 # No backward of ours overwrites what was saved, and saying so allows retain_graph.
                 _metadata().bw_donated_idxs = []

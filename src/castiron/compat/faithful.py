@@ -170,17 +170,6 @@ def _stand_in(node: Node) -> Callable[..., Any] | None:
     return mended or (_keeping_strides(node.target) if _may_lose_strides(node) else None)
 
 
-def _returns_signed_view(gm: GraphModule) -> bool:
-    """AOTAutograd makes a returned view again. With symbolic sizes, it gets a lazy conjugate or negation wrong."""
-    arguments = gm.graph.find_nodes(op="placeholder")
-    if not any(isinstance(node.meta.get("example_value"), torch.SymInt) for node in arguments):
-        return False
-    examples = {node: example_of(node) for node in arguments}
-    signed = {memory_of(node) for node, x in examples.items() if x is not None and (x.is_conj() or x.is_neg())}
-    returned = ((node, example_of(node)) for node in gm.graph.output_node().all_input_nodes)
-    return any(x is not None and (x.is_neg() or memory_of(node) in signed) for node, x in returned)
-
-
 @contextlib.contextmanager
 def _kept_whole(op: Any) -> Iterator[None]:
     """Meanwhile, tracing doesn't take the operator apart before autograd sees it."""
@@ -204,8 +193,6 @@ def mended_operators() -> Iterator[None]:
 @contextlib.contextmanager
 def traced_faithfully(gm: GraphModule) -> Iterator[None]:
     """Meanwhile, each such call is replaced by one that traces to what eager does."""
-    if _returns_signed_view(gm):
-        raise NotImplementedError("it gives the wrong signs to a view of a lazy conjugate whose sizes vary")
     changed: list[tuple[Node, str, Any]] = []
     for node in gm.graph.nodes:
         if node.op in ("call_function", "call_method") and (stand_in := _stand_in(node)):
