@@ -2,8 +2,8 @@
 
 import functools
 import math
-import sys
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
