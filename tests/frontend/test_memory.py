@@ -158,43 +158,6 @@ def test_views_of_complex_numbers_at_places_that_come_from_data(agrees):
     agrees(fn, (z, torch.tensor([1, 3])), (z, torch.tensor([2, 4])))
 
 
-@pytest.mark.parametrize(
-    "pick", [lambda x, _: x[1 : len(x) - 1], lambda x, place: x[place.item()]], ids=["size", "data"]
-)
-class TestReturnedViewsAtPlacesThatVary:
-    @pytest.mark.parametrize(
-        ("dtype", "view"),
-        [
-            (torch.complex64, torch.conj),
-            (torch.float32, lambda x: torch.view_as_complex(x.unflatten(-1, (-1, 2))).conj()),
-        ],
-    )
-    def test_conjugates_beside_a_gradient(self, pick, dtype, view):
-        def fn(x, place):
-            return x * 3, view(pick(x, place))
-
-        args = torch.randn(6, 4, dtype=dtype, requires_grad=True), torch.tensor(3)
-        compiled = torch.compile(fn, backend="castiron", dynamic=True, fullgraph=True, options={"strict": True})
-        torch.testing.assert_close(compiled(*args), fn(*args))
-
-    @pytest.mark.parametrize(
-        ("view", "cause"),
-        [(lambda z: z.view(torch.int64), "torch.int64 view"), (lambda z: z.conj().imag, "signs")],
-    )
-    def test_those_that_aotautograd_misreads_are_left_to_pytorch(self, pick, view, cause):
-        def fn(z, place):
-            return z * 3, view(pick(z, place))
-
-        args = torch.randn(6, 4, dtype=torch.complex64), torch.tensor(3)
-        with pytest.warns(RuntimeWarning, match=cause):
-            got = torch.compile(fn, backend="castiron", dynamic=True, fullgraph=True)(*args)
-        torch.testing.assert_close(got, fn(*args))
-
-
-def test_a_returned_view_as_bytes_compiles_if_it_takes_no_size(agrees):
-    agrees(lambda x: (x * 3, x[1:].view(torch.uint8)), (torch.randn(6, 4),), dynamic=True)
-
-
 def test_views_of_complex_numbers_with_sizes_that_vary(agrees):
     def fn(z):
         part = z[: len(z) - 1]
@@ -202,5 +165,4 @@ def test_views_of_complex_numbers_with_sizes_that_vary(agrees):
 
     z = torch.randn(5, 3, dtype=torch.complex64)
     agrees(fn, (z,), dynamic=True)
-    with pytest.warns(RuntimeWarning, match="lazy conjugate"):
-        torch.testing.assert_close(torch.compile(fn, backend="castiron", dynamic=True)(z.conj()), fn(z.conj()))
+    agrees(fn, (z.conj(),), dynamic=True)

@@ -1,17 +1,33 @@
-"""The returned views that AOTAutograd would get wrong.
+"""The sharing of memory that AOTAutograd would get wrong, so that PyTorch must run the graph.
 
-It makes each again from its base. Where it can't replay the view's operators, as when they take a size that varies, it
-applies the view's strides to the base, which is right only if both read their memory alike.
+It makes each returned view again from its base. Where it can't replay the view's operators, as when they take a size
+that varies, it goes by the traced strides. `argument_views` spares it most views, and this is for the rest.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import GraphModule
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from castiron.compat.dynamo import example_of, memory_of
+from castiron.compat.faithful import is_contiguous
+
+
+def merges_arguments(aten_gm: GraphModule) -> bool:
+    """Whether arguments that overlap, one of which is written, are passed as the one tensor that they came from."""
+    return any("BaseAOTInput" in repr(node.meta.get("desc")) for node in aten_gm.graph.find_nodes(op="placeholder"))
+
+
+def _by_memory(values: Iterable[Any]) -> dict[object, list[torch.Tensor]]:
+    groups: dict[object, list[torch.Tensor]] = defaultdict(list)
+    for x in values:
+        if type(x) is torch._subclasses.FakeTensor and x.layout is torch.strided:
+            groups[StorageWeakRef(x.untyped_storage())].append(x)
+    return groups
 
 
 def _goes_by_strides(output: Any) -> bool:
@@ -20,25 +36,35 @@ def _goes_by_strides(output: Any) -> bool:
     return any(view.has_symbolic_inputs for view in views.sequence)
 
 
-def _cause(view: torch.Tensor, bases: Sequence[torch.Tensor]) -> str | None:
-    if view.is_neg() or any(base.is_conj() or base.is_neg() for base in bases):
-        return "the signs of a returned view of a lazy conjugate"
-    own = view.dtype.to_real()
-    for base in bases:
-        part = base.dtype.to_real()
-        if part.itemsize != own.itemsize or (view.is_complex() and part != own):
-            return f"a returned {view.dtype} view of a {base.dtype} argument"
-    return None
+def _is_signed(x: torch.Tensor) -> bool:
+    return x.is_conj() or x.is_neg()
 
 
-def refuse_misread_views(gm: GraphModule, outputs: Sequence[Any]) -> None:
-    """`gm` is Dynamo's graph, and `outputs` is what AOTAutograd has noted of its results."""
-    if not any(map(_goes_by_strides, outputs)):
-        return
-    arguments: dict[object, list[torch.Tensor]] = {}
-    for node in gm.graph.find_nodes(op="placeholder"):
-        if (argument := example_of(node)) is not None:
-            arguments.setdefault(memory_of(node), []).append(argument)
-    for node in gm.graph.output_node().all_input_nodes:
-        if (view := example_of(node)) is not None and (cause := _cause(view, arguments.get(memory_of(node), ()))):
-            raise NotImplementedError(f"it would misread {cause}")
+def _read_alike(view: torch.Tensor, base: torch.Tensor) -> bool:
+    fits = view.dtype == base.dtype if view.is_complex() else view.itemsize == base.dtype.to_real().itemsize
+    return fits and not _is_signed(view) and not _is_signed(base)
+
+
+def _faults(gm: GraphModule, aten_gm: GraphModule, inputs: Sequence[Any], meta: Any) -> Iterator[str]:
+    merged, by_strides = merges_arguments(aten_gm), any(map(_goes_by_strides, meta.output_info))
+    given = _by_memory(map(example_of, gm.graph.find_nodes(op="placeholder"))) if merged or by_strides else {}
+    if merged and any(len(group) > 1 and any(map(_is_signed, group)) for group in given.values()):
+        yield "a lazy conjugate that overlaps another argument"
+    # It takes such matrices to be apart. The runtime would notice, but doesn't see a write that needs gradients.
+    for group in _by_memory(inputs).values() if meta.num_mutated_inp_runtime_indices else ():
+        if len(matrices := [x for x in group if x.ndim == 2]) > 1 and not all(map(is_contiguous, matrices)):
+            yield "a write to one of several slices of a matrix"
+    for output in meta.output_info:
+        if output.output_type is OutputType.alias_of_input and meta.input_info[output.base_idx].mutates_data:
+            if merged or _goes_by_strides(output):
+                yield "a returned view of an argument that is written"
+    for node in gm.graph.output_node().all_input_nodes if by_strides else ():
+        if (view := example_of(node)) is not None:
+            if view.is_neg() or not all(_read_alike(view, base) for base in given.get(memory_of(node), ())):
+                yield "a returned view that changes the dtype or the sign"
+
+
+def refuse_misread_sharing(gm: GraphModule, aten_gm: GraphModule, inputs: Sequence[Any], meta: Any) -> None:
+    """`gm` is Dynamo's graph. The rest is the forward that AOTAutograd has made of it, and what it has noted."""
+    for fault in _faults(gm, aten_gm, inputs, meta):
+        raise NotImplementedError(f"it would misread {fault}")

@@ -17,7 +17,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from castiron.compat.aliases import refuse_misread_views
+from castiron.compat.aliases import merges_arguments, refuse_misread_sharing
 from castiron.compat.faithful import traced_faithfully
 from castiron.compat.identity import has_only_builtin_derivatives
 from castiron.compat.wrapping import Boxed, Wrapping
@@ -51,7 +51,7 @@ def current_wrapping(gm: GraphModule, role: str, arguments: int) -> Wrapping:
         only_this,
         tuple(meta.mutated_graph_handled_indices_seen_by_autograd),
         tuple((n, info.dynamic_dims) for n, info in enumerate(meta.output_info) if info.dynamic_dims),
-        bool(meta.num_mutated_inp_runtime_indices) or any("BaseAOTInput" in repr(described) for described in inputs),
+        bool(meta.num_mutated_inp_runtime_indices) or merges_arguments(gm),
     )
 
 
@@ -167,7 +167,7 @@ def through_autograd(
     def compiler(role: str) -> Callable[[GraphModule, Sequence[Any]], Boxed]:
         def compile_one(aten_gm: GraphModule, inputs: Sequence[Any]) -> Boxed:
             if role != "backward":
-                refuse_misread_views(gm, _metadata().output_info)
+                refuse_misread_sharing(gm, aten_gm, inputs, _metadata())
             if role == "forward":
                 # No backward of ours overwrites what was saved, and saying so allows retain_graph.
                 _metadata().bw_donated_idxs = []

@@ -10,10 +10,13 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from torch._decomp import decompositions
+from torch._functorch._aot_autograd import graph_capture_wrappers
 from torch._subclasses import fake_impls
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from castiron.compat.dynamo import example_of, memory_of, name_of
 
@@ -57,6 +60,16 @@ def _made_contiguous(call: Callable[..., Any]) -> Callable[..., Any]:
     return contiguous
 
 
+def _with_fixed_window(call: Callable[..., Any]) -> Callable[..., Any]:
+    """In three dimensions, strides and padding that vary give sizes whose algebra takes minutes. `int` guards them."""
+
+    def fixed(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(torch.SymInt, int, (args, kwargs))
+        return call(*args, **kwargs)
+
+    return fixed
+
+
 def _one_by_one(call: Callable[..., Any]) -> Callable[..., Any]:
     def in_turn(written: list[torch.Tensor], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         for n, tensor in enumerate(written):
@@ -86,13 +99,13 @@ def _may_lose_strides(node: Node) -> bool:
     if out is not None:
         operands = map(example_of, node.all_input_nodes)
         same_shape = result is not None and str(result.shape) == str(out.shape) and "0" not in map(str, out.shape)
-        return same_shape and not all(x is None or _is_contiguous(x) for x in operands)
-    if first is None or _is_contiguous(first) or (name_of(node) in _HARMLESS and _is_dense(first)):
+        return same_shape and not all(x is None or is_contiguous(x) for x in operands)
+    if first is None or is_contiguous(first) or (name_of(node) in _HARMLESS and _is_dense(first)):
         return False
     return node.target in _ASSIGNING or node.target is operator.setitem or result is first
 
 
-def _is_contiguous(x: torch.Tensor) -> bool:
+def is_contiguous(x: torch.Tensor) -> bool:
     return _follows(x, range(x.ndim))
 
 
@@ -156,7 +169,7 @@ def _should_be_contiguous(node: Node) -> bool:
     if (result := example_of(node)) is None:
         return False
     always = node.target is F.one_hot or (node.target is F.interpolate and result.ndim == 3)
-    return always and not _is_contiguous(result)
+    return always and not is_contiguous(result)
 
 
 def _stand_in(node: Node) -> Callable[..., Any] | None:
@@ -165,9 +178,19 @@ def _stand_in(node: Node) -> Callable[..., Any] | None:
     mended = _BEFORE_2_13.get(node.target) if torch.__version__ < "2.13" else None
     if callable(node.target) and _should_be_contiguous(node):
         return _made_contiguous(mended or node.target)
+    if node.target in (torch.conv3d, torch.conv_transpose3d):
+        return _with_fixed_window(node.target)
     if callable(node.target) and _members_interfere(node):
         return _one_by_one(node.target)
     return mended or (_keeping_strides(node.target) if _may_lose_strides(node) else None)
+
+
+def _fresh_with_gaps(traced: Any, n: int, x: Any, meta: Any) -> Any:
+    """A written argument that needs a gradient is cloned. With its gaps closed, `reshape` would stop copying it."""
+    fresh = traced(n, x, meta)
+    if fresh is x or type(x) is not FunctionalTensor or fresh._is_view() or "0" in map(str, x.stride()):
+        return fresh
+    return fresh if str(fresh.stride()) == str(x.stride()) else x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
 @contextlib.contextmanager
@@ -201,7 +224,8 @@ def traced_faithfully(gm: GraphModule) -> Iterator[None]:
     try:
         if changed:
             gm.recompile()
-        with mended_operators():
+        fresh = functools.partial(_fresh_with_gaps, graph_capture_wrappers.maybe_to_fresh_input)
+        with mended_operators(), patch.object(graph_capture_wrappers, "maybe_to_fresh_input", fresh):
             yield
     finally:
         for node, op, target in changed:

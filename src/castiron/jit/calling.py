@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from castiron.compat.argument_views import Views
 from castiron.compat.relatives import Family
 from castiron.compat.wrapping import Boxed, Wrapping, form_of_base
 from castiron.errors import FallbackError
@@ -49,6 +50,7 @@ class Compiled:
     direct: bool  # whether AOTAutograd's wrappers can be left out
     sharing: Sharing | None  # of the traced arguments, where later ones must be the same
     families: tuple[Family, ...]
+    views: Views | None
     entry: Any = None
 
     def function(
@@ -58,6 +60,7 @@ class Compiled:
         code = self.first.ready().code
         call = _direct(self.first.run, self.wrapping) if self.direct else wrapped or _wrapped(self.entry)
         call = with_families(self.families, call) if code else call
+        call = self.views.after(call) if self.views else call
         if code is None or (self.sharing is None and not code.program.written):
             return call
         expected = self.sharing

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from castiron.compat import autograd, dynamo
+from castiron.compat import argument_views, autograd, dynamo
 from castiron.compat.relatives import families
 from castiron.compat.weights import weight_arguments
 from castiron.compat.wrapping import Boxed, Wrapping
@@ -97,6 +97,7 @@ class Compile:
         related = families(self.gm)
         with (
             _naming_refusals(),
+            argument_views.set_aside(self.gm, self.inputs) as views,
             progress(_TRACING, self.spent) as self.say,
             autograd.keeping_unused_random() if self.options.eager_random else contextlib.nullcontext(),
         ):
@@ -105,7 +106,8 @@ class Compile:
         first, wrapping = self.first
         direct = wrapping.only_this and self._needs_no_modes(first.code)
         shared = sharing(self.inputs) if wrapping.assumes_sharing else None
-        compiled = Compiled(first, wrapping, direct, shared, related, None if direct else autograd.entry_of(wrapped))
+        entry = None if direct else autograd.entry_of(wrapped)
+        compiled = Compiled(first, wrapping, direct, shared, related, views, entry)
         if self.place and (direct or compiled.entry):
             self.save = partial(self.place.save, compiled, dynamo.assumptions(self.inputs))
             if not self.has_backward:

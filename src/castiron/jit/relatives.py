@@ -26,11 +26,6 @@ def with_families(families: Sequence[Family], call: Callable[..., Any]) -> Calla
 
 def counted_with(owner: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """A new object for `tensor`, which shares `owner`'s count of writes."""
-    # These two stay views, for AOTAutograd to replay. By strides alone, it would lose the sign or the pairing.
-    if tensor.is_conj():
-        return counted_with(owner, tensor.conj()).conj()
-    if tensor.is_complex() and not owner.is_complex():
-        return torch.view_as_complex(counted_with(owner, torch.view_as_real(tensor)))
     twin = owner.detach()
     twin.data = tensor  # which takes all but that count
     return twin
