@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TypeAlias
@@ -244,8 +245,8 @@ def _cancel(monomial: Monomial, divisor: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-def _leading(index: Index) -> tuple[Monomial, int]:
-    return min(terms_of(index).items(), key=lambda term: (-len(term[0]), [atom.key for atom in term[0]]))
+def _rank(monomial: Monomial) -> tuple[int, list[str]]:
+    return -len(monomial), [atom.key for atom in monomial]
 
 
 def exact_quotient(a: Index, b: Index) -> Index | None:
@@ -254,13 +255,22 @@ def exact_quotient(a: Index, b: Index) -> Index | None:
         return None
     if isinstance(a, int) and isinstance(b, int):
         return None if a % b else a // b
-    divisor, divisor_factor = _leading(b)
-    quotient: Index = 0
-    while a != 0:
-        monomial, factor = _leading(a)
+    if a != 0 and not leaves(b) <= leaves(a):
+        return None
+    divisors, left = terms_of(b), dict(terms_of(a))
+    divisor = min(divisors, key=_rank)
+    quotient: Terms = {}
+    waiting = sorted(left, key=_rank)
+    for monomial in waiting:  # which only grows further on
+        if not left[monomial]:
+            continue
         rest = _cancel(monomial, divisor)
-        if rest is None or factor % divisor_factor:
+        if rest is None or left[monomial] % divisors[divisor]:
             return None
-        step = from_terms({rest: factor // divisor_factor})
-        quotient, a = quotient + step, a - step * b
-    return quotient
+        times = quotient[rest] = left[monomial] // divisors[divisor]
+        for part, factor in divisors.items():
+            made = tuple(sorted(rest + part, key=lambda atom: atom.key))
+            if made not in left:
+                bisect.insort(waiting, made, key=_rank)
+            left[made] = left.get(made, 0) - times * factor
+    return from_terms(quotient)
