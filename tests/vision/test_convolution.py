@@ -88,3 +88,10 @@ def test_only_the_input_and_the_weights_are_copied(machine):
     pictures = [buffer for buffer in program.buffers if buffer.shape[:1] == (2,) and len(buffer.shape) == 4]
     assert [buffer.shape for buffer in pictures if buffer.strides[1] != 1] == [(2, 3, 16, 16)]
     assert len(compiled.launches) <= 3 + 3 + 2
+
+
+def test_a_volume_is_compiled_for_each_stride():
+    compiled = torch.compile(F.conv_transpose3d, backend="castiron", dynamic=True, options={"strict": True})
+    x, weight = torch.randn(1, 2, 3, 4, 5), torch.randn(2, 1, 1, 1, 1)
+    for stride in (2, 3):
+        torch.testing.assert_close(compiled(x, weight, None, stride), F.conv_transpose3d(x, weight, None, stride))
