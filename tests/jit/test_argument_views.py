@@ -81,6 +81,10 @@ def test_a_view_is_taken_in_the_grad_mode_of_its_line():
     assert [(y.requires_grad, y.grad_fn is None) for y in got] == [(y.requires_grad, y.grad_fn is None) for y in fn(x)]
 
 
+def test_a_write_that_returns_its_operands_runs_once():
+    check(lambda x: (*torch._foreach_add_([x], 1), x[0]), lambda memory: [memory])
+
+
 def test_a_graph_that_only_takes_views():
     check(lambda x: (x[1:], x.t()), lambda memory: [memory], gradient=True)
 
@@ -94,6 +98,29 @@ def transposed_in_place(x):
     return (x.mul_(2)[: len(x) - 1].t_(),)
 
 
+def write_without_gradient(x, y):
+    with torch.no_grad():
+        x.add_(1)
+    return (y[1:],)
+
+
+def detach_and_write(state, x):
+    state = state.detach()
+    state[0] = x[0] * 2
+    return state, x * 3
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def hooked(x):
+    view = x[1:]
+    view.register_hook(lambda gradient: gradient * 5)
+    return view, view * 2
+
+
 def negative_view(z):
     y = z * 2
     return y[1:], y[: len(z) - 1].conj().imag
@@ -105,6 +132,10 @@ def negative_view(z):
         (write_one, lambda x: (x[:, :4], x[2:]), torch.float32, True, "several slices of a matrix"),
         (write_one, lambda z: (z[1:], z.conj()), torch.complex64, False, "lazy conjugate that overlaps"),
         (transposed_in_place, lambda x: [x[1:]], torch.float32, False, "argument that is written"),
+        (write_without_gradient, lambda x: (x[1:], x[2:]), torch.float32, True, "under `no_grad`"),
+        (detach_and_write, lambda x: (x, x * 1), torch.float32, True, "detached, written and returned"),
+        (lambda x: (Reversed.apply(x)[1:],), lambda x: [x], torch.float32, True, "backward of its own"),
+        (hooked, lambda x: [x], torch.float32, True, "has a hook"),
         (negative_view, lambda z: [z], torch.complex64, True, "dtype or the sign"),
     ],
 )

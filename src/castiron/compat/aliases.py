@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from castiron.compat.dynamo import example_of, memory_of
 from castiron.compat.faithful import is_contiguous
+from castiron.compat.identity import has_only_builtin_derivatives
 
 
 def merges_arguments(aten_gm: GraphModule) -> bool:
@@ -28,6 +29,10 @@ def _by_memory(values: Iterable[Any]) -> dict[object, list[torch.Tensor]]:
         if type(x) is torch._subclasses.FakeTensor and x.layout is torch.strided:
             groups[StorageWeakRef(x.untyped_storage())].append(x)
     return groups
+
+
+def _arguments(gm: GraphModule) -> dict[object, list[torch.Tensor]]:
+    return _by_memory(map(example_of, gm.graph.find_nodes(op="placeholder")))
 
 
 def _goes_by_strides(output: Any) -> bool:
@@ -45,26 +50,47 @@ def _read_alike(view: torch.Tensor, base: torch.Tensor) -> bool:
     return fits and not _is_signed(view) and not _is_signed(base)
 
 
-def _faults(gm: GraphModule, aten_gm: GraphModule, inputs: Sequence[Any], meta: Any) -> Iterator[str]:
-    merged, by_strides = merges_arguments(aten_gm), any(map(_goes_by_strides, meta.output_info))
-    given = _by_memory(map(example_of, gm.graph.find_nodes(op="placeholder"))) if merged or by_strides else {}
-    if merged and any(len(group) > 1 and any(map(_is_signed, group)) for group in given.values()):
-        yield "a lazy conjugate that overlaps another argument"
+def _root(x: torch.Tensor) -> torch.Tensor:
+    return x if x._base is None else x._base
+
+
+def _faults_in_arguments(gm: GraphModule, merged: bool, inputs: Sequence[Any], role: str, meta: Any) -> Iterator[str]:
+    if merged:
+        if any(len(group) > 1 and any(map(_is_signed, group)) for group in _arguments(gm).values()):
+            yield "a lazy conjugate that overlaps another argument"
+        histories = any(x.mutates_data and x.requires_grad and not x.is_leaf for x in meta.input_info)
+        if histories and torch.is_grad_enabled() and role == "inference":
+            yield "a write under `no_grad` to an argument that overlaps another"
     # It takes such matrices to be apart. The runtime would notice, but doesn't see a write that needs gradients.
     for group in _by_memory(inputs).values() if meta.num_mutated_inp_runtime_indices else ():
         if len(matrices := [x for x in group if x.ndim == 2]) > 1 and not all(map(is_contiguous, matrices)):
             yield "a write to one of several slices of a matrix"
-    for output in meta.output_info:
-        if output.output_type is OutputType.alias_of_input and meta.input_info[output.base_idx].mutates_data:
-            if merged or _goes_by_strides(output):
-                yield "a returned view of an argument that is written"
-    for node in gm.graph.output_node().all_input_nodes if by_strides else ():
-        if (view := example_of(node)) is not None:
-            if view.is_neg() or not all(_read_alike(view, base) for base in given.get(memory_of(node), ())):
-                yield "a returned view that changes the dtype or the sign"
 
 
-def refuse_misread_sharing(gm: GraphModule, aten_gm: GraphModule, inputs: Sequence[Any], meta: Any) -> None:
+def _faults_in_results(gm: GraphModule, merged: bool, meta: Any) -> Iterator[str]:
+    by_strides = any(map(_goes_by_strides, meta.output_info))
+    of_arguments = [output for output in meta.output_info if output.output_type is OutputType.alias_of_input]
+    skips_backward = any(output.requires_grad for output in of_arguments) and not has_only_builtin_derivatives(gm)
+    written = {n for n, argument in enumerate(meta.input_info) if argument.mutates_data}
+    if any(output.base_idx in written and (merged or _goes_by_strides(output)) for output in of_arguments):
+        yield "a returned view of an argument that is written"
+    if not (written or by_strides or skips_backward):
+        return
+    arguments = _arguments(gm)
+    for node in gm.graph.output_node().all_input_nodes:
+        if (view := example_of(node)) is None:
+            continue
+        bases = arguments.get(memory_of(node), ())
+        if by_strides and (view.is_neg() or not all(_read_alike(view, base) for base in bases)):
+            yield "a returned view that changes the dtype or the sign"
+        if written and bases and _root(view).grad_fn and all(_root(view) is not _root(base) for base in bases):
+            yield "the gradient of an argument that is detached, written and returned"
+        if skips_backward and bases and view.requires_grad:
+            yield "the gradient of a returned view that has a hook or a backward of its own"
+
+
+def refuse_misread_sharing(gm: GraphModule, aten_gm: GraphModule, inputs: Sequence[Any], role: str, meta: Any) -> None:
     """`gm` is Dynamo's graph. The rest is the forward that AOTAutograd has made of it, and what it has noted."""
-    for fault in _faults(gm, aten_gm, inputs, meta):
-        raise NotImplementedError(f"it would misread {fault}")
+    merged = merges_arguments(aten_gm)
+    if faults := [*_faults_in_arguments(gm, merged, inputs, role, meta), *_faults_in_results(gm, merged, meta)]:
+        raise NotImplementedError(f"it would misread {faults[0]}")

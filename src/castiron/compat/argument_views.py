@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.fx.node import map_aggregate, map_arg
 
 from castiron.compat.dynamo import example_of, memory_of, name_of
+from castiron.compat.operators import is_higher_order
 from castiron.compat.relatives import share_memory
 
 # After one of these, the same call might give another view than it did.
@@ -80,6 +81,16 @@ def _is_size(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), int | torch.SymInt)
 
 
+def _takes_views(node: Node) -> bool:
+    """Whether it does nothing else, so that it can be called again."""
+    if node.target in (operator.getitem, getattr):
+        return True
+    name = name_of(node)
+    is_pytorchs = node.op == "call_method" or node.target is vars(torch).get(name)
+    packet = getattr(torch.ops.aten, name, None) if is_pytorchs else None
+    return packet is not None and any(getattr(packet, overload).is_view for overload in packet.overloads())
+
+
 def _is_view_of(node: Node, source: Node) -> bool:
     """`source` is a view, or some views of one tensor as `split` gives them."""
     if not name_of(node).endswith("_as") and not all(x is source or _is_size(x) for x in node.all_input_nodes):
@@ -88,8 +99,12 @@ def _is_view_of(node: Node, source: Node) -> bool:
         return node.target is operator.getitem
     value = node.meta.get("example_value")
     parts = value if isinstance(value, tuple | list) else [value]
-    is_plain = node.op == "call_method" or node.target in (operator.getitem, getattr, vars(torch).get(name_of(node)))
-    return is_plain and all(type(part) is type(x) and share_memory(part, x) for part in parts)
+    return _takes_views(node) and all(type(part) is type(x) and _is_mere_view(part, x) for part in parts)
+
+
+def _is_mere_view(view: torch.Tensor, source: torch.Tensor) -> bool:
+    """What is detached and then written may gain a gradient of its own, which taking it again would lose."""
+    return share_memory(view, source) and (view._base is not None or view.grad_fn is None)
 
 
 def _makers(gm: GraphModule, inputs: Sequence[Any]) -> dict[Node, Node]:
@@ -103,7 +118,8 @@ def _makers(gm: GraphModule, inputs: Sequence[Any]) -> dict[Node, Node]:
         and memory_of(node) not in unsettled
     }
     for node in gm.graph.nodes:
-        if not (sources := [source for source in node.all_input_nodes if source in makers]):
+        sources = [source for source in node.all_input_nodes if source in makers]
+        if not sources or is_higher_order(node.target):
             continue
         if same := [source for source in sources if example_of(source) is node.meta.get("example_value", node)]:
             makers[node] = makers[same[0]]  # as a write does, or `contiguous`

@@ -167,7 +167,7 @@ def through_autograd(
     def compiler(role: str) -> Callable[[GraphModule, Sequence[Any]], Boxed]:
         def compile_one(aten_gm: GraphModule, inputs: Sequence[Any]) -> Boxed:
             if role != "backward":
-                refuse_misread_sharing(gm, aten_gm, inputs, _metadata())
+                refuse_misread_sharing(gm, aten_gm, inputs, role, _metadata())
             if role == "forward":
                 # No backward of ours overwrites what was saved, and saying so allows retain_graph.
                 _metadata().bw_donated_idxs = []
