@@ -99,12 +99,14 @@ def _is_view_of(node: Node, source: Node) -> bool:
         return node.target is operator.getitem
     value = node.meta.get("example_value")
     parts = value if isinstance(value, tuple | list) else [value]
-    return _takes_views(node) and all(type(part) is type(x) and _is_mere_view(part, x) for part in parts)
+    return _takes_views(node) and all(_is_mere_view(part, x) for part in parts)
 
 
-def _is_mere_view(view: torch.Tensor, source: torch.Tensor) -> bool:
+def _is_mere_view(view: Any, source: torch.Tensor) -> bool:
     """What is detached and then written may gain a gradient of its own, which taking it again would lose."""
-    return share_memory(view, source) and (view._base is not None or view.grad_fn is None)
+    return (
+        type(view) is type(source) and share_memory(view, source) and (view._base is not None or view.grad_fn is None)
+    )
 
 
 def _makers(gm: GraphModule, inputs: Sequence[Any]) -> dict[Node, Node]:
