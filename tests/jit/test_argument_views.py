@@ -121,6 +121,12 @@ def hooked(x):
     return view, view * 2
 
 
+def write_and_return_relatives(x, y):
+    x.add_(1)
+    whole = y * 2
+    return whole, y * 3, whole[1]
+
+
 def negative_view(z):
     y = z * 2
     return y[1:], y[: len(z) - 1].conj().imag
@@ -136,6 +142,7 @@ def negative_view(z):
         (detach_and_write, lambda x: (x, x * 1), torch.float32, True, "detached, written and returned"),
         (lambda x: (Reversed.apply(x)[1:],), lambda x: [x], torch.float32, True, "backward of its own"),
         (hooked, lambda x: [x], torch.float32, True, "has a hook"),
+        (write_and_return_relatives, lambda x: (x[1:], x[2:]), torch.float32, True, "where arguments overlap"),
         (negative_view, lambda z: [z], torch.complex64, True, "dtype or the sign"),
     ],
 )

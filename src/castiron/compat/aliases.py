@@ -72,7 +72,9 @@ def _faults_in_results(gm: GraphModule, merged: bool, meta: Any) -> Iterator[str
     of_arguments = [output for output in meta.output_info if output.output_type is OutputType.alias_of_input]
     skips_backward = any(output.requires_grad for output in of_arguments) and not has_only_builtin_derivatives(gm)
     written = {n for n, argument in enumerate(meta.input_info) if argument.mutates_data}
-    if any(output.base_idx in written and (merged or _goes_by_strides(output)) for output in of_arguments):
+    if merged and any(output.base_idx is not None for output in meta.output_info):
+        yield "a returned view, where arguments overlap"  # it mixes up their bases
+    if any(output.base_idx in written and _goes_by_strides(output) for output in of_arguments):
         yield "a returned view of an argument that is written"
     if not (written or by_strides or skips_backward):
         return
