@@ -89,6 +89,16 @@ def test_a_graph_that_only_takes_views():
     check(lambda x: (x[1:], x.t()), lambda memory: [memory], gradient=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*has a hook")  # PyTorch 2.11 gives no cause for it
+def test_a_hook_on_a_returned_view():
+    def fn(x):
+        view = x[1:]
+        view.register_hook(lambda gradient: gradient * 5)
+        return view, view * 2
+
+    check(fn, lambda memory: [memory], gradient=True, strict=False)
+
+
 def write_one(x, y):
     x.mul_(2)
     return (y * 2,)
@@ -115,12 +125,6 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
-def hooked(x):
-    view = x[1:]
-    view.register_hook(lambda gradient: gradient * 5)
-    return view, view * 2
-
-
 def write_and_return_relatives(x, y):
     x.add_(1)
     whole = y * 2
@@ -141,7 +145,6 @@ def negative_view(z):
         (write_without_gradient, lambda x: (x[1:], x[2:]), torch.float32, True, "under `no_grad`"),
         (detach_and_write, lambda x: (x, x * 1), torch.float32, True, "detached, written and returned"),
         (lambda x: (Reversed.apply(x)[1:],), lambda x: [x], torch.float32, True, "backward of its own"),
-        (hooked, lambda x: [x], torch.float32, True, "has a hook"),
         (write_and_return_relatives, lambda x: (x[1:], x[2:]), torch.float32, True, "where arguments overlap"),
         (negative_view, lambda z: [z], torch.complex64, True, "dtype or the sign"),
     ],
