@@ -19,6 +19,7 @@ from castiron.compat.dynamo import example_of, memory_of, name_of
 from castiron.compat.operators import is_higher_order
 from castiron.compat.relatives import share_memory
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)  # vLLM hands over fake ones
 # After one of these, the same call might give another view than it did.
 _UNSETTLING = frozenset(
     "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ resize_ resize_as_ set_ detach_ requires_grad_ "
@@ -111,13 +112,11 @@ def _is_mere_view(view: Any, source: torch.Tensor) -> bool:
 
 def _makers(gm: GraphModule, inputs: Sequence[Any]) -> dict[Node, Node]:
     """For each node that is an argument or a view of one, the first node that gave that very object."""
-    unsettled = {memory_of(node.all_input_nodes[0]) for node in gm.graph.nodes if name_of(node) in _UNSETTLING}
+    unsettled = {memory_of(x) for node in gm.graph.nodes if name_of(node) in _UNSETTLING for x in node.all_input_nodes}
     makers = {
         node: node
         for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        if type(x) in (torch.Tensor, torch.nn.Parameter)
-        and example_of(node) is not None
-        and memory_of(node) not in unsettled
+        if type(x) in _PLAIN and example_of(node) is not None and memory_of(node) not in unsettled
     }
     for node in gm.graph.nodes:
         sources = [source for source in node.all_input_nodes if source in makers]
