@@ -81,6 +81,17 @@ def test_a_server_that_is_down_or_slow_costs_one_warning(server, machine, monkey
     assert machine("a").get("kernel", "7") == b"code"
 
 
+@pytest.mark.parametrize("command", ["CONFIG SET maxmemory 1", "ACL SETUSER default -@write"])
+def test_a_server_that_refuses_writes_is_still_read(server, machine, command):
+    machine("a").put("kernel", "key", b"code")
+    redis.Redis.from_url(server.url).execute_command(*command.split())
+    with pytest.warns(RuntimeWarning, match="without writing to the cache") as caught:
+        for n in range(5):
+            machine("b").put("kernel", str(n), b"more")
+    assert len(caught) == 1
+    assert machine("b").get("kernel", "key") == b"code"
+
+
 def test_a_bad_address_is_named(machine, monkeypatch):
     monkeypatch.setenv("CASTIRON_REMOTE_CACHE", "not an address")
     with pytest.raises(SetupError, match="redis://host"):
