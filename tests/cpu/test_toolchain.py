@@ -96,6 +96,22 @@ def test_a_bad_compiler_is_named(monkeypatch, setting, message):
         toolchain.compile_kernels([fill(1)], HOST, None)
 
 
+@pytest.mark.parametrize(
+    "version, found",
+    [
+        ("gcc (Debian 10.2.1-6) 10.2.1 20210110", "gcc 10.2.1"),
+        ("x86_64-w64-mingw32-gcc (GCC) 10-win32 20210110", "gcc 10-win32"),
+        ("Debian clang version 11.0.1-2", "clang 11.0.1"),
+    ],
+)
+def test_an_old_compiler_is_told_the_version_needed(monkeypatch, tmp_path, version, found):
+    (path := tmp_path / "cc").write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo "{version}"\n')
+    path.chmod(0o755)
+    monkeypatch.setenv("CC", str(path))
+    with pytest.raises(SetupError, match=f"is {found}, and castiron needs gcc 11 or clang 12 or later"):
+        toolchain.compile_kernels([fill(1)], HOST, None)
+
+
 def test_no_compiler(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))

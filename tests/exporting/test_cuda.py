@@ -49,6 +49,7 @@ def test_cubins_and_ptx_are_embedded_with_no_path_of_this_machine(tmp_path):
     folder = castiron.export(model, (torch.ones(100),), tmp_path / "out", target="cuda", archs=["sm_89"])
     library = (folder / "libmodel.so").read_bytes()
     assert library.count(b"\x7fELF") >= 2 and b".target sm_80" in library
+    assert set(re.findall(rb"\.version (\S+)", library)) == {b"8.0"}
     assert not re.search(rb"castiron-\w|site-packages", library)
     if not torch.cuda.is_available():
         done, _ = run_example([folder / "model_run"], tmp_path, {"input": torch.ones(100)})

@@ -18,7 +18,7 @@ from castiron.cli.cache import checked_store, mebibytes
 from castiron.cli.outcome import Outcome, table
 from castiron.errors import SetupError
 from castiron.targets.cpu.features import host_target
-from castiron.targets.cpu.toolchain import compile_flags, find_compiler
+from castiron.targets.cpu.toolchain import compile_flags, explain_failure, find_compiler
 
 
 class _Absent(Exception):
@@ -43,7 +43,7 @@ def _cpu() -> str:
 
 
 def _compiler() -> str:
-    command, advice = find_compiler(), "Install gcc 11 or clang 12 or later with the C library's headers, or set CC."
+    command = find_compiler()
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
         Path(folder, "probe.c").write_text("#include <pthread.h>\nint probe(void) { return 7; }\n")
         flags = [*compile_flags(host_target()), "-shared", "-fPIC", "probe.c", "-o", "probe.so"]
@@ -53,7 +53,7 @@ def _compiler() -> str:
         )
         if built.returncode or not Path(folder, "probe.so").exists():
             reason = built.stderr.strip().partition("\n")[0] or "it made nothing"
-            raise SetupError(f"{command[0]} can't build a library ({reason}). {advice}")
+            raise explain_failure(command, f"{command[0]} can't build a library ({reason}).")
         try:
             ctypes.CDLL(f"{folder}/probe.so")
         except OSError as error:

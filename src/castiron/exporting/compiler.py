@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from castiron.errors import SetupError
 from castiron.exporting.machines import Machine, identity
 from castiron.targets.binary import Store
 from castiron.targets.cpu.features import available_cores
+from castiron.targets.cpu.toolchain import explain_failure
 
 OWN, RUNTIME = Path(__file__).parent / "c", Path(__file__).parents[1] / "runtime"
 # What every export has in src/, unchanged.
@@ -61,7 +61,7 @@ class Compiler:
         done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             problem = done.stderr.decode(errors="replace").strip()[:2000] or f"it exited with {done.returncode}"
-            raise SetupError(f"{command[0]} could not build the library: {problem}")
+            raise explain_failure(self.machine.compiler, f"{command[0]} could not build the library: {problem}\n")
 
 
 @contextmanager

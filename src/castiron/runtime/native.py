@@ -81,17 +81,15 @@ def _key() -> str:
 
 
 def _compile() -> bytes:
-    from castiron.targets.cpu.toolchain import find_compiler
+    from castiron.targets.cpu.toolchain import explain_failure, find_compiler
 
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
         output = Path(folder, "runtime.so")
         command = [*find_compiler(), *_FLAGS, *_SOURCES, "-o", str(output), "-ldl"]
         done = subprocess.run(command, cwd=_FOLDER, capture_output=True, text=True, errors="replace")
         if done.returncode:
-            raise SetupError(
-                f"{command[0]} could not build castiron's runtime. Install gcc or clang with the C library's headers "
-                f"(on Debian: apt install gcc libc6-dev).\n{done.stderr[-2000:]}"
-            )
+            problem = f"{command[0]} could not build castiron's runtime:\n{done.stderr[-2000:]}"
+            raise explain_failure(find_compiler(), problem)
         return output.read_bytes()
 
 

@@ -100,7 +100,7 @@ void ci_parallel_for(ci_pool *pool, int workers, void (*work)(int64_t, int64_t, 
         worker *next = &pool->workers[pool->started];
         next->is.main = worker_main;
         next->is.pool = pool;
-        if (ci_start_thread(&next->is.thread, next)) pool->started++;
+        if (ci_start_thread(&next->is.thread, pool->started, next)) pool->started++;
         else pool->threads = pool->started;
     }
     pool->work = work;

@@ -76,8 +76,29 @@ static DWORD WINAPI thread_main(void *closure) {
     (*(void (**)(void *))closure)(closure);
     return 0;
 }
-int ci_start_thread(ci_thread *thread, void *closure) {
-    return (*thread = CreateThread(NULL, 0, thread_main, closure, 0, NULL)) != NULL;
+
+/* The processors that the process was confined to, all in one group of at most 64. Or 0, if it may use every group. */
+static DWORD_PTR confinement(void) {
+    DWORD_PTR mine = 0, all = 0;
+    GetProcessAffinityMask(GetCurrentProcess(), &mine, &all);
+    return mine == all ? 0 : mine;
+}
+
+/* Before Windows 11, a thread stays in its creator's group unless it is moved. The creator's own fills up first. */
+static void choose_group(HANDLE thread, DWORD number) {
+    GROUP_AFFINITY place = {0};
+    WORD groups = GetActiveProcessorGroupCount();
+    if (groups < 2 || confinement() || !GetThreadGroupAffinity(GetCurrentThread(), &place)) return;
+    DWORD size;
+    for (; (size = GetActiveProcessorCount(place.Group)) && number >= size; number -= size) place.Group = (place.Group + 1) % groups;
+    place.Mask = size < 8 * sizeof place.Mask ? ((KAFFINITY)1 << size) - 1 : ~(KAFFINITY)0;
+    SetThreadGroupAffinity(thread, &place, NULL);
+}
+
+int ci_start_thread(ci_thread *thread, int number, void *closure) {
+    if (!(*thread = CreateThread(NULL, 0, thread_main, closure, 0, NULL))) return 0;
+    choose_group(*thread, (DWORD)number);
+    return 1;
 }
 void ci_join_thread(ci_thread thread) {
     WaitForSingleObject(thread, INFINITE);
@@ -87,10 +108,9 @@ void ci_yield(void) { SwitchToThread(); }
 long ci_process(void) { return 1; }
 
 int ci_cores(void) {
-    DWORD_PTR mine = 1, all;
     int cores = 0;
-    GetProcessAffinityMask(GetCurrentProcess(), &mine, &all);
-    for (; mine; mine >>= 1) cores += mine & 1;
+    for (DWORD_PTR mine = confinement(); mine; mine >>= 1) cores += mine & 1;
+    if (!cores) cores = (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
     return cores ? cores : 1;
 }
 
@@ -140,6 +160,7 @@ int64_t ci_file_size(FILE *file) { return _fseeki64(file, 0, SEEK_END) ? -1 : _f
 
 #else
 #include <dlfcn.h>
+#include <limits.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <time.h>
@@ -157,20 +178,56 @@ static void *thread_main(void *closure) {
     (*(void (**)(void *))closure)(closure);
     return NULL;
 }
-int ci_start_thread(ci_thread *thread, void *closure) { return !pthread_create(thread, NULL, thread_main, closure); }
+int ci_start_thread(ci_thread *thread, int number, void *closure) { return (void)number, !pthread_create(thread, NULL, thread_main, closure); }
 void ci_join_thread(ci_thread thread) { pthread_join(thread, NULL); }
 void ci_yield(void) { sched_yield(); }
 long ci_process(void) { return getpid(); }
 
+/* The first two numbers in a cgroup's file. Those that it lacks stay as they are. */
+static void read_numbers(const char *folder, const char *name, long *first, long *second) {
+    char path[PATH_MAX + 32];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file) return;
+    if (fscanf(file, "%ld %ld", first, second) < 1) *first = -1;
+    fclose(file);
+}
+
+/* A container may be told the host's path and have only the end of it mounted, so every ancestor is tried. */
+static long within_quotas(long cores, const char *root, const char *group, int is_version_1) {
+    char folder[PATH_MAX], *end;
+    int start = snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s", root, is_version_1 ? "/cpu" : "");
+    snprintf(folder + start, sizeof folder - start, "%s", group);
+    for (;; *end = 0) {
+        long quota = -1, period = 0, unused;
+        read_numbers(folder, is_version_1 ? "cpu.cfs_quota_us" : "cpu.max", &quota, &period);
+        if (is_version_1) read_numbers(folder, "cpu.cfs_period_us", &period, &unused);
+        if (quota > 0 && period > 0 && quota / period < cores) cores = quota / period;
+        if (!(end = strrchr(folder + start, '/'))) return cores;
+    }
+}
+
+static long within_cgroups(long cores, const char *root) {
+    char line[PATH_MAX], controllers[256], *group;
+    snprintf(line, sizeof line, "%s/proc/self/cgroup", root);
+    FILE *groups = fopen(line, "re");
+    if (!groups) return within_quotas(cores, root, "", 0);
+    while (fgets(line, sizeof line, groups)) { /* number:controllers:path */
+        char *names = strchr(line, ':');
+        if (!names || !(group = strchr(++names, ':'))) continue;
+        *group++ = 0;
+        group[strcspn(group, "\n")] = 0;
+        snprintf(controllers, sizeof controllers, ",%s,", names);
+        if (!*names || strstr(controllers, ",cpu,")) cores = within_quotas(cores, root, group, *names != 0);
+    }
+    fclose(groups);
+    return cores;
+}
+
 int ci_cores(void) {
     cpu_set_t allowed;
     long cores = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
-    FILE *limit = fopen("/sys/fs/cgroup/cpu.max", "re"); /* a container may see cores that it isn't given time on */
-    long quota, period;
-    if (limit) {
-        if (fscanf(limit, "%ld %ld", &quota, &period) == 2 && period > 0 && quota / period < cores) cores = quota / period;
-        fclose(limit);
-    }
+    cores = within_cgroups(cores, "");
     return cores < 1 ? 1 : (int)cores;
 }
 

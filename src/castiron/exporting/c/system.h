@@ -34,7 +34,7 @@ typedef volatile long ci_atomic;
 void ci_init_mutex(ci_mutex *), ci_lock(ci_mutex *), ci_unlock(ci_mutex *);
 void ci_init_condition(ci_condition *), ci_sleep(ci_condition *, ci_mutex *), ci_wake_all(ci_condition *);
 /* The closure's first member is the `void (*)(void *)` to call with it. False if the system has no thread to give. */
-int ci_start_thread(ci_thread *, void *closure);
+int ci_start_thread(ci_thread *, int number, void *closure);
 void ci_join_thread(ci_thread), ci_pause(void), ci_yield(void);
 long ci_process(void);
 int ci_cores(void);

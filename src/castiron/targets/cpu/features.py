@@ -52,7 +52,33 @@ def host_target() -> Target:
 
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that the process may run on, or fewer if a container's quota gives it less time than that."""
+    return min((len(os.sched_getaffinity(0)), *cgroup_quotas()))
+
+
+@cache
+def cgroup_quotas(root: str = "/") -> tuple[int, ...]:
+    """In whole cores, those of the process's cgroup and its ancestors. exporting/c/system.c does the same."""
+    quotas = []
+    for line in _words(Path(root, "proc/self/cgroup")) or ["0::/"]:
+        _, controllers, group = (*line.split(":", 2), "", "")[:3]
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # version 1, or 2
+        # A container may be told the host's path, and have only the end of it mounted.
+        for part in (inner := Path(group.lstrip("/")), *inner.parents):
+            folder = Path(root, "sys/fs/cgroup", "cpu" if controllers else "", part)
+            match [word for name in names for word in _words(folder / name)]:
+                case [quota, period] if quota.isdigit():
+                    quotas.append(max(int(quota) // int(period), 1))
+    return tuple(quotas)
+
+
+def _words(file: Path) -> list[str]:
+    try:
+        return file.read_text().split()
+    except OSError:
+        return []
 
 
 def machine_flags(target: Target) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -20,7 +21,9 @@ from castiron.targets.cpu.features import available_cores, machine_flags
 from castiron.targets.cpu.printer import print_function
 from castiron.targets.cpu.support import with_support
 
-_INSTALL = "Install gcc or clang (on Debian or Ubuntu: apt install gcc), or set CC to one."
+_OLDEST = {"gcc": 11, "clang": 12}  # the first to know -march=x86-64-v3
+_NEEDED = " or ".join(f"{name} {version}" for name, version in _OLDEST.items())
+_INSTALL = f"Install {_NEEDED} or later (on Debian 12 or Ubuntu 22.04: apt install gcc libc6-dev), or set CC to one."
 # Results depend on these: products and sums round separately, integers wrap, and memory has no type.
 _SEMANTICS = ("-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno")
 # Kernels come already unrolled, vectorised and hoisted. These passes gain nothing, and take a third of the time.
@@ -47,6 +50,18 @@ def find_compiler() -> list[str]:
         if path := shutil.which(name):
             return [os.path.abspath(path)]
     raise SetupError(f"castiron needs a C compiler, and found none. {_INSTALL}")
+
+
+def explain_failure(compiler: Sequence[str], problem: str) -> SetupError:
+    """For a build that should have worked. The compiler's age comes first, since its own message doesn't mention it."""
+    text = _version(tuple(compiler), os.stat(compiler[0]).st_mtime_ns).partition("\n")[0]
+    name = "clang" if "clang" in text else "gcc"
+    found = re.search(r"(\d+)[.-]\w[\w.]*", re.sub(r"\(.*?\)|^\S+", "", text))
+    if found and re.search(r"^\S*cc|clang", text) and int(found[1]) < _OLDEST[name]:
+        return SetupError(
+            f"{compiler[0]} is {name} {found[0]}, and castiron needs {_NEEDED} or later. Install one, and set CC to it."
+        )
+    return SetupError(f"{problem} {_INSTALL}")
 
 
 def compile_flags(target: Target) -> list[str]:
@@ -140,7 +155,7 @@ def _build(command: list[str], sources: Sequence[str]) -> list[bytes]:
         return images
     if not _run_all(command, [with_support(["void probe(void) {}\n"])])[0]:
         reason = next(iter(log.strip().splitlines()), "it made no library")
-        raise SetupError(f"The C compiler doesn't work ({shlex.join(command)}): {reason}. {_INSTALL}")
+        raise explain_failure(find_compiler(), f"The C compiler doesn't work ({shlex.join(command)}): {reason}.")
     raise InternalError(f"{command[0]} rejected a generated kernel:\n{log[:4000]}")
 
 

@@ -16,6 +16,7 @@ from castiron.errors import RefusedError, SetupError
 from castiron.targets.cuda import errata
 
 _VERSIONS = ((3, 6), (3, 9))
+_PORTABLE_PTX = 80  # version 8.0, which every driver for CUDA 12 compiles
 # These name the temporary file, which would make every cubin differ.
 _DEBUGGING = re.compile(
     r"^[ \t]*\.(?:loc|file)\s.*|^[ \t]*\.section\s+\.debug\w*\s*\{(?s:.*?)\}[ \t]*$|//.*", re.MULTILINE
@@ -75,7 +76,8 @@ def parse(job: Job, path: Path) -> Parsed:
 
     target = GPUTarget("cuda", job.capability, 32)
     backend = make_backend(target)
-    settings = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+    settings: dict[str, Any] = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+    settings |= {"ptx_version": _PORTABLE_PTX} if job.keeps_ptx else {}
     options = backend.parse_options({"num_warps": job.warps, "num_stages": job.stages, **settings})
     context = ir.context()
     ir.load_dialects(context)

@@ -1,7 +1,6 @@
 """Kernels -> cubins, in parallel."""
 
 import hashlib
-import os
 import struct
 import tempfile
 import warnings
@@ -13,6 +12,7 @@ from pathlib import Path
 from castiron.ir.kernel import Kernel
 from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
+from castiron.targets.cpu.features import available_cores
 from castiron.targets.cuda import assembler
 from castiron.targets.cuda.assembler import AssemblyError, Job, Parsed
 from castiron.targets.cuda.features import capability
@@ -100,9 +100,8 @@ def _build(jobs: Sequence[Job]) -> dict[Job, bytes | AssemblyError]:
     outcomes: dict[Job, bytes | AssemblyError] = {}
     if not jobs:
         return outcomes
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
-        pool = ThreadPoolExecutor(cores, "castiron-triton")
+        pool = ThreadPoolExecutor(available_cores(), "castiron-triton")
         futures: dict[Job, Future[bytes]] = {}
         try:
             # The longest go first, so that none of them is left running alone at the end.
