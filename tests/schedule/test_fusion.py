@@ -10,6 +10,7 @@ from scheduling import check
 from torch import randn
 
 from castiron.ir.kernel import Read, statements
+from castiron.ir.text import show
 
 
 def norm_by_hand(x, weight):
@@ -162,3 +163,18 @@ def test_results_of_several_widths_stream_past_a_small_cache(widths, dynamic, mo
     kernels = [variant.kernel for launch in compiled.launches for variant in launch.variants]
     streams = any(getattr(statement, "streaming", False) for kernel in kernels for statement in statements(kernel.body))
     assert streams or (dynamic and widths[0] < 4096)
+
+
+@pytest.mark.parametrize("between", [lambda x: x, torch.relu])
+@pytest.mark.parametrize("turn", [lambda x: x.view(2, 3, 8, 35).transpose(1, 2), lambda x: x.view(2, 21, 40).neg()])
+def test_a_chain_of_reshapes_costs_no_more_for_each_link(turn, between):
+    def length(links):
+        def chain(x):
+            for _ in range(links):
+                x = between(turn(x).reshape(2, 24, 5, 7))
+            return x
+
+        torch.compiler.reset()
+        return sum(len(show(program)) for program in check(chain, [torch.randn(2, 24, 5, 7)], machine="cpu").programs)
+
+    assert length(40) < 6 * length(10)

@@ -84,4 +84,6 @@ def _check_assignments(program: ExportedProgram) -> None:
 
 
 def _base(node: Any) -> torch.fx.Node:
-    return _base(node.args[0]) if node.target is operator.getitem or returns_view(node.target) else node
+    while node.target is operator.getitem or returns_view(node.target):
+        node = node.args[0]
+    return node

@@ -45,8 +45,9 @@ def _number_type(example: Any) -> type | None:
 
 def _owner(node: torch.fx.Node) -> torch.fx.Node:
     """The node whose memory this one shares."""
-    source = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return _owner(source.all_input_nodes[0]) if returns_view(source.target) else node
+    while returns_view((source := node.all_input_nodes[0] if node.target is operator.getitem else node).target):
+        node = source.all_input_nodes[0]
+    return node
 
 
 def border_of(gm: torch.fx.GraphModule) -> Border | None:

@@ -33,11 +33,14 @@ def _used_leaves(node: torch.fx.Node, fake: Any) -> list[bool]:
 
 def _is_cloned(node: torch.fx.Node) -> bool:
     """By the user, and not as a step of `contiguous` or `reshape`."""
-    views = (user for user in node.users if user.target is operator.getitem or returns_view(user.target))
-    clones = (user for user in node.users if user.target is torch.ops.aten.clone.default)
-    return any(x.kwargs.get("memory_format") in (None, torch.preserve_format) for x in clones) or any(
-        map(_is_cloned, views)
-    )
+    views = [node]
+    for user in (user for view in views for user in view.users):
+        if user.target is torch.ops.aten.clone.default:
+            if user.kwargs.get("memory_format") in (None, torch.preserve_format):
+                return True
+        elif user.target is operator.getitem or returns_view(user.target):
+            views.append(user)
+    return False
 
 
 def _static(indices: Shape) -> Any:

@@ -23,11 +23,12 @@ from castiron.ir.graph import (
     Window,
     fields_of,
 )
-from castiron.ir.index import Atom, Expr, Index, Symbol, Var, leaves, recombine, substitute
+from castiron.ir.index import Atom, Expr, Index, Symbol, Var, calls, is_size, leaves, recombine, substitute, weight
 from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Apply, Const, Holds, Load, Position, Scalar, identity, rewrite, walk
 
 N = TypeVar("N", bound=Node)
+_MOST_DIVISIONS = 24  # for one element's position; by then a copy takes less time than the arithmetic
 
 
 def bind_axes(space: Shape, position: Sequence[Index]) -> dict[Atom, Index]:
@@ -40,6 +41,12 @@ def in_place_of(read: Load, body: Scalar) -> Scalar:
     return rewrite(body, bind_axes(read.node.shape, read.indices))
 
 
+def is_unwieldy(position: Iterable[Index]) -> bool:
+    """A reshape of a permuted tensor repeats each index, so a chain of them grows exponentially. It is cut here."""
+    moving = (index for index in position if not is_size(index))
+    return sum(not is_size(call) for index in moving for call in calls(index)) > _MOST_DIVISIONS
+
+
 def load(node: Node, position: Sequence[Index | Scalar]) -> Scalar:
     """An element of a node, looking through views and uniform values."""
     plain = [index for index in position if not isinstance(index, Scalar)]
@@ -49,8 +56,9 @@ def load(node: Node, position: Sequence[Index | Scalar]) -> Scalar:
             return body
         if isinstance(body, Load) and node.is_view:
             values = bind_axes(node.shape, plain)
-            inner = (recombine(substitute(index, values)) for index in body.indices)
-            return Load(body.node, tuple(inner))
+            inner = tuple(recombine(substitute(index, values)) for index in body.indices)
+            if not is_unwieldy(inner) or not any(map(weight, body.indices)):
+                return Load(body.node, inner)
     return Load(node, tuple(position))
 
 

@@ -218,7 +218,7 @@ class Emitter:
         found: list[Index] = []
         for index, size in zip(position, shape, strict=True):
             if not isinstance(index, Scalar):
-                found.append(substitute(index, frame.axes))
+                found.append(recombine(substitute(index, frame.axes)))
                 continue
             value, zero = self._emit(index, frame), writer.constant(0, DType.I64)
             room = writer.compute("sub", writer.number(point.place(size - 1)), value)

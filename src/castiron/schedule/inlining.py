@@ -5,10 +5,12 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from castiron.ir.attention import Attention
+from castiron.ir.builder import is_unwieldy
 from castiron.ir.graph import Computed, Constant, Graph, Input, Map, Node, Reduce, Template
-from castiron.ir.index import estimate, product
+from castiron.ir.index import estimate, product, weight
 from castiron.ir.scalar import OPERATIONS, Apply, Guard, Load, Scalar, walk
 from castiron.ir.target import Target
+from castiron.schedule.reads import Footprint, Footprints
 
 # Beyond these a kernel is slow to compile, and its expression too deep to walk.
 _MOST_OPERATIONS = 200
@@ -23,11 +25,13 @@ class _Cost:
     operations: int
     loads: int
     sources: frozenset[Node]
+    divides: bool = False  # whether any load has more than sums and products in its position
 
 
 def _cost(node: Map, inlined: Mapping[Node, _Cost]) -> _Cost:
     work = operations = loads = 0
     sources: set[Node] = set()
+    divides = False
     for part in walk(node.body):
         if isinstance(part, Apply):
             operations += 1
@@ -36,7 +40,8 @@ def _cost(node: Map, inlined: Mapping[Node, _Cost]) -> _Cost:
             inner = inlined.get(part.node) or _Cost(0, 0, 1, frozenset((part.node,)))
             work, operations, loads = work + inner.work, operations + inner.operations + 1, loads + inner.loads
             sources |= inner.sources
-    return _Cost(work, operations, loads, frozenset(sources))
+            divides = divides or inner.divides or any(map(weight, part.indices))
+    return _Cost(work, operations, loads, frozenset(sources), divides)
 
 
 def size_in_bytes(node: Node) -> int:
@@ -129,11 +134,21 @@ def _worth_keeping(node: Map, cost: _Cost, readers: list[Computed], target: Targ
     return cost.work > 6 or cost.loads > 3 or bytes_read > node.dtype.size
 
 
+def _is_unwieldy(footprint: Footprint) -> bool:
+    return is_unwieldy(footprint.indices) or any(is_unwieldy(access.position) for access in footprint.accesses)
+
+
 def maps_to_keep(graph: Graph, required: Container[Node], targets: Mapping[str, Target]) -> set[Node]:
     readers = _readers(graph)
     inlined: dict[Node, _Cost] = {}
     kept: set[Node] = set()
+    footprints = Footprints(lambda node: node not in inlined)
     for node in graph.nodes:
+        dividing = [source for source in node.sources if source in inlined and inlined[source].divides]
+        if dividing and isinstance(node, Map) and _is_unwieldy(footprints.find(node)):
+            kept.update(dividing)
+            for source in dividing:
+                del inlined[source]
         if isinstance(node, Map):
             cost = _cost(node, inlined)
             if node in required or (

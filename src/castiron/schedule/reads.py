@@ -38,10 +38,10 @@ class Footprints:
     def __getitem__(self, node: Node) -> Footprint:
         if node not in self._known:
             assert isinstance(node, Computed)
-            self._known[node] = self._find(node)
+            self._known[node] = self.find(node)
         return self._known[node]
 
-    def _find(self, node: Computed) -> Footprint:
+    def find(self, node: Computed) -> Footprint:
         accesses: list[Access] = []
         indices: list[Index] = []
         for part in walk(*node.scalars):

@@ -7,7 +7,17 @@ Division rounds down. Dividing by zero gives zero, and printed code must never t
 take it that a dividend with a loop variable isn't divided by zero, so that (i*s) // s is i even if s may be 0.
 """
 
-from castiron.ir.index.division import ceildiv, estimate, evaluate, floordiv, modulo, recombine, substitute, tighten
+from castiron.ir.index.division import (
+    ceildiv,
+    estimate,
+    evaluate,
+    floordiv,
+    modulo,
+    recombine,
+    substitute,
+    tighten,
+    weight,
+)
 from castiron.ir.index.polynomial import (
     Atom,
     Call,
@@ -60,4 +70,5 @@ __all__ = [
     "terms_of",
     "tighten",
     "total",
+    "weight",
 ]

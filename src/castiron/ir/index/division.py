@@ -178,18 +178,19 @@ def _join_digits(index: Index) -> Index:
     for low in remainders if len(present) > 1 else ():
         scale, upper = multiplier(index, low), floordiv(low.a, low.b)
         joined = index + scale * (low.a - upper * low.b - low)
-        if {low, *_outermost_calls(upper)}.isdisjoint(_outermost_calls(joined)) and _weight(joined) < _weight(index):
+        if {low, *_outermost_calls(upper)}.isdisjoint(_outermost_calls(joined)) and weight(joined) < weight(index):
             return _join_digits(joined)
         for high in remainders:
             if high is not low and multiplier(index, high) == scale * low.b:
                 whole = _join_digits(low + low.b * high.a)
                 joined = index + scale * (modulo(whole, low.b * high.b) - low - low.b * high)
-                if low not in calls(whole) and _weight(joined) < _weight(index):
+                if low not in calls(whole) and weight(joined) < weight(index):
                     return _join_digits(joined)
     return index
 
 
-def _weight(index: Index) -> int:
+def weight(index: Index) -> int:
+    """How many divisions, remainders, minima and maxima it takes to write out."""
     return sum(1 for _ in calls(index))
 
 
