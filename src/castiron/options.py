@@ -31,9 +31,11 @@ class Options:
     capture_sizes: tuple[int, ...] = ()
     compile_sizes: tuple[int, ...] = ()
     known_sizes: tuple[tuple[str, int], ...] = ()  # symbols with their values, while one of those sizes is compiled
-    # These two mirror PyTorch's global settings at the time of the compile.
+    # These mirror PyTorch's global settings at the time of the compile.
     deterministic: bool = False
-    matmul_precision: str = "highest"
+    tf32_matmul: bool = False
+    tf32_convolution: bool = False
+    replaced: tuple[str, ...] = ()  # ATen operators to which the program has given kernels of its own
 
     @property
     def cuda_graphs(self) -> bool:

@@ -90,6 +90,45 @@ def test_what_changes_the_result_changes_the_key(traces):
         torch.set_default_dtype(torch.float32)
 
 
+def test_constants_keep_denormals_whatever_the_compiling_thread_did(traces):
+    def fn(x):
+        return (x + 1e-40).log()
+
+    for flushing in (True, False):
+        try:
+            torch.set_flush_denormal(flushing)
+            results = []
+            for run in (afresh(fn), fn):
+                x = torch.zeros(2, requires_grad=True)
+                results.append((y := run(x), torch.autograd.grad(y, x, torch.full([2], 1e-30))))
+        finally:
+            torch.set_flush_denormal(False)
+        assert_close(*results)
+        assert results[0][0].isinf().all() == flushing
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize("name, key", [("sinh", "CPU"), ("sinh", "AutogradCPU"), ("square", ""), ("square", None)])
+def test_operators_that_the_program_replaces(traces, name, key):
+    def fn(x):
+        return x.sinh().square() + 1
+
+    def check():
+        x = torch.linspace(0, 1, 5)
+        assert_close(found := afresh(fn)(x), fn(x))
+        return found[-1].item()
+
+    plain = check()
+    for factor in (2, 3):
+        with torch.library._scoped_library("aten", "IMPL") as library, pytest.MonkeyPatch.context() as patch:
+            if key is None:
+                patch.setattr(torch.Tensor, name, lambda x, factor=factor: x * factor, raising=False)
+            else:
+                library.impl(name, lambda x, factor=factor: x * factor, key)
+            assert check() != plain
+    assert check() == plain
+
+
 def test_an_input_that_a_write_makes_need_a_gradient_is_not_one_that_needed_it(traces):
     def scale(x, factor):
         return x.mul_(factor).sum()

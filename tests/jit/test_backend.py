@@ -14,8 +14,6 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 import castiron
 from castiron.jit import machine, progress
-from castiron.jit.compile import with_torch_settings
-from castiron.options import Options
 
 
 def failure_of(fn, *args, **settings):
@@ -47,15 +45,41 @@ def test_missing_triton_says_what_to_install(monkeypatch):
         machine.check_tools(["cuda:7"])
 
 
+SETTINGS = """
+import torch
+from castiron.jit.compile import with_torch_settings
+from castiron.options import Options
+
+def backend(gm, inputs):
+    seen.append(with_torch_settings(Options()).tf32_matmul)
+    return gm
+
+def now():
+    fn(torch.ones(2))
+    options = with_torch_settings(Options())
+    return options.deterministic, options.tf32_matmul, options.tf32_convolution
+
+seen, fn = [], torch.compile(lambda x: x + 1, backend=backend)
+assert now() == (False, False, True)
+torch.set_float32_matmul_precision("high")
+assert now() == (False, True, True) and seen == [False, True]
+torch.backends.cuda.matmul.fp32_precision = "ieee"
+torch.backends.cudnn.allow_tf32 = False
+assert now() == (False, False, False)
+torch.backends.cudnn.conv.fp32_precision = "tf32"
+torch.use_deterministic_algorithms(True)
+assert now() == (True, False, True)
+torch.backends.cudnn.enabled = False
+assert now() == (True, False, False)
+torch.backends.cuda.matmul.fp32_precision = "none"
+torch.backends.fp32_precision = "tf32"
+assert now() == (True, True, True)
+"""
+
+
 def test_pytorchs_settings_are_copied():
-    try:
-        torch.use_deterministic_algorithms(True)
-        torch.set_float32_matmul_precision("high")
-        assert with_torch_settings(Options()) == Options(deterministic=True, matmul_precision="high")
-    finally:
-        torch.use_deterministic_algorithms(False)
-        torch.set_float32_matmul_precision("highest")
-    assert with_torch_settings(Options()) == Options()
+    """In a process of its own, since mixing the two ways to set TF32 can't be undone."""
+    subprocess.run([sys.executable, "-c", SETTINGS], check=True)
 
 
 def test_strict_names_the_operator_and_the_line():

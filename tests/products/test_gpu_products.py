@@ -133,10 +133,12 @@ def test_the_library_takes_what_the_model_does_not_cover(machine):
 
 def test_precision_is_obeyed():
     args = whole(64, 64, dtype=torch.float32), whole(64, 64, dtype=torch.float32)
-    for precision, exact in (("highest", True), ("high", False)):
+    images = whole(2, 16, 8, 8, dtype=torch.float32), whole(32, 16, 3, 3, dtype=torch.float32)
+    for tf32 in (False, True):
         torch.compiler.reset()
-        compiled = check(torch.mm, args, machine="interpreted-gpu", matmul_precision=precision)
-        assert [dot.exact for dot in dots(compiled)] == [exact]
+        settings = {"machine": "interpreted-gpu", "libraries": False, "tf32_matmul": tf32, "tf32_convolution": not tf32}
+        assert [dot.exact for dot in dots(check(torch.mm, args, **settings))] == [not tf32]
+        assert [dot.exact for dot in dots(check(torch.conv2d, images, **settings))] == [tf32]
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Dynamo's settings, and the trees of values that it handles."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -70,6 +70,18 @@ def guard_offsets(gm: GraphModule) -> None:
         if x is not None and source and isinstance(x.storage_offset(), int) and memory_of(node) in seen:
             offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
             install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def guard_setting(read: Callable[[], object]) -> None:
+    """Dynamo compiles again once a setting that it doesn't know of has changed."""
+    value = read()
+
+    def add(builder: Any, guard: Any) -> None:
+        words = [f"{read.__name__}() == {value!r}"]
+        builder.guard_manager.root.add_lambda_guard(lambda _: read() == value, words, guard.user_stack)
+
+    if TracingContext.try_get() and not compiling_ahead_of_time():  # such a guard can't be saved
+        install_guard(Guard(GlobalStateSource(), add))
 
 
 def in_forward_mode() -> bool:

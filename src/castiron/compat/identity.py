@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from castiron.compat.dynamo import all_calls
+from castiron.compat.overrides import replaced_in_traces
 
 # What these modules' functions do depends only on PyTorch's version. That isn't so of a custom operator.
 _FIXED_MODULES = frozenset(
@@ -113,9 +114,11 @@ def state() -> dict[str, object]:
     """PyTorch's settings that tracing reads."""
     if torch._C._functorch.peek_interpreter_stack() is not None:
         raise Unidentifiable("it runs inside a torch.func transform")
+    if replaced := next(replaced_in_traces(), None):
+        raise Unidentifiable(f"the program has replaced PyTorch's {replaced}")
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled, cuda.cudnn_sdp_enabled
-    dynamo = torch._dynamo.config
+    dynamo, einsum = torch._dynamo.config, torch.backends.opt_einsum
     return {
         "torch": (torch.__version__, torch.version.git_version),
         "grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
@@ -132,10 +135,14 @@ def state() -> dict[str, object]:
             torch.backends.mkldnn.enabled,
             torch.backends.mha.get_fastpath_enabled(),
         ),
+        "einsum": (einsum.enabled, einsum.strategy) if einsum.is_available() else None,
+        "CPU kernels": torch.backends.cpu.get_cpu_capability(),
+        "empty tensors": torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
         "dynamo": (dynamo.capture_scalar_outputs, dynamo.capture_dynamic_output_shape_ops),
-        "functorch": sorted(
-            (name, value)
-            for name, value in torch._functorch.config.get_config_copy().items()
-            if isinstance(value, _LITERALS)
-        ),
+        "functorch": _settings(torch._functorch.config),
+        "symbolic sizes": _settings(torch.fx.experimental._config),
     }
+
+
+def _settings(config: Any) -> list[tuple[str, object]]:
+    return sorted((name, value) for name, value in config.get_config_copy().items() if isinstance(value, _LITERALS))

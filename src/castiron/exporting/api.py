@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from castiron.exporting.loading import Model
+from castiron.targets.cpu.fenv import ieee_arithmetic
 
 _RARELY = 500_000  # allocations between two collections
 
@@ -54,7 +55,7 @@ def export(
 
     machine = choose_machine(target, archs, platform, cublaslt)
     check_request(Path(path), name, machine)
-    with started_compiler(machine, open_store()) as compiler, _collecting_rarely():
+    with started_compiler(machine, open_store()) as compiler, _collecting_rarely(), ieee_arithmetic():
         from castiron.jit.backend import check_torch  # these imports take seconds
 
         check_torch()

@@ -34,6 +34,6 @@ def product_of(step: Invoke, options: Options) -> tuple[int, ...]:
     assert isinstance(step.operator, Host) and isinstance(step.operator.function, Matmul)
     operand = step.operands[0].dtype
     result = operand.widened if step.operator.function.widen else operand
-    is_inexact = operand is DType.F32 and options.matmul_precision != "highest"
+    is_inexact = operand is DType.F32 and options.tf32_matmul
     compute = _FLOAT64 if operand is DType.F64 else _TF32 if is_inexact else _FLOAT32
     return _TYPES[operand], _TYPES[result], compute, result.size

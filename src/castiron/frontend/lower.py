@@ -189,6 +189,10 @@ class Lowerer:
 
     def _lower(self, ctx: Context) -> Any:
         op = ctx.op
+        if ctx.name in self.options.replaced and not operators.writes_arguments(op) and not operators.returns_view(op):
+            if self._all_or_nothing:
+                raise _WouldFallBack
+            return call_eager(ctx, ctx.args, ctx.kwargs, "custom")
         try:
             if (result := ctx.lower()) is not NotImplemented:
                 return result

@@ -9,7 +9,7 @@ from castiron.compat.registry import register_backend
 from castiron.errors import SetupError
 from castiron.options import parse_options
 
-OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 13)
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
 
 def check_torch() -> None:

@@ -37,6 +37,7 @@ from castiron.jit.serving import compile_for_sizes
 from castiron.jit.warm import Place
 from castiron.options import Options
 from castiron.targets.binary import Store
+from castiron.targets.cpu.fenv import ieee_arithmetic
 
 log = logging.getLogger("castiron.compile")
 _TRACING = "tracing with AOTAutograd"
@@ -146,6 +147,7 @@ class Compile:
         self.first = runner, autograd.current_wrapping(gm, role, len(self.inputs))
         return runner
 
+    @ieee_arithmetic()
     def _backward(self, gm: GraphModule, inputs: Sequence[Any]) -> tuple[Code | None, Boxed]:
         with progress("lowering", self.spent) as say, _with_default_dtype(self.default_dtype):
             return self._make(gm, inputs, "backward", say)

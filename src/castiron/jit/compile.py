@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from castiron.cache.store import open_store
 from castiron.compat import dynamo
 from castiron.compat.gradients import has_no_memory
+from castiron.compat.overrides import replaced_kernels
 from castiron.errors import FallbackError
 from castiron.jit.ahead import Saveable
 from castiron.jit.calling import Watcher
@@ -19,15 +20,23 @@ from castiron.jit.machine import check_tools
 from castiron.jit.warm import place_of
 from castiron.options import Options
 from castiron.runtime.native import start_build
+from castiron.targets.cpu.fenv import ieee_arithmetic
 
 
 def with_torch_settings(options: Options) -> Options:
-    """Dynamo guards these settings, so that a change compiles again."""
-    try:
-        precision = torch.get_float32_matmul_precision()
-    except RuntimeError:  # it was set for each of PyTorch's backends separately
-        precision = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
-    return replace(options, deterministic=torch.are_deterministic_algorithms_enabled(), matmul_precision=precision)
+    """Each of PyTorch's ways to ask for TF32 or to forbid it ends in `fp32_precision`, which eager's kernels read."""
+    return replace(
+        options,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        tf32_matmul=torch.backends.cuda.matmul.fp32_precision == "tf32",
+        tf32_convolution=_convolves_in_tf32(),
+        replaced=replaced_kernels(),
+    )
+
+
+def _convolves_in_tf32() -> bool:
+    cudnn: Any = torch.backends.cudnn
+    return bool((cudnn.conv if cudnn.enabled else torch.backends.cuda.matmul).fp32_precision == "tf32")
 
 
 def _obstacle(gm: GraphModule, example_inputs: Sequence[Any]) -> str | None:
@@ -40,6 +49,7 @@ def _obstacle(gm: GraphModule, example_inputs: Sequence[Any]) -> str | None:
     return None
 
 
+@ieee_arithmetic()
 def compile_captured(
     gm: GraphModule,
     example_inputs: Sequence[Any],
@@ -57,6 +67,8 @@ def compile_captured(
         return gm.forward
     start_build(store)
     dynamo.guard_offsets(gm)
+    if options.cuda_graphs and any("conv" in dynamo.name_of(node) for node in dynamo.all_calls(gm)):
+        dynamo.guard_setting(_convolves_in_tf32)  # a CUDA graph keeps the kernel that cuDNN chose
     if watch is None and (folder := os.environ.get("CASTIRON_DUMP")):
         from castiron.jit.dump import dumping
 

@@ -14,6 +14,7 @@ from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
 from castiron.targets.cpu import toolchain
 from castiron.targets.cpu.features import host_target
+from castiron.targets.cpu.fenv import ieee_arithmetic
 
 
 @functools.cache
@@ -52,6 +53,7 @@ def devices_of(graph: Graph) -> set[str]:
     return devices
 
 
+@ieee_arithmetic()
 def build(kernels: Sequence[Kernel], device: str, store: Store | None) -> Sequence[Binary]:
     target = target_for(device)
     if target.is_gpu:

@@ -64,7 +64,7 @@ class _Examiner:
         self.gm, self.code, self.probes = gm, code, Probes()
         prepare = code.prepare and self.probes.instrument(code.prepare)
         self.probed = load_plainly(replace(code, program=self.probes.instrument(code.program), prepare=prepare))
-        self.least = 0 if code.options.matmul_precision == "highest" else allowance(torch.float16)
+        self.least = allowance(torch.float16) if code.options.tf32_matmul else 0
 
     def run(self, args: list[Any]) -> tuple[Sequence[Any], _Finding | None]:
         references = References(self.gm, args, self.code.program.written)

@@ -187,11 +187,7 @@ def sites_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> I
         left, right = (operand.core for operand in operands)
         dtype = dot_dtype(left.dtype, right.dtype, node.dtype)
         batch, rows, columns, depth = map(estimate, sort_axes(node).sizes)
-        exact = (
-            node.exact
-            if isinstance(node, Product)
-            else node.left.dtype.size < 4 or options.matmul_precision == "highest"
-        )
+        exact = node.exact if isinstance(node, Product) else node.left.dtype.size < 4 or not options.tf32_matmul
         chain = epilogue_of(node, readers)
         problem = Problem(
             batch,

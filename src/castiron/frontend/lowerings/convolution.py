@@ -79,7 +79,12 @@ def _convolve(ctx: Context, x: Value, weight: Value, groups: Index, sizes: Shape
         return ctx.map(shape, lambda at: sums[at[0], at[1] * share + at[2], *at[3:]])
 
     filters = _with_channels_last(ctx, weight)
-    total = contract(ctx, shape, (*taps, inputs), pixel, lambda at, k: filters[at[1] * share + at[2], k[-1], *k[:-1]])
+    exact = not ctx.options.tf32_convolution if x.dtype is DType.F32 and not ctx.runs_on_cpu else None
+
+    def tap(at: At, k: At) -> Scalar:
+        return filters[at[1] * share + at[2], k[-1], *k[:-1]]
+
+    total = contract(ctx, shape, (*taps, inputs), pixel, tap, exact)
     total = _for_the_tuner(ctx, total, window)
     ctx.builder.layouts[total.node] = dense_strides(shape, (0, *range(3, len(shape)), 1, 2))
     return total
@@ -147,7 +152,6 @@ def _vendor_is_faster(ctx: Context, x: Value, weight: Value, transposed: bool, g
     if ctx.device == "cpu" or not ctx.options.libraries or not x.dtype.is_float:
         return False
     is_depthwise = weight.shape[1] == 1 and groups != 1
-    # cuDNN may use TF32 for float32, which a generated convolution never does.
     return transposed or is_depthwise or x.dtype not in _HALVES
 
 

@@ -20,9 +20,14 @@ _TINY = 1 << 14  # multiplications; so few are done as a reduction, which fuses 
 
 
 def contract(
-    ctx: Context, shape: Sequence[Index], extents: Sequence[Index], left: Factor, right: Factor, exact: bool = True
+    ctx: Context,
+    shape: Sequence[Index],
+    extents: Sequence[Index],
+    left: Factor,
+    right: Factor,
+    exact: bool | None = None,
 ) -> Value:
-    """The sum over `extents` of left * right, in a dtype that is wide enough."""
+    """The sum over `extents` of left * right, in a dtype that is wide enough. By default it is as `exact` as matmul."""
     shape, extents = tuple(shape), tuple(extents)
     space = axes(shape + extents)
     a, b = (factor(space[: len(shape)], space[len(shape) :]) for factor in (left, right))
@@ -30,7 +35,7 @@ def contract(
     if 1 in (product(extents), product(shape)) or interval(product(shape + extents))[1] <= _TINY:
         return Value(ctx.builder.reduce("add", shape, extents, lambda at, k: a.to(dtype) * b.to(dtype)))
     fields = shape, dtype, ctx.device, extents, a, b
-    return Value(ctx.builder.add(Contract(*fields) if exact else Product(*fields, exact=False)))
+    return Value(ctx.builder.add(Contract(*fields) if exact is None else Product(*fields, exact=exact)))
 
 
 def _matmul(ctx: Context, a: Value, b: Value) -> Value:

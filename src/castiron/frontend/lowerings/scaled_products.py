@@ -92,8 +92,9 @@ def _scaled_product(
                 value = value.to(DType.F32) * scale[at[side] // (128 if recipe is Recipe.SQUARE else 1), k // 128]
         return value
 
+    exact = False if fast else None
     total = contract(
-        ctx, ctx.out.shape, (depth,), lambda at, k: factor(0, at, *k), lambda at, k: factor(1, at, *k), not fast
+        ctx, ctx.out.shape, (depth,), lambda at, k: factor(0, at, *k), lambda at, k: factor(1, at, *k), exact
     )
 
     def finish(at: Shape) -> Scalar:
