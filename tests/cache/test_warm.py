@@ -115,6 +115,7 @@ def test_operators_that_the_program_replaces(traces, name, key):
 
     def check():
         x = torch.linspace(0, 1, 5)
+        getattr(torch.ops.aten, name).default._dispatch_cache.clear()  # as in a new process
         assert_close(found := afresh(fn)(x), fn(x))
         return found[-1].item()
 

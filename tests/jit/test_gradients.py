@@ -61,6 +61,19 @@ def test_a_second_derivative_is_never_taken_for_zero(x, learned):
             functional.hessian(fast, x)
 
 
+@pytest.mark.parametrize("ending", [lambda y, x: y, lambda y, x: y[1:], lambda y, x: x.copy_(y)])
+def test_nor_is_one_for_a_tensor_that_is_no_leaf(x, ending):
+    weight = torch.randn(4, 4, device=x.device)
+    for _ in ("cold", "warm"):
+        inner = x * 2
+        (slope,) = torch.autograd.grad(
+            compiled(lambda x: ending((x @ weight).tanh() @ weight, x))(inner * 1).sum(), inner, create_graph=True
+        )
+        for source in (inner, x):
+            with pytest.raises(RuntimeError, match="double backward"):
+                torch.autograd.grad((slope * inner).sum(), source, retain_graph=True)
+
+
 def test_a_gradient_without_slope_may_be_in_a_loss(x):
     weight = torch.eye(4, device=x.device) * 3
     (gradient,) = torch.autograd.grad(compiled(lambda x: (x @ weight).relu().sum())(x), x, create_graph=True)

@@ -53,6 +53,62 @@ def test_each_set_of_weights_is_prepared_once_and_again_after_a_change(device, p
     assert len(prepared) == 4
 
 
+def step(optimizer):
+    def write(model, x):
+        with torch.enable_grad():
+            model(x).square().sum().backward()
+        optimizer(model.parameters(), lr=0.1, fused=True).step()
+
+    return write
+
+
+def update_statistics(model, x):
+    model.train()(x + 3)
+    model.eval()
+
+
+UNCOUNTED = {
+    "fused Adam": step(torch.optim.Adam),
+    "fused SGD": step(torch.optim.SGD),
+    "one element of data": lambda model, x: model[0].weight.data[3, 5, 1, 1].add_(2),
+    "running statistics": update_statistics,
+}
+
+
+@pytest.mark.parametrize("write", UNCOUNTED.values(), ids=UNCOUNTED)
+def test_writes_that_pytorch_does_not_count(device, prepared, write):
+    model, inputs = network().to(device), [torch.randn(rows, 8, 9, 9, device=device) for rows in (1, 2)]
+    fast = frozen(model)
+    for _ in range(2):
+        for x in inputs * 2:  # two graphs watch one set of weights
+            torch.testing.assert_close(fast(x), model(x), rtol=1e-3, atol=1e-3)
+        write(model, inputs[1])
+    assert len(prepared) == 4
+
+
+def test_weights_from_inference_mode():
+    with torch.inference_mode():
+        model, x = network(), torch.randn(2, 8, 9, 9)
+        fast = frozen(model)
+        for _ in range(2):
+            torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+            model.load_state_dict(network().state_dict())
+
+
+@pytest.mark.parametrize("share", ["numpy", "from_numpy", "share_memory"])
+def test_weights_in_memory_that_others_can_write(prepared, share):
+    model, x = nn.Linear(64, 64), torch.randn(64, 64)
+    if share == "from_numpy":
+        model.weight.data = torch.from_numpy(model.weight.detach().numpy().copy())
+    memory = model.share_memory().weight.data if share == "share_memory" else model.weight.detach().numpy()
+    fast = frozen(model)
+    for _ in range(2):
+        for _ in range(2):
+            torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+        memory += 1
+    assert len(prepared) == 2
+
+
 def test_what_is_prepared_goes_with_the_weights():
     model, fast = network(), frozen(lambda model, x: model(x))
     fast(model, torch.randn(2, 8, 9, 9))

@@ -103,7 +103,7 @@ def inputs(gm: GraphModule, example_inputs: Sequence[Any], with_hints: bool) -> 
             form = tuple(value.shape), value.stride(), value.storage_offset(), value.dtype, value.fake_device
             flags = value.requires_grad, value.is_leaf, value.is_conj(), value.is_neg(), real.is_inference()
             static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-            lines.append(f"{form} {flags} {value._base is None} {static}")
+            lines.append(f"{type(real).__name__} {form} {flags} {value._base is None} {static}")
         else:
             raise Unidentifiable(f"it takes a {type(real).__name__}")
     renamed: dict[str, str] = {}  # Dynamo names a symbol after the variable that it came from

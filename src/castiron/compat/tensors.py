@@ -12,9 +12,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from castiron.errors import SetupError
 
 _GUARDS: Any = torch._C._dynamo.guards
+# `data_ptr()` counts as a write: see weights.py.
+storage_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 # All but `profiling`, and `wrap`, which makes a Python tensor of a C++ one, belong to libtorch's stable C interface.
 _SYMBOLS = {
     "data": "aoti_torch_get_data_ptr",
+    "data_to_read": "torch_get_const_data_ptr",
     "numel": "aoti_torch_get_numel",
     "dtype": "aoti_torch_get_dtype",
     "rank": "aoti_torch_get_dim",

@@ -1,11 +1,18 @@
 """Which arguments of a graph are a module's parameters and buffers, and whether they have changed."""
 
-from collections.abc import Sequence
+import contextlib
+import ctypes
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch.fx import GraphModule
+
+from castiron.compat.tensors import storage_address
+
+_SAMPLES = 16
+_WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
 def which_are_weights(captured: GraphModule, inputs: Sequence[Any]) -> list[bool]:
@@ -36,3 +43,29 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [tensor._version for tensor in tensors]
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+# PyTorch doesn't count a write through `.data`, by a fused optimizer, or to batch norm's statistics. But it takes a
+# storage out of copy-on-write whenever it hands out a pointer to write through, and with no second owner that is free.
+is_marked: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark(tensor: torch.Tensor, forget: Callable[[], object]) -> bool:
+    """Whether PyTorch owns the memory, and so could mark it. `forget` is called when a lost mark is next renewed."""
+    watchers = vars(tensor.untyped_storage()).setdefault("castiron_watchers", set())
+    while watchers and not is_marked(tensor):
+        watchers.pop()()
+    with contextlib.suppress(RuntimeError):
+        torch._lazy_clone(tensor.detach())
+        watchers.add(forget)
+    return is_marked(tensor)
+
+
+def samples(tensor: torch.Tensor) -> memoryview:
+    """A few of a CPU tensor's words, spread over all of it. Read them only while it keeps its memory."""
+    size = min(tensor.itemsize, 8)
+    length = 1 + sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+    memory = memoryview((ctypes.c_char * (length * tensor.itemsize)).from_address(start)).cast("B")
+    words = memory.cast(_WORDS[size])
+    return words[:: len(words) // _SAMPLES | 1]

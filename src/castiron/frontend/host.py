@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from castiron.compat.operators import direct_call, find_operator
+from castiron.compat.tensors import storage_address
 from castiron.errors import InternalError
 from castiron.frontend.values import TORCH_DTYPES, carrier, flatten, map_leaves
 
@@ -125,11 +126,11 @@ class Eager:
     def __call__(self, *values: Any) -> list[Any]:
         returned = self._invoke(values)
         leaves: Sequence[Any] = (returned,) if isinstance(returned, torch.Tensor) else list(flatten(returned))
-        taken = [operand.untyped_storage().data_ptr() for operand in values[: self.operands]]
+        taken = list(map(storage_address, values[: self.operands]))
         results: list[Any] = []
         for wanted in self.wanted:
             tensor = leaves[wanted.leaf]
-            address = 0 if tensor is None else tensor.untyped_storage().data_ptr()
+            address = 0 if tensor is None else storage_address(tensor)
             shared = self.copies or address in taken
             as_promised = (
                 tensor is not None

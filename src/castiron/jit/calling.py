@@ -9,9 +9,11 @@ import torch
 
 from castiron.compat.argument_views import Views
 from castiron.compat.relatives import Family
+from castiron.compat.tensors import storage_address
 from castiron.compat.wrapping import Boxed, Wrapping, form_of_base
 from castiron.errors import FallbackError
 from castiron.jit.code import Code, Runner
+from castiron.jit.gradients import linking_inputs
 from castiron.jit.relatives import with_families
 from castiron.runtime.executable import OverlapError
 
@@ -26,18 +28,16 @@ _SHARED = (
 def sharing(args: Sequence[Any]) -> Sharing:
     """For each tensor whose storage meets another's: its position, that of the first of them, and where it lies."""
     tensors = [(n, arg) for n, arg in enumerate(args) if type(arg) in (torch.Tensor, torch.nn.Parameter)]
-    storages = [
-        (arg.untyped_storage(), n, arg) for n, arg in tensors if arg.layout is torch.strided and not arg.is_meta
-    ]
+    dense = [(n, arg) for n, arg in tensors if arg.layout is torch.strided and not arg.is_meta and arg.numel()]
     groups: list[list[tuple[int, object]]] = []
     origin = end = 0
-    for storage, n, arg in sorted(storages, key=lambda item: item[0].data_ptr()):
-        if storage.nbytes() and arg.numel():
-            if storage.data_ptr() >= end:
+    for start, n, arg in sorted((storage_address(arg), n, arg) for n, arg in dense):
+        if size := arg.untyped_storage().nbytes():
+            if start >= end:
                 groups.append([])
-                origin = storage.data_ptr()
-            groups[-1].append((n, (arg.data_ptr() - origin, storage.nbytes(), form_of_base(arg))))
-            end = max(end, storage.data_ptr() + storage.nbytes())
+                origin = start
+            groups[-1].append((n, (start + arg.storage_offset() * arg.itemsize - origin, size, form_of_base(arg))))
+            end = max(end, start + size)
     return sorted((n, min(group)[0], place) for group in groups if len(group) > 1 for n, place in group)
 
 
@@ -51,6 +51,7 @@ class Compiled:
     sharing: Sharing | None  # of the traced arguments, where later ones must be the same
     families: tuple[Family, ...]
     views: Views | None
+    inner: tuple[int, ...]  # see `linking_inputs`
     entry: Any = None
 
     def function(
@@ -59,6 +60,7 @@ class Compiled:
         """`eager` is the graph in PyTorch, for arguments that overlap. `wrapped` is AOTAutograd's function."""
         code = self.first.ready().code
         call = _direct(self.first.run, self.wrapping) if self.direct else wrapped or _wrapped(self.entry)
+        call = linking_inputs(self.inner, call)
         call = with_families(self.families, call) if code else call
         call = self.views.after(call) if self.views else call
         if code is None or (self.sharing is None and not code.program.written):

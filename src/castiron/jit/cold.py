@@ -108,7 +108,8 @@ class Compile:
         direct = wrapping.only_this and self._needs_no_modes(first.code)
         shared = sharing(self.inputs) if wrapping.assumes_sharing else None
         entry = None if direct else autograd.entry_of(wrapped)
-        compiled = Compiled(first, wrapping, direct, shared, related, views, entry)
+        inner = tuple(n for n, x in enumerate(self.inputs) if self.curved and _may_have_history(x))
+        compiled = Compiled(first, wrapping, direct, shared, related, views, inner, entry)
         if self.place and (direct or compiled.entry):
             self.save = partial(self.place.save, compiled, dynamo.assumptions(self.inputs))
             if not self.has_backward:
@@ -177,6 +178,10 @@ class Compile:
             gm.recompile()
             run = partial(_in_pytorch, gm)
             return None, self.watch(role, gm, None, run) if self.watch else run
+
+
+def _may_have_history(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and not isinstance(value, torch.nn.Parameter)
 
 
 def _in_pytorch(gm: GraphModule, args: list[Any]) -> Any:

@@ -1,6 +1,6 @@
 """Calls of a backward that its program can't take as they come: with unusual gradients, or to differentiate it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from castiron.compat import gradients
 from castiron.compat.wrapping import Boxed
 
+_LINK = "castiron's link to the inputs"
 _REMEDY = "Call the function uncompiled, or take its gradient inside torch.compile with torch.func."
 
 
@@ -36,6 +37,27 @@ def with_any_gradients(incoming: Sequence[int], curved: bool, writes: bool, run:
     return backward
 
 
+def linking_inputs(inner: Sequence[int], call: Callable[..., Any]) -> Callable[..., Any]:
+    """`inner` are the arguments that need gradients and may not be leaves. No later tensor could lead to those."""
+
+    def linked(*args: Any) -> Any:
+        if not (tensors := [args[n] for n in inner if args[n].grad_fn]):
+            return call(*args)
+        link, first = _Refusal.apply(*tensors), gradients.next_node_number()
+        results = call(*args)
+        pending = [x.grad_fn for x in (*results, *(args[n] for n in inner)) if isinstance(x, torch.Tensor)]
+        for node in pending:
+            if node is None or gradients.made_before(node, first):
+                continue
+            if node.name() == "CompiledFunctionBackward":
+                node.metadata[_LINK] = link
+                break
+            pending += [source for source, _ in node.next_functions]
+        return results
+
+    return linked if inner else call
+
+
 def _refuse_double_backward(node: Any) -> None:
     """AOTAutograd's own refusal is only met on the way to a tensor that was saved. Other derivatives would be zero."""
 
@@ -43,7 +65,8 @@ def _refuse_double_backward(node: Any) -> None:
         handle.remove()  # nor may the node keep itself alive
         if not torch.is_grad_enabled():
             return None
-        zero = _Refusal.apply(*_leaves(node))
+        leaves = (source.variable for source, _ in node.next_functions if isinstance(source, gradients.Leaf))
+        zero = _Refusal.apply(node.metadata.get(_LINK), *leaves)
         return tuple(result if result is None else result + zero.to(result.dtype) for result in results)
 
     handle = node.register_hook(hook)
@@ -51,21 +74,12 @@ def _refuse_double_backward(node: Any) -> None:
 
 class _Refusal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *_leaves: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, *_sources: torch.Tensor | None) -> torch.Tensor:
         return torch.tensor(-0.0, device="cpu")  # adding this changes no number
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> None:
         raise RuntimeError(f"torch.compile does not support double backward. {_REMEDY}")
-
-
-def _leaves(root: Any) -> list[torch.Tensor]:
-    seen, pending = set(), [root]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-    return [node.variable for node in seen if isinstance(node, gradients.Leaf)]
 
 
 def _one_by_one(run: Boxed, args: list[Any], incoming: Sequence[int]) -> Sequence[Any]:

@@ -68,7 +68,7 @@ static int allocate(ci_run *run, ci_slot *slot, const ci_layout *layout, int is_
     else
         tensor = PyObject_CallFunction(on_cpu ? c->torch->empty_cpu : c->torch->empty_cuda, "NNO",
                                        extents(c, layout, 0), extents(c, layout, 1), dtype_of(c, layout));
-    if (fill(c, slot, tensor)) return CI_STOPPED;
+    if (fill(c, slot, tensor, 1)) return CI_STOPPED;
     if (on_cpu && bytes >= 2 * HUGE_PAGE) { /* faulting in small pages can cost more than the kernel that fills them */
         size_t skipped = -(uintptr_t)slot->data % HUGE_PAGE;
         madvise(slot->data + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
@@ -95,7 +95,7 @@ static int scratch(ci_run *run, int device, int64_t bytes, char **memory) {
         call *c = hold(run);
         ci_slot slot = {NULL, NULL};
         Py_DecRef(c->gpu_scratch);
-        int end = fill(c, &slot, c->gpu_scratch = gpu_bytes(c, bytes));
+        int end = fill(c, &slot, c->gpu_scratch = gpu_bytes(c, bytes), 1);
         *memory = slot.data;
         return end;
     }
@@ -134,9 +134,9 @@ static int take_results(call *c, const ci_call *step, PyObject *results) {
         ci_slot *slot = &c->run.slots[target[n]];
         PyObject *tensor = PyTuple_GetItem(results, n);
         Py_IncRef(tensor);
-        if (fill(c, slot, tensor)) return CI_STOPPED;
+        if (fill(c, slot, tensor, 1)) return CI_STOPPED;
         if ((uintptr_t)slot->data % 16) { /* kernels count on all but inputs being aligned */
-            int end = fill(c, slot, PyObject_CallFunctionObjArgs(c->torch->realign, tensor, NULL));
+            int end = fill(c, slot, PyObject_CallFunctionObjArgs(c->torch->realign, tensor, NULL), 1);
             Py_DecRef(tensor);
             if (end) return end;
         }
@@ -235,7 +235,7 @@ static int take_arguments(call *c, PyObject *list) {
                                ? PyList_GetItem(list, input->argument)
                                : PyTuple_GetItem(executable->constants, input->argument - executable->arguments);
         Py_IncRef(tensor);
-        if (fill(c, &c->run.slots[input->slot], tensor)) return CI_STOPPED;
+        if (fill(c, &c->run.slots[input->slot], tensor, input->written)) return CI_STOPPED;
     }
     if (executable->writes && check_overlap(c)) return CI_STOPPED;
     return PyList_SetSlice(list, 0, executable->arguments, NULL) ? CI_STOPPED : CI_DONE;

@@ -29,7 +29,7 @@ enum { DTYPES = 16, UINT8 = 1, MAX_RANK = 64, SPARES = 4, STACK_WORDS = 1024, HU
 
 /* compat/tensors.py says what these are. A `void *` tensor is the at::Tensor inside a Python one. */
 typedef struct {
-    int (*data)(void *, char **), (*numel)(void *, int64_t *), (*dtype)(void *, int32_t *);
+    int (*data)(void *, char **), (*data_to_read)(void *, char **), (*numel)(void *, int64_t *), (*dtype)(void *, int32_t *);
     int (*rank)(void *, int64_t *), (*sizes)(void *, const int64_t **), (*strides)(void *, const int64_t **);
     size_t (*element_bytes)(int32_t);
     int (*reinterpret)(void *, int64_t, const int64_t *, const int64_t *, int64_t, void **), (*discard)(void *);
@@ -89,7 +89,7 @@ static inline int stop(PyObject *kind, const char *message) {
 static inline void *inner(const call *c, PyObject *tensor) { return (char *)tensor + c->torch->tensor_offset; }
 
 /* tensors.c */
-int expect_tensor(const call *, PyObject *), fill(call *, ci_slot *, PyObject *), read_integer(PyObject *, int64_t *);
+int expect_tensor(const call *, PyObject *), fill(call *, ci_slot *, PyObject *, int is_written), read_integer(PyObject *, int64_t *);
 PyObject *extents(const call *, const ci_layout *, int strides), *dtype_of(const call *, const ci_layout *);
 PyObject *gather(call *, const ci_item *, int count, PyObject *sequence, int (*set)(PyObject *, intptr_t, PyObject *));
 

@@ -45,7 +45,7 @@ class CProgram(Structure):
 
 class CTorch(Structure):
     _fields_ = [
-        *_fields(c_void_p, "data numel dtype rank sizes strides element_bytes reinterpret discard wrap"),
+        *_fields(c_void_p, "data data_to_read numel dtype rank sizes strides element_bytes reinterpret discard wrap"),
         *_fields(c_void_p, "threads parallel_for profiling begin_range end_range"),
         *_fields(py_object, "none tensor_type dtypes empty_cpu empty_cuda workspace restride realign"),
         *_fields(py_object, "enter_device leave_device stream"),

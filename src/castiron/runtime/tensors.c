@@ -10,10 +10,11 @@ int expect_tensor(const call *c, PyObject *object) {
 }
 
 /* The slot takes over the reference, which is NULL after an error. */
-int fill(call *c, ci_slot *slot, PyObject *tensor) {
+int fill(call *c, ci_slot *slot, PyObject *tensor, int is_written) {
     int64_t numel = 0;
     if (!(slot->owner = tensor) || expect_tensor(c, tensor)) return CI_STOPPED;
-    if (c->torch->data(inner(c, tensor), &slot->data) || (!slot->data && c->torch->numel(inner(c, tensor), &numel)) || numel)
+    if ((is_written ? c->torch->data : c->torch->data_to_read)(inner(c, tensor), &slot->data) ||
+        (!slot->data && c->torch->numel(inner(c, tensor), &numel)) || numel)
         return stop(PyExc_RuntimeError, "castiron was given a tensor that has no memory of its own");
     return CI_DONE;
 }
