@@ -21,8 +21,8 @@ from castiron.targets.cuda.features import named_target
 class Compiled:
     """`machine` is "cpu", "cuda", "interpreted-cpu", or "interpreted-gpu": a GPU's schedule, run on CPU tensors."""
 
-    def __init__(self, fn, machine, dynamic=False, **options):
-        self.machine, self.programs = machine, []
+    def __init__(self, fn, machine, dynamic=False, checks=None, **options):
+        self.machine, self.checks, self.programs = machine, checks, []
         self.options = Options(for_gpu=machine == "interpreted-gpu", **options)
         self.run = torch.compile(fn, backend=self._backend, dynamic=dynamic, fullgraph=True)
 
@@ -34,7 +34,7 @@ class Compiled:
             "cpu": named_target("sm_90", processors=4) if self.machine == "interpreted-gpu" else target_for("cpu")
         }
         targets |= {"cuda:0": target_for("cuda:0")} if self.machine == "cuda" else {}
-        program = compile_graph(lower_graph(gm, inputs, self.options), self.options, targets)
+        program = compile_graph(lower_graph(gm, inputs, self.options), self.options, targets, checks=self.checks)
         verify_program(program, targets)
         self.programs.append(program)
         executable = (

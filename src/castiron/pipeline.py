@@ -14,6 +14,7 @@ from castiron.passes.ordering import prepare_sorts_and_scans
 from castiron.passes.read_backs import batch_read_backs
 from castiron.passes.recognition import recognise_attention
 from castiron.passes.simplify import simplify
+from castiron.plan.checks import Policy, plan_checks
 from castiron.plan.launches import Made
 from castiron.plan.memory import plan_memory
 from castiron.plan.steps import ProgramWriter
@@ -25,20 +26,31 @@ from castiron.tune.attention import choose_attention
 from castiron.tune.products import choose_products
 
 
-def compile_graph(graph: Graph, options: Options, targets: Mapping[str, Target], made: Made | None = None) -> Program:
-    """`targets` has the machine for each device that the graph names."""
-    return write_program(optimise(graph, options, targets), options, targets, made)
+def compile_graph(
+    graph: Graph,
+    options: Options,
+    targets: Mapping[str, Target],
+    made: Made | None = None,
+    checks: Policy | None = None,
+) -> Program:
+    """`targets` has the machine for each device that the graph names. With no `checks`, the host waits for them all."""
+    return write_program(optimise(graph, options, targets), options, targets, made, checks)
 
 
 def compile_frozen(
-    graph: Graph, weights: Container[int], options: Options, targets: Mapping[str, Target], made: Made | None = None
+    graph: Graph,
+    weights: Container[int],
+    options: Options,
+    targets: Mapping[str, Target],
+    made: Made | None = None,
+    checks: Policy | None = None,
 ) -> tuple[Program | None, Program]:
     """A program that runs once for a set of weights, and one that takes its results after the graph's own arguments."""
     graph = arrange_scales(graph, weights)
     graph = optimise(prepare_weights(graph, weights, targets), options, targets)
     prepare, rest = split_off_constants(graph, weights)
     once = write_program(prepare, options, targets, made) if prepare else None
-    return once, write_program(rest, options, targets, made)
+    return once, write_program(rest, options, targets, made, checks)
 
 
 def optimise(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Graph:
@@ -53,11 +65,20 @@ def optimise(graph: Graph, options: Options, targets: Mapping[str, Target]) -> G
     return choose_products(graph, options, targets, lambda trial: write_program(trial, options, targets))
 
 
-def write_program(graph: Graph, options: Options, targets: Mapping[str, Target], made: Made | None = None) -> Program:
+def write_program(
+    graph: Graph,
+    options: Options,
+    targets: Mapping[str, Target],
+    made: Made | None = None,
+    checks: Policy | None = None,
+) -> Program:
     """The part of the compiler that makes no more choices about what is computed."""
     graph = split_reductions(graph, targets)
     placement = Placement(graph, targets)
     program = ProgramWriter(
         graph, placement, targets, options, lambda body: compile_graph(body, options, targets, made), made
     ).write()
+    if checks:
+        gpus = [device for device, target in targets.items() if target.is_gpu]
+        program = plan_checks(graph, program, checks, gpus, lambda early: compile_graph(early, options, targets, made))
     return plan_memory(program)

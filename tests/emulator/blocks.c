@@ -47,6 +47,7 @@ static int run_warp(machine *m, warp *w) {
         else if (operation < LD) calculate(s);
         else if (operation < BRA) access_memory(s);
         else if (operation == EXIT) w->alive &= ~now.active;
+        else if (operation == TRAP) fault(s, "the kernel trapped");
         else if (operation < JOIN) stops = copy_in_bulk(s);
         else if (operation == BARRIER) w->waits = 1;
         else if (operation < MMA) exchange(s);

@@ -88,7 +88,7 @@ class Decoded:
                 self._scope = self._scope.parents
                 if len(self._scope.maps) == 1:
                     return
-            elif label:  # only the labels of inline assembly repeat, and those are jumped back to
+            elif label:  # only the labels of inline assembly repeat
                 self._initial[self._named(label, -2 if label.startswith("$") else 0)] = len(self._code)
             elif text.startswith("."):
                 self._declare(text)
@@ -145,6 +145,8 @@ class Decoded:
                 names[0] = base.strip()
             if is_parameter and operand.startswith("["):
                 groups.append([self._parameter(names[0], offsets[0])])
+            elif operation == "bra" and operand not in self._scope and not operand.startswith("$"):
+                groups.append([self._named(operand.strip(), 0)])
             else:
                 groups.append([self._register(each) for each in names])
         results = 0 if operation in _WITHOUT_RESULT or name.startswith("red.") or not groups else len(groups[0])

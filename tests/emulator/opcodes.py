@@ -34,7 +34,7 @@ _SYNONYMS |= {f"{name}u": [name, "unordered"] for name in ("eq", "ne", "lt", "le
 _SYNONYMS |= {f"{name}i": [name, "to_whole"] for name in ROUNDINGS}
 # Modifiers that change nothing where every access is done at once. Any other that is unknown is an error.
 _IGNORED = re.compile(
-    r"global|param|const|to|nc|c[sga]|L[12]::.*|relaxed|gpu|noftz|sync|aligned|uni|row|col|full|abs|clamp|[vx]\d|m\d+n\d+(k\d+)?"
+    r"global|param|const|to|nc|c[sga]|L[12]::.*|relaxed|volatile|gpu|noftz|sync|aligned|uni|row|col|full|abs|clamp|[vx]\d|m\d+n\d+(k\d+)?"
     r"|replace|tile|b1024|mma_async"
 )
 

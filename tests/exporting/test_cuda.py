@@ -124,7 +124,7 @@ def mock_gpu(tmp_path, monkeypatch):
             image = f"{len(kernel.arguments)} {len(kernel.sizes)} {can_fail(kernel):d} {path}"
             yield Binary(binary.source, b"too new" if arch.name == "sm_120" else image.encode(), binary.symbol, 32)
 
-    def programs_for_the_mock(graph, weights, options, targets):
+    def programs_for_the_mock(graph, weights, options, targets, checks):
         return None, write_program(optimise(graph, options, targets), options, {"cpu": host_target()})
 
     monkeypatch.setattr(builds, "_binaries", kernels_for_the_mock)
@@ -152,7 +152,9 @@ def test_a_run_on_another_stream_waits_for_the_last(tmp_path, mock_gpu):
 
 
 def test_weights_are_prepared_on_the_gpu(tmp_path, mock_gpu, monkeypatch):
-    monkeypatch.setattr(builds, "compile_frozen", lambda *args: compile_frozen(*args[:3], {"cpu": host_target()}))
+    monkeypatch.setattr(
+        builds, "compile_frozen", lambda *args, checks: compile_frozen(*args[:3], {"cpu": host_target()})
+    )
     model = type("Folded", (nn.Module,), {"forward": lambda self, x: x * (self.table.softmax(0) @ self.table).sum(0)})()
     model.register_buffer("table", torch.randn(40, 40))
     x = torch.randn(40)

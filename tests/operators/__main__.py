@@ -25,7 +25,12 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("operators", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help="operators, or patterns such as 'nn.functional.*'; default: all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--dtypes", default="float32,bfloat16,int64,bool", type=lambda text: text.split(","))
+    parser.add_argument(
+        "--dtypes",
+        default="float32,bfloat16,int64,bool,mixed,errors",
+        type=lambda text: text.split(","),
+        help="'mixed' gives one tensor another dtype, and 'errors' are calls that eager refuses",
+    )
     parser.add_argument("--seed", default=0, type=int, help="picks the operators, the samples and how each is run")
     parser.add_argument("--share", default=1.0, type=float, help="run only this fraction of the operators")
     parser.add_argument("--seconds", default=float("inf"), type=float, help="start no operator after this long")

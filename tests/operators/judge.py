@@ -5,10 +5,13 @@ import warnings
 from functools import partial
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._functorch.aot_autograd import aot_function, make_boxed_func
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import castiron.jit.backend  # noqa: F401
+from castiron.errors import CastironError
 from castiron.frontend.border import border_of
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
 from castiron.frontend.randomness import draw_from_seeds
@@ -144,6 +147,24 @@ def _interpreted(case: Case, fallbacks: set[str] | None, emulator=None):
     )
 
 
+def _judge_refusal(case: Case, refusal: Exception, compiles: bool) -> dict:
+    """castiron must give an error too, and not one that blames itself."""
+    try:
+        case.function(*(_copy(tensor, case, False) for tensor in case.tensors))
+        return {"verdict": "skipped"}  # only the gradient was refused
+    except Exception:
+        if not compiles:
+            return {"verdict": "skipped"}
+    torch.compiler.reset()
+    try:
+        torch.compile(case.function, backend="castiron")(*(_copy(tensor, case, False) for tensor in case.tensors))
+    except Exception as error:
+        if isinstance(error, BackendCompilerFailed | CastironError):
+            return {"verdict": "crash", "detail": f"Error: {str(getattr(error, 'inner_exception', error))[:300]!r}"}
+        return {"verdict": "right"}
+    return {"verdict": "wrong", "detail": f"a result, where eager raises {refusal!r}"}
+
+
 def judge(case: Case, interpret: bool, emulator=None) -> dict:
     """The verdict is "right", "wrong", "crash", or "skipped" where PyTorch's own aot_eager doesn't match eager."""
     build = partial(_interpreted, emulator=emulator) if interpret or emulator else _compiled
@@ -154,8 +175,8 @@ def judge(case: Case, interpret: bool, emulator=None) -> dict:
             want = observe(case.function, case)
             with randomness:
                 case.function(*(_copy(tensor, case, False) for tensor in case.tensors))
-        except Exception:
-            return {"case": case.label, "verdict": "skipped"}
+        except Exception as refusal:
+            return {"case": case.label, "fallbacks": [], **_judge_refusal(case, refusal, build is _compiled)}
 
         def precise(n: int):
             try:
@@ -177,5 +198,5 @@ def judge(case: Case, interpret: bool, emulator=None) -> dict:
 
         verdict, detail = attempt(fallbacks)
         if verdict != "right" and (attempt(None)[0] != "right" or _divides_by_zero(case)):
-            return {"case": case.label, "verdict": "skipped"}
+            return {"case": case.label, "verdict": "skipped", "detail": detail}
     return {"case": case.label, "verdict": verdict, "detail": detail, "fallbacks": sorted(fallbacks)}

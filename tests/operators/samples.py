@@ -1,8 +1,10 @@
 """Chooses samples, and the way in which each is run. Importing this freezes PyTorch's global flags."""
 
+import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.testing._internal import common_methods_invocations as opinfo
@@ -10,6 +12,16 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 SAMPLES = 3
 _PICK_AMONG_EQUALS = ("kthvalue", "median", "mode", "msort", "nanmedian", "sort", "topk")
+_REFUSED = torch.bool, torch.int64, torch.uint8, torch.float16, torch.complex64
+# The dtype of a sample's floats, and that of one of its tensors.
+_MIXES = (
+    (torch.bfloat16, torch.float32),
+    (torch.float32, torch.bfloat16),
+    (torch.bfloat16, torch.float16),
+    (torch.float32, torch.float64),
+    (torch.float32, torch.int32),
+    (torch.float32, torch.bool),
+)
 OPERATORS = {op.full_name: op for op in opinfo.op_db}
 # Operators of those families that PyTorch also keeps outside their namespaces.
 _OLD_NAMES = {
@@ -81,7 +93,64 @@ def _unseeded(function: Callable) -> Callable:
     return type(function)(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
 
 
+def _converted(sample, places: Container[int], dtype: torch.dtype):
+    """With the tensors of these numbers in another dtype."""
+    numbers = itertools.count()
+    return sample.transform(lambda x: x.to(dtype) if torch.is_tensor(x) and next(numbers) in places else x)
+
+
+def _tensors(sample) -> list[torch.Tensor]:
+    return [x for x in tree_flatten((sample.input, sample.args, sample.kwargs))[0] if isinstance(x, torch.Tensor)]
+
+
+def _is_dense(sample) -> bool:
+    return all(x.layout is torch.strided for x in _tensors(sample))
+
+
+def error_cases(name: str, device: str, seed: int) -> Iterator[Case]:
+    """The calls that PyTorch lists as errors, and a sample in each dtype that the operator doesn't take."""
+    op = OPERATORS[name]
+    torch.manual_seed(seed)
+    for n, error in enumerate(op.error_inputs(device) if op.error_inputs_func else ()):
+        if _is_dense(error.sample_input):
+            yield _case(op, error.sample_input, f"error #{n}", False, False, False)
+    for dtype, (n, sample) in zip(_REFUSED, itertools.cycle(_float_samples(op, device, seed, 1))):
+        if dtype not in op.supported_dtypes(device):
+            floats = [place for place, x in enumerate(_tensors(sample)) if x.is_floating_point()]
+            yield _case(op, _converted(sample, floats, dtype), f"as {dtype} #{n}", False, False, False)
+
+
+def mixed_cases(name: str, device: str, seed: int) -> Iterator[Case]:
+    """Samples in which one tensor has another dtype than the rest. Eager promotes some, and refuses others."""
+    op, choices = OPERATORS[name], random.Random(f"{name} mixed {seed}")
+    for (rest, one), (n, sample) in zip(_MIXES, itertools.cycle(_float_samples(op, device, seed, 2))):
+        tensors = _tensors(sample)
+        floats = [place for place, x in enumerate(tensors) if x.is_floating_point()]
+        place = choices.randrange(len(tensors))
+        mixed = _converted(_converted(sample, floats, rest), [place], one)
+        gradient = op.supports_autograd and choices.random() < 0.5
+        for x in _tensors(mixed):
+            x.requires_grad_(gradient and x.is_floating_point())
+        yield _case(op, mixed, f"{rest} with tensor {place} as {one} #{n}", False, False, gradient)
+
+
+def _float_samples(op, device: str, seed: int, fewest_tensors: int) -> list[tuple[int, Any]]:
+    """With their numbers, in an order that the seed picks. Eager lets much pass if a tensor is empty."""
+    if torch.float32 not in op.supported_dtypes(device) or "jiterator" in op.name:
+        return []
+    torch.manual_seed(seed)
+    samples = [
+        (n, sample)
+        for n, sample in enumerate(op.sample_inputs(device, torch.float32, set_seed=False))
+        if _is_dense(sample) and len(tensors := _tensors(sample)) >= fewest_tensors and all(map(torch.numel, tensors))
+    ]
+    return random.Random(f"{op.full_name} {seed}").sample(samples, len(samples))
+
+
 def cases(name: str, dtype_name: str, device: str, seed: int) -> Iterator[Case]:
+    if dtype_name in ("errors", "mixed"):
+        yield from (error_cases if dtype_name == "errors" else mixed_cases)(name, device, seed)
+        return
     op, dtype = OPERATORS[name], getattr(torch, dtype_name)
     if dtype not in op.supported_dtypes(device) or "jiterator" in name:
         return

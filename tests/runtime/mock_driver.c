@@ -21,7 +21,7 @@ static __thread int depth;
 static launch queue[1024];
 static int queued;
 static char scratch[1 << 24] __attribute__((aligned(64)));
-int mock_waits, mock_allocations, mock_replays, mock_captures, mock_at_once;
+int mock_waits, mock_event_waits, mock_allocations, mock_replays, mock_captures, mock_at_once;
 typedef struct { int count; launch launches[256]; } graph;
 static graph *capturing;
 static int spoiled;
@@ -56,6 +56,20 @@ int cuCtxPushCurrent_v2(void *context) { stack[++depth] = context; return 0; }
 int cuCtxPopCurrent_v2(void **context) { *context = stack[depth--]; return 0; }
 int cuCtxSynchronize(void) { NEED_CONTEXT; mock_waits++; mock_finish(); return 0; }
 int cuStreamSynchronize(void *stream) { return capturing && stream == &capturing ? spoiled = 1 : cuCtxSynchronize(); }
+
+/* An event is how many launches were queued before it. Waiting for it runs just those. */
+int cuEventCreate(int **event, unsigned flags) { NEED_CONTEXT; return !(*event = calloc(1, sizeof **event)); }
+int cuEventDestroy_v2(int *event) { free(event); return 0; }
+int cuEventRecord(int *event, void *stream) { *event = queued; return capturing && stream == &capturing; }
+int cuEventSynchronize(int *event) {
+    int before = *event < queued ? *event : queued, rest = queued - before;
+    queued = before;
+    mock_finish();
+    memmove(queue, queue + before, sizeof *queue * (queued = rest));
+    mock_event_waits++;
+    return *event = 0;
+}
+int mock_queued(void) { return queued; }
 
 int cuModuleLoadData(kernel **module, const char *image) {
     NEED_CONTEXT;

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -70,13 +71,24 @@ def main(folder):
             assert finished(fresh.submit(run, [x]).result()) == [5, 6, 7, 8, 9]
         assert finished(run([x[:0]])) == []
 
-    finished(run([bad]))
-    with pytest.raises(IndexError, match=r"(?s)model.py:7.*earlier call"):
-        run([x])
-    assert finished(run([x])) == [5, 6, 7, 8, 9]
     assert waits.value == 0
-    finished(run([bad]))
-    with pytest.warns(RuntimeWarning, match="model.py:7"):
+    with pytest.raises(IndexError, match="model.py:7"):
+        run([bad])
+    assert finished(run([x])) == [5, 6, 7, 8, 9]
+
+    # The host waits for the launch that can raise, and runs ahead of the one after it.
+    program = cases.plus("cuda:0", 3)
+    allocate, first, release = program.steps
+    second = replace(first, buffers=(1, 1), failures=(replace(cases.BAD_INDEX, on_gpu="traps"),))
+    run = Executable(replace(program, steps=(allocate, first, second, release)), build)
+    waits.value = 0
+    results = run([x])
+    assert (results[0].tolist(), driver.mock_queued(), waits.value) == ([5, 6, 7, 8, 9], 1, 0)
+    assert finished(results) == [8, 9, 10, 11, 12]
+
+    run = Executable(replace(program, steps=(allocate, replace(second, buffers=(0, 1)), release)), build)
+    finished(run([bad]))  # a real GPU would have stopped the context
+    with pytest.warns(RuntimeWarning, match=r"(?s)model.py:7.*trapped"):
         del run
         gc.collect()
 

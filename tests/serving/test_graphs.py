@@ -179,9 +179,8 @@ def test_a_bad_index_in_a_replay_is_reported(gpu):
     fast, table, ids = gpu.compile(fn), gpu.randn(8, 4), torch.tensor([1, 2], device=gpu.device)
     for _ in range(3):
         fast(table, ids)
-    with pytest.raises(IndexError, match="earlier call"):
-        fast(table, ids + 7).cpu()
-        fast(table, ids)
+    with pytest.raises(IndexError, match="test_graphs.py"):
+        fast(table, ids + 7)
     assert_close(fast(table, ids), fn(table, ids))
     assert gpu.count("replays") == 4
 

@@ -12,9 +12,10 @@ from castiron.exporting.machines import Arch
 from castiron.exporting.weights import Weights
 from castiron.ir.kernel import Kernel
 from castiron.ir.operators import Region
-from castiron.ir.program import Failure, Invoke, Launch, Program, Require, Step, all_steps
+from castiron.ir.program import NOTHING, Failure, Invoke, Launch, Program, Require, Step, all_steps
 from castiron.options import Options
 from castiron.pipeline import compile_frozen, compile_graph
+from castiron.plan.checks import Policy
 from castiron.plan.refusals import despite_refusals
 from castiron.runtime.encode import Tables, encode
 from castiron.targets.binary import Binary, Store
@@ -51,7 +52,7 @@ def _checked(program: Program, entry: Entry, arch: Arch, options: Options) -> Pr
     bindings, found = entry.conditions.bindings, entry.conditions.found.items()
     checks: list[Step] = [Require(x, Failure("value", f"the inputs must satisfy {words}")) for words, x in found]
     if entry.guards:  # a branch that is always taken is how one program calls another
-        bodies = compile_graph(entry.guards, options, {"cpu": arch.target}), Program(0, (), {}, {}, (), (), ())
+        bodies = compile_graph(entry.guards, options, {"cpu": arch.target}), NOTHING
         checks.append(Invoke(Region("branch", bodies), (), (1, *(binding.symbol for binding in bindings)), ()))
     return replace(program, bindings=(*program.bindings, *bindings), steps=(*checks, *program.steps))
 
@@ -61,20 +62,27 @@ def _calls(program: Program | None) -> list[Invoke]:
     return [step for step in steps if isinstance(step, Invoke) and not isinstance(step.operator, Region)]
 
 
-def _compile(entry: Entry, weights: Weights, arch: Arch, options: Options) -> tuple[Program | None, Program]:
+def _compile(
+    entry: Entry, weights: Weights, arch: Arch, options: Options, checks: Policy | None
+) -> tuple[Program | None, Program]:
     frozen = {n for n, source in enumerate(entry.sources) if source >= 0 and not weights.all[source].is_state}
-    programs = compile_frozen(entry.graph, frozen, options, {"cpu": arch.target})
+    programs = compile_frozen(entry.graph, frozen, options, {"cpu": arch.target}, checks=checks)
     others = [step for program in programs for step in _calls(program) if not cublaslt.can_multiply(step)]
     if others and options.libraries:
         place = others[0].origin or others[0].operator.name
         warnings.warn(f"cuBLASLt can't compute {place}, so {entry.signature.name} uses none of it.", stacklevel=1)
-        return _compile(entry, weights, arch, replace(options, libraries=False))
+        return _compile(entry, weights, arch, replace(options, libraries=False), checks)
     refuse([(step.operator.name, step.origin) for step in others])
     return programs
 
 
-def make_build(entries: Sequence[Entry], weights: Weights, arch: Arch, options: Options, store: Store | None) -> Build:
-    """With `options.libraries`, plain products may go to cuBLASLt."""
+def make_build(
+    entries: Sequence[Entry], weights: Weights, arch: Arch, options: Options, store: Store | None, runs_ahead: bool
+) -> Build:
+    """With `options.libraries`, plain products may go to cuBLASLt.
+
+    A host that `runs_ahead` takes results before the GPU has finished, so it waits for the checks alone.
+    """
     build, preparing = Build(arch), []
     binaries: dict[Kernel, Binary] = {}
 
@@ -86,11 +94,11 @@ def make_build(entries: Sequence[Entry], weights: Weights, arch: Arch, options: 
 
     def routine(program: Program, entry: Entry, **prepared: range) -> Routine:
         products = tuple(cublaslt.product_of(step, options) for step in _calls(program))
-        tables = encode(despite_refusals(program, generate), build.failures, arch.target.is_gpu)
+        tables = encode(despite_refusals(program, generate), build.failures, arch.target.is_gpu, marks=runs_ahead)
         return Routine(tables, entry.sources, products, **prepared)
 
     for entry in entries:
-        prepare, program = _compile(entry, weights, arch, options)
+        prepare, program = _compile(entry, weights, arch, options, Policy(early=True) if runs_ahead else None)
         prepared = range(build.prepared, build.prepared + (len(prepare.returns) if prepare else 0))
         build.prepared = prepared.stop
         build.routines.append(routine(_checked(program, entry, arch, options), entry, takes=prepared))

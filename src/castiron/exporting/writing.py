@@ -25,7 +25,7 @@ def write_export(traced: Traced, path: Path, name: str, compiler: Compiler, embe
     signatures = [entry.signature for entry in entries]
     adapter = aoti.adapter_values(traced, signatures) if path.suffix == ".pt2" else None
     options = replace(options, libraries=machine.cublaslt)  # only now, since lowering would call on others too
-    builds = [make_build(entries, weights, arch, options, compiler.store) for arch in machine.archs]
+    builds = [make_build(entries, weights, arch, options, compiler.store, bool(adapter)) for arch in machine.archs]
     tables = TableWriter(name, signatures, builds, weights, embed_weights)
 
     path = path.absolute()

@@ -19,7 +19,7 @@ def run_operator(
     if isinstance(operator, Host):
         return operator.function(*operands, *sizes)
     first, second = operator.bodies
-    if operator.kind == "branch":
+    if operator.kind != "loop":
         return run_body(first if sizes[0] else second, [*operands, *sizes])
     carried, rest = [operand.clone() for operand in operands[:results]], [*operands[results:], *sizes]
     while run_body(first, [*carried, *rest])[0]:

@@ -25,9 +25,11 @@ class Region:
     A "branch" runs bodies[0] if the first size is not zero, and else bodies[1]. A "loop" runs bodies[1] while the one
     integer that bodies[0] returns is not zero; the results of each round are the first operands of the next. Either
     way a body takes the call's operands and then its sizes, and returns whole outputs of its own.
+
+    "checks" is a branch that only checks a program's inputs ahead of its kernels. A CUDA graph may leave it out.
     """
 
-    kind: Literal["branch", "loop"]
+    kind: Literal["branch", "loop", "checks"]
     bodies: tuple[Any, Any]
 
     @property

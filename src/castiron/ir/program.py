@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Binding, Origin
+from castiron.ir.graph import Binding, Node, Origin
 from castiron.ir.index import Index, Symbol
 from castiron.ir.kernel import Kernel
 from castiron.ir.layout import Shape
@@ -41,11 +41,16 @@ class View:
 
 @dataclass(frozen=True)
 class Failure:
-    """An error that a run can end in."""
+    """An error that a run can end in. `on_gpu` says what happens if a GPU's kernel finds it.
+
+    It "raises" if the host waits for that kernel, and "traps" if the kernel stops the CUDA context instead. One that is
+    "ruled out" is proved impossible, or would have been found by an earlier launch.
+    """
 
     kind: Literal["index", "value"]  # IndexError or RuntimeError in Python
     message: str
     origin: Origin | None = None
+    on_gpu: Literal["raises", "traps", "ruled out"] = "raises"
 
     def __str__(self) -> str:
         return f"{self.message} (in {self.origin})" if self.origin else self.message
@@ -84,9 +89,10 @@ class Launch:
     failures: tuple[Failure, ...] = ()  # by the code of a Fail
     origins: tuple[Origin, ...] = ()
     requests: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # the jobs that it does, for checking it
+    checked: tuple[Node | None, ...] = field(default=(), compare=False, repr=False)  # the graph's node for each failure
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "requests": ()}
+        return {**vars(self), "requests": (), "checked": ()}
 
 
 @dataclass(frozen=True)
@@ -128,6 +134,9 @@ class Program:
     steps: tuple[Step, ...]
     returns: tuple[View | Index | None, ...]
     written: frozenset[int] = frozenset()  # the arguments that the program changes
+
+
+NOTHING = Program(0, (), {}, {}, (), (), ())
 
 
 def all_steps(program: Program) -> Iterator[Step]:

@@ -19,6 +19,7 @@ from castiron.jit.machine import devices_of, target_for
 from castiron.jit.objects import Handed
 from castiron.options import Options
 from castiron.pipeline import compile_frozen, compile_graph
+from castiron.plan.checks import Policy
 
 
 def compile_aten(
@@ -27,6 +28,7 @@ def compile_aten(
     options: Options,
     weights: Set[int] = frozenset(),
     say: Callable[[str], None] = lambda stage: None,
+    is_backward: bool = False,
 ) -> Code:
     """`weights` are the arguments that may be taken as constants, and `say` is told when each stage begins."""
     border = border_of(gm)
@@ -35,12 +37,13 @@ def compile_aten(
         graph = lower_graph(gm, example_inputs, options)
     targets = {device: target_for(device) for device in sorted({"cpu", *devices_of(graph)})}
     builds = Builds(open_store())
+    checks = Policy(early=not is_backward, traps=True)  # a backward's checks repeat those that its forward passed
     with builds.finishing():
         say("optimising and writing kernels")
         if options.freeze:
-            prepare, program = compile_frozen(graph, weights, options, targets, builds.add)
+            prepare, program = compile_frozen(graph, weights, options, targets, builds.add, checks)
         else:
-            prepare, program = None, compile_graph(graph, options, targets, builds.add)
+            prepare, program = None, compile_graph(graph, options, targets, builds.add, checks)
         say("building kernels")
     return Code(program, border, options, targets, handed, prepare, builds.binaries)
 

@@ -10,7 +10,8 @@ from castiron.cache.store import open_store
 from castiron.compat.wrapping import Boxed
 from castiron.errors import SetupError
 from castiron.ir.kernel import Kernel
-from castiron.ir.program import Invoke, Program
+from castiron.ir.operators import Host
+from castiron.ir.program import Invoke, Program, all_steps
 from castiron.ir.target import Target
 from castiron.jit.autograd import Around
 from castiron.jit.frozen import Frozen
@@ -49,7 +50,7 @@ class Code:
         programs = filter(None, (self.prepare, self.program))
         return (
             self.border is not None
-            or any(isinstance(step, Invoke) for program in programs for step in program.steps)
+            or any(isinstance(x, Invoke) and isinstance(x.operator, Host) for each in programs for x in all_steps(each))
             or (self.by_size is not None and any(code.calls_pytorch for code in self.by_size.codes.values()))
         )
 

@@ -93,6 +93,7 @@ class Compile:
         self.default_dtype = torch.get_default_dtype()
         self.save: Callable[[], None] = lambda: None
 
+    @ieee_arithmetic()
     def run(self) -> tuple[Compiled, Callable[..., Any]]:
         keep = self.place is not None or dynamo.compiling_ahead_of_time()
         related = families(self.gm)
@@ -165,7 +166,9 @@ class Compile:
                 overlap_collectives(gm)
                 frozen = self.options.freeze and role == "inference"
                 weights = weight_arguments(self.gm, self.inputs, gm) if frozen else frozenset()
-                compile_one = partial(compile_aten, gm, inputs, weights=weights, say=say)
+                compile_one = partial(
+                    compile_aten, gm, inputs, weights=weights, say=say, is_backward=role == "backward"
+                )
                 code = compile_for_sizes(gm, self.options, compile_one, say)
                 code = replace(code, around=around(gm, role, self.curved))
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))

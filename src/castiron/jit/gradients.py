@@ -50,7 +50,7 @@ def linking_inputs(inner: Sequence[int], call: Callable[..., Any]) -> Callable[.
             if node is None or gradients.made_before(node, first):
                 continue
             if node.name() == "CompiledFunctionBackward":
-                node.metadata[_LINK] = link
+                node.metadata[_LINK] = link  # type: ignore[index]
                 break
             pending += [source for source, _ in node.next_functions]
         return results

@@ -28,6 +28,7 @@ class Request:
     buffers: tuple[int, ...]
     origins: Mapping[Node, Origin]  # of the job's nodes
     refusals: Mapping[int, str] = field(default_factory=dict)  # why it isn't fused with the maker of a buffer
+    originals: Mapping[Node, Node] = field(default_factory=dict)  # the graph's node for each of the job's
 
 
 def kernel_name(origins: Iterable[Origin]) -> str:
@@ -74,7 +75,8 @@ class Launcher:
         routine = self._routines[job]
         buffers = (*request.buffers, *(self._new_buffer(slot, device) for slot in routine.temporaries))
         failures = tuple(replace(what, origin=request.origins.get(node)) for node, what in routine.failures)
-        return (Launch(device, variants, buffers, failures, origins, (request,)) for variants in routine.launches)
+        checked = tuple(request.originals.get(node) for node, _ in routine.failures)
+        return (Launch(device, each, buffers, failures, origins, (request,), checked) for each in routine.launches)
 
     def _packed(self, requests: Sequence[Request]) -> Iterator[Launch]:
         works = list(map(self._work, requests)) if len(requests) >= FEWEST else []

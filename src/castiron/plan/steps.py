@@ -160,7 +160,7 @@ class ProgramWriter:
         origins = {node: known[original] for node, original in instance.originals.items() if original in known}
         buffers = tuple(map(self._buffer, instance.nodes))
         refusals = {self._buffer(node): why for node, why in self._grouper.refusals(group).items()}
-        self._requests.append(Request(instance.job, buffers, origins, refusals))
+        self._requests.append(Request(instance.job, buffers, origins, refusals, instance.originals))
 
     def _add(self, *steps: Step) -> None:
         """Adds steps, after the launches that have been asked for."""

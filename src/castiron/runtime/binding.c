@@ -257,13 +257,15 @@ static PyObject *run_executable(PyObject *self, PyObject *list) {
     size_t bytes = ci_frame_bytes(&executable->program);
     void *frame = bytes <= sizeof small ? small : malloc(bytes);
     if (!frame) return PyErr_NoMemory();
-    call c = {.run = {&executable->program, &host, executable->kernels, &driver, executable->gpu_status},
+    call c = {.run = {&executable->program, &host, executable->kernels, &driver},
               .executable = executable, .torch = executable->torch, .device = CI_CPU, .first_device = CI_CPU};
     PyObject *returns = NULL;
     c.profiled = c.torch->profiling();
     ci_begin(&c.run, frame);
     int end = take_arguments(&c, list);
+    if (!end) end = take_status(&c);
     if (!end) end = ci_execute(&c.run);
+    end = give_status(&c, end);
     hold(&c.run);
     if (end == CI_DONE)
         returns = gather(&c, c.run.returns, c.run.return_count, PyList_New(c.run.return_count), PyList_SetItem);
@@ -320,10 +322,4 @@ EXPORT const char *ci_new_stream(void *context, void **stream) {
     return explain(result);
 }
 
-EXPORT const char *ci_map_status(void *context, volatile int32_t **status) {
-    int result = driver.cuCtxPushCurrent(context);
-    if (result) return explain(result);
-    result = ci_driver_status(&driver, status);
-    driver.cuCtxPopCurrent(&context);
-    return explain(result);
-}
+EXPORT const char *ci_map_status(void *context, ci_status *status) { return explain(ci_new_status(&driver, context, status)); }

@@ -44,16 +44,25 @@ typedef struct {
     int32_t scalar_types[DTYPES];
 } ci_torch;
 
+/* Where GPU kernels report. No call may take another's failure, so each stream has its own, and more for threads that
+   call at once. The first of a list is for calls that the caller captures. */
+typedef struct ci_status {
+    struct ci_status *next;
+    volatile int32_t *word;
+    void *event, *stream;
+    int64_t is_claimed, in_use;
+} ci_status;
+
 typedef struct {
     ci_program program;
     const ci_torch *torch;
     const ci_kernel *const volatile *kernels;
     const char *const *names; /* of the kernels */
-    volatile int32_t *gpu_status;
+    ci_status *statuses; /* or NULL, if no GPU kernel can fail */
     void **contexts; /* by GPU */
     ci_graphs *graphs; /* by piece */
     PyObject *constants, *functions, *prepare, *fail, *overlap_error, *capturer;
-    int64_t arguments, writes;
+    int64_t arguments, writes, first_gpu, last_gpu;
 } ci_executable;
 
 typedef struct {
@@ -64,6 +73,7 @@ typedef struct {
     int device, first_device, profiled;
     void *stream, *range;
     PyObject *gpu_scratch;
+    ci_status *status;
     int last_function;
     PyObject *lent[SPARES]; /* the CPU workspaces in use */
 } call;
@@ -92,6 +102,10 @@ static inline void *inner(const call *c, PyObject *tensor) { return (char *)tens
 int expect_tensor(const call *, PyObject *), fill(call *, ci_slot *, PyObject *, int is_written), read_integer(PyObject *, int64_t *);
 PyObject *extents(const call *, const ci_layout *, int strides), *dtype_of(const call *, const ci_layout *);
 PyObject *gather(call *, const ci_item *, int count, PyObject *sequence, int (*set)(PyObject *, intptr_t, PyObject *));
+
+/* status.c. A call takes a status before its steps, and gives it back with how they ended. */
+int ci_new_status(const ci_driver *, void *context, ci_status *);
+int take_status(call *), give_status(call *, int end);
 
 /* capture.c */
 int run_piece(ci_run *, const ci_piece *), record(ci_run *, const ci_variant *, const ci_kernel_node *, int early);

@@ -135,7 +135,7 @@ static int launch_on_cpu(ci_run *run, const ci_variant *variant, const ci_kernel
 /* GPU kernels. */
 
 /* Every parameter is eight bytes here, and NULL follows the last, so that a host can record them. */
-static int launch_on_gpu(ci_run *run, const ci_variant *variant, const ci_kernel *kernel, int device, int64_t site) {
+static int launch_on_gpu(ci_run *run, const ci_variant *variant, const ci_kernel *kernel, int device, uint64_t site) {
     int64_t tasks = run->registers[variant->tasks];
     char *scratch = NULL, *no_profile = NULL;
     void *stream, **parameter = run->parameters;
@@ -170,8 +170,26 @@ int ci_wait(ci_run *run, int device) {
     void *stream;
     TRY(run->host->select(run, device, &stream));
     busy(run);
-    TRY(driven(run, run->driver->cuStreamSynchronize(stream)));
-    return take_gpu_status(run);
+    int result = run->driver->cuStreamSynchronize(stream);
+    if (run->marked == device) run->marked = CI_CPU;
+    return take_gpu_status(run) ? result ? CI_FAILED_BEFORE : CI_FAILED : driven(run, result);
+}
+
+static int mark(ci_run *run, int device) {
+    void *stream;
+    if (run->is_captured) return CI_DONE;
+    if (!run->event) return ci_wait(run, device);
+    TRY(run->host->select(run, run->marked = device, &stream));
+    return driven(run, run->driver->cuEventRecord(run->event, stream));
+}
+
+int ci_settle(ci_run *run) {
+    int device = run->marked;
+    if (device == CI_CPU || run->recording) return CI_DONE;
+    run->marked = CI_CPU;
+    busy(run);
+    /* The kernels after the mark must be over before a failure is cleared, or they would find it anew. */
+    return run->driver->cuEventSynchronize(run->event) || *run->gpu_status ? ci_wait(run, device) : CI_DONE;
 }
 
 /* Steps. */
@@ -191,7 +209,8 @@ static int choose(ci_run *run, const ci_variant *variant) {
 
 static int launch(ci_run *run, const int32_t *word, const int32_t *end) {
     int32_t device = word[0], brief = word[1], site = word[2];
-    for (word += 3; word < end;) {
+    uint64_t traps = run->is_captured ? UINT32_MAX : (uint32_t)word[3];
+    for (word += 4; word < end;) {
         const ci_variant *variant = (const ci_variant *)word;
         word += WORDS(ci_variant) + variant->conditions + 3 * variant->arguments + variant->sizes;
         if (!choose(run, variant)) continue;
@@ -200,7 +219,7 @@ static int launch(ci_run *run, const int32_t *word, const int32_t *end) {
         const ci_kernel *kernel = run->kernels[variant->kernel];
         if (run->host->mark) run->host->mark(run, variant->kernel);
         int outcome = device == CI_CPU ? launch_on_cpu(run, variant, kernel, brief, site)
-                                       : launch_on_gpu(run, variant, kernel, device, site);
+                                       : launch_on_gpu(run, variant, kernel, device, traps << 32 | (uint32_t)site);
         if (run->host->mark) run->host->mark(run, -1);
         return outcome;
     }
@@ -274,6 +293,11 @@ int ci_steps(ci_run *run, const int32_t *next) {
         case CI_LAUNCH: TRY(launch(run, field, next)); break;
         case CI_INVOKE: TRY(run->host->invoke(run, (const ci_call *)field)); break;
         case CI_PIECE: TRY(run->host->piece(run, (const ci_piece *)field)); break;
+        case CI_MARK: TRY(mark(run, field[0])); break;
+        case CI_SETTLE: TRY(ci_settle(run)); break;
+        case CI_SKIP:
+            if (run->is_captured) next = run->program->code + field[0];
+            break;
         case CI_RETURN:
             run->returns = (const ci_item *)field;
             run->return_count = (int32_t)(next - field) / WORDS(ci_item);
@@ -295,6 +319,7 @@ size_t ci_frame_bytes(const ci_program *program) {
 void ci_begin(ci_run *run, void *frame) {
     const ci_program *program = run->program;
     run->recording = NULL;
+    run->marked = CI_CPU;
     run->registers = frame;
     run->sizes = run->registers + program->register_count;
     run->slots = (ci_slot *)(run->sizes + program->widest);

@@ -21,10 +21,13 @@ enum {
     CI_MOVE,     /* to slot, from slot */
     CI_COPY,     /* to slot, a ci_item */
     CI_READ,     /* for each size: register, a ci_item */
-    CI_LAUNCH,   /* device, whether it is brief, site, then each ci_variant */
+    CI_LAUNCH,   /* device, whether it is brief, site, a bit for each failure that traps, then each ci_variant */
     CI_INVOKE,   /* a ci_call */
     CI_RETURN,   /* a ci_item for each */
-    CI_PIECE     /* a ci_piece */
+    CI_PIECE,    /* a ci_piece */
+    CI_MARK,     /* device. The host is to learn what its kernels so far have found before any result leaves the run */
+    CI_SETTLE,   /* waits for the mark */
+    CI_SKIP      /* where to go if the run is being captured */
 };
 
 /* `extents` are the registers of the shape, then of the strides. */
@@ -76,7 +79,7 @@ enum {
     CI_FAILED,  /* `failure` says which of the program's checks */
     CI_STOPPED, /* the host stopped it, and knows why */
     CI_BROKEN,  /* `message` says why */
-    CI_FAILED_BEFORE /* like CI_FAILED, but in a GPU kernel of an earlier run */
+    CI_FAILED_BEFORE /* like CI_FAILED, but in a GPU kernel that no run waited for, or that trapped */
 };
 
 typedef struct ci_run ci_run;
@@ -105,7 +108,10 @@ struct ci_run {
     const ci_kernel *const volatile *kernels;
     const ci_driver *driver;
     volatile int32_t *gpu_status; /* mapped memory, or NULL if no GPU kernel can fail */
+    void *event;                  /* for CI_MARK, which with none waits at once */
+    int is_captured;              /* by the caller, in a CUDA graph. Nothing can wait then, so every failure traps */
     /* Set by ci_begin. */
+    int marked; /* a device, or CI_CPU */
     int64_t *registers, *sizes;
     ci_slot *slots;
     void **arguments, **parameters, *recording;
@@ -126,6 +132,8 @@ int ci_steps(ci_run *, const int32_t *code);
 void ci_release(ci_run *, ci_slot *);
 /* Waits for a GPU, and reports what its kernels found. */
 int ci_wait(ci_run *, int device);
+/* The same, but only as far as the last mark. */
+int ci_settle(ci_run *);
 /* The bytes from a tensor's first element to its last, or -1 if no tensor can have that layout. */
 int64_t ci_span(const ci_run *, const ci_layout *);
 

@@ -12,7 +12,7 @@
 #define FIND dlsym
 #endif
 
-enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, SHARED_BYTES_BY_DEFAULT = 48 << 10, PORTABLE_AND_MAPPED = 3 };
+enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, SHARED_BYTES_BY_DEFAULT = 48 << 10, PORTABLE_AND_MAPPED = 3, WITHOUT_TIMING = 2 };
 
 const char *ci_driver_open(ci_driver *driver) {
     void *library = OPEN_DRIVER(), *found;
@@ -51,3 +51,5 @@ int ci_driver_status(const ci_driver *driver, volatile int32_t **status) {
     if (!result) *(*status = memory) = 0;
     return result;
 }
+
+int ci_driver_event(const ci_driver *driver, void **event) { return driver->cuEventCreate(event, WITHOUT_TIMING); }

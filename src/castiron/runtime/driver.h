@@ -30,6 +30,10 @@ typedef struct { unsigned grid[3], block[3], shared_bytes; void *stream; ci_attr
                            void **, void **)) \
     F(cuLaunchKernelEx, "", (const ci_launch *, void *, void **, void **)) \
     F(cuStreamSynchronize, "", (void *)) \
+    F(cuEventCreate, "", (void **, unsigned)) \
+    F(cuEventRecord, "", (void *, void *)) \
+    F(cuEventSynchronize, "", (void *)) \
+    F(cuEventDestroy, "_v2", (void *)) \
     F(cuMemAlloc, "_v2", (void **, size_t)) \
     F(cuMemFree, "_v2", (void *)) \
     F(cuMemHostAlloc, "", (void **, size_t, unsigned)) \
@@ -64,5 +68,6 @@ int ci_driver_load(const ci_driver *, const void *image, const char *symbol, int
                    void **function);
 /* A zeroed word that the host and every GPU can reach at the same address. */
 int ci_driver_status(const ci_driver *, volatile int32_t **status);
+int ci_driver_event(const ci_driver *, void **event);
 
 #endif

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -31,7 +31,9 @@ from castiron.ir.program import (
 from castiron.runtime.piece import Piece
 
 Op = IntEnum(
-    "Op", "ADD MUL DIV MOD MIN MAX JUMP REQUIRE ALLOCATE RELEASE MOVE COPY READ LAUNCH INVOKE RETURN PIECE", start=0
+    "Op",
+    "ADD MUL DIV MOD MIN MAX JUMP REQUIRE ALLOCATE RELEASE MOVE COPY READ LAUNCH INVOKE RETURN PIECE MARK SETTLE SKIP",
+    start=0,
 )
 Kind = IntEnum("Kind", "NONE INTEGER VIEW WHOLE", start=0)
 DTYPES = tuple(DType)
@@ -87,15 +89,33 @@ def device_number(device: str) -> int:
 
 
 def encode(
-    program: Program, failures: list[Failure] | None = None, all_on_gpu: bool = False, pieces: Sequence[Piece] = ()
+    program: Program,
+    failures: list[Failure] | None = None,
+    all_on_gpu: bool = False,
+    pieces: Sequence[Piece] = (),
+    marks: bool = True,
 ) -> Tables:
-    """Programs that share a status word add to one list of `failures`. `all_on_gpu` overrides the program's devices."""
-    return _Encoder(program, Tables(failures=[] if failures is None else failures), all_on_gpu, pieces).tables
+    """Programs that share a status word add to one list of `failures`. `all_on_gpu` overrides the program's devices.
+
+    Without `marks`, the host sees for itself that it hears of a GPU's failures.
+    """
+    return _Encoder(program, Tables(failures=[] if failures is None else failures), all_on_gpu, pieces, marks).tables
+
+
+def _shows_values(step: Step) -> bool:
+    """Whether it may hand values to the user's code or to another process."""
+    if not isinstance(step, Invoke):
+        return False
+    if isinstance(step.operator, Region):
+        return any(_shows_values(inner) for body in step.operator.bodies for inner in body.steps)
+    return step.operator.kind in ("custom", "collective")
 
 
 class _Encoder:
-    def __init__(self, program: Program, tables: Tables, all_on_gpu: bool, pieces: Sequence[Piece]) -> None:
-        self.tables, self.all_on_gpu = tables, all_on_gpu
+    def __init__(
+        self, program: Program, tables: Tables, all_on_gpu: bool, pieces: Sequence[Piece], marks: bool
+    ) -> None:
+        self.tables, self.all_on_gpu, self.may_mark, self.has_marked = tables, all_on_gpu, marks, False
         self.arguments = program.arguments
         self.literals: dict[int, int] = {}
         self.computed: dict[tuple[int, int, int], int] = {}
@@ -110,12 +130,14 @@ class _Encoder:
         for argument, buffer in program.inputs.items():
             self.tables.inputs += self.own(scope, buffer), argument, argument in program.written
         self.constants(scope)
-        done = 0
+        done, marked = 0, self.marks(program)
         for number, piece in enumerate(pieces):
-            self.steps(scope, program.steps[done : piece.start])
+            self.steps(scope, range(done, piece.start), marked)
             self.piece(scope, number, piece)
+            for device in {marked[n] for n in range(piece.start, piece.stop) if n in marked}:
+                self.mark(device)
             done = piece.stop
-        self.steps(scope, program.steps[done:])
+        self.steps(scope, range(done, len(program.steps)), marked)
         self.emit(Op.RETURN, *self.items(scope, program.returns))
 
     def emit(self, operation: int, *fields: int) -> None:
@@ -231,10 +253,28 @@ class _Encoder:
             raise InternalError("The program returns a part of its workspace.")
         scope.workspaces = {buffer.within[0] for buffer in program.buffers if buffer.within}
 
-    def steps(self, scope: _Scope, steps: Sequence[Step]) -> None:
+    def marks(self, program: Program) -> dict[int, int]:
+        """The launches that the host must wait for, each with its GPU: the last that can raise before values leave."""
+        found: dict[int, int] = {}
+        waited: set[int] = {CPU}
+        for n, step in reversed(list(enumerate(program.steps if self.may_mark else ()))):
+            if _shows_values(step):
+                waited = {CPU}
+            elif isinstance(step, ReadBack):
+                waited.update(self.device(program.buffers[view.buffer].device) for view in step.views)
+            elif isinstance(step, Launch) and (device := self.device(step.device)) not in waited:
+                if any(x.on_gpu == "raises" for x in step.failures) and any(can_fail(x.kernel) for x in step.variants):
+                    waited.add(found.setdefault(n, device))
+        return found
+
+    def mark(self, device: int) -> None:
+        self.emit(Op.MARK, device)
+        self.has_marked = True
+
+    def steps(self, scope: _Scope, numbers: Iterable[int], marks: Mapping[int, int]) -> None:
         program, tables = scope.program, self.tables
-        for step in steps:
-            match step:
+        for n in numbers:
+            match step := program.steps[n]:
                 case Allocate(number):
                     layout = self.layout(scope, program.buffers[number], program.buffers[number].device)
                     self.emit(Op.ALLOCATE, self.own(scope, number), layout, number in scope.workspaces)
@@ -243,9 +283,13 @@ class _Encoder:
                     self.emit(Op.RELEASE, scope.places[number].slot)
                 case Launch():
                     self.launch(scope, step)
+                    if n in marks:
+                        self.mark(marks[n])
                 case Invoke(Region() as region):
-                    (self.branch if region.kind == "branch" else self.loop)(scope, step, region)
+                    getattr(self, region.kind)(scope, step, region)
                 case Invoke(Host() as host):
+                    if self.has_marked and _shows_values(step):
+                        self.emit(Op.SETTLE)
                     self.invoke(scope, step, host)
                 case ReadBack(symbols, views):
                     items = [self.items(scope, [view]) for view in views]
@@ -261,7 +305,9 @@ class _Encoder:
         site = len(self.tables.failures) + 1
         self.tables.failures += step.failures
         words = [word for variant in step.variants for word in self.variant(scope, step, variant)]
-        self.emit(Op.LAUNCH, self.device(step.device), brief, site, *words)
+        bits = {min(code, 31) for code, failure in enumerate(step.failures) if failure.on_gpu == "traps"}
+        traps = sum(1 << bit if bit < 31 else -(1 << 31) for bit in bits)  # as an int32
+        self.emit(Op.LAUNCH, self.device(step.device), brief, site, traps, *words)
 
     def variant(self, scope: _Scope, step: Launch, variant: Variant) -> list[int]:
         kernel, tables = variant.kernel, self.tables
@@ -297,7 +343,7 @@ class _Encoder:
         code, values, computed, first = tables.code, scope.values, dict(self.computed), tables.slots
         symbols: dict[Expr, int] = {index: at for index, at in values.items() if isinstance(index, Symbol)}
         tables.code, scope.values, self.used = [], dict(symbols), set()
-        self.steps(scope, scope.program.steps[piece.start : piece.stop])
+        self.steps(scope, range(piece.start, piece.stop), {})
         self.emit(Op.RETURN)
         body, tables.code, scope.values, self.computed = tables.code, code, values, computed
         lists = (
@@ -333,7 +379,7 @@ class _Encoder:
         for argument, buffer in program.inputs.items():
             scope.places[buffer] = starts[argument]._replace(kind=Kind.VIEW)
         self.constants(scope)
-        self.steps(scope, program.steps)
+        self.steps(scope, range(len(program.steps)), self.marks(program))
         yield scope
         for buffer in scope.owned:
             self.emit(Op.RELEASE, scope.places[buffer].slot)
@@ -355,6 +401,14 @@ class _Encoder:
         if index is None or isinstance(index, View):
             raise InternalError("A branch or a loop returns a tensor where an integer belongs.")
         return self.value(index, scope.values)
+
+    def checks(self, scope: _Scope, step: Invoke, region: Region) -> None:
+        starts = [self.start(scope, view) for view in step.operands]
+        self.emit(Op.SKIP, 0)
+        end = len(self.tables.code) - 1
+        with self.body(scope, step, region.bodies[0], starts):
+            pass
+        self.land(end)
 
     def branch(self, scope: _Scope, step: Invoke, region: Region) -> None:
         starts = [self.start(scope, view) for view in step.operands]

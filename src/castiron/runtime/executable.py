@@ -21,7 +21,7 @@ from castiron.runtime.piece import Capturer, Piece
 from castiron.targets.binary import Binary, Store
 
 Build: TypeAlias = Callable[[Sequence[Kernel], str], Sequence[Binary]]
-_LATE = "A GPU kernel found this during an earlier call, whose results are not valid."
+_TRAPPED = "A GPU kernel found this and trapped, as PyTorch's own do. This process can't use CUDA again."
 
 
 class OverlapError(CastironError):
@@ -57,7 +57,7 @@ class Executable:
             constants = tuple(_constant(buffer, data) for buffer, data in tables.constants)
         self._status: Any = replaces._status if replaces else None
         if self._status is None and tables.gpu_can_fail:
-            self._status = binding.gpu_status(min(tables.gpus))
+            self._status = binding.statuses(min(tables.gpus))
         self._failures: list[Failure] = tables.failures
         words = (_array(ctypes.c_int32, x) for x in (tables.code, tables.layouts, tables.inputs, tables.bindings))
         self.graphs = (native.CGraphs * len(pieces))(
@@ -68,7 +68,7 @@ class Executable:
             torch=ctypes.pointer(binding.torch),
             kernels=kernels.table,
             names=(ctypes.c_char_p * len(tables.kernels))(*(kernel.name.encode() for kernel, _ in tables.kernels)),
-            gpu_status=self._status,
+            statuses=self._status,
             contexts=contexts,
             graphs=self.graphs,
             constants=ctypes.py_object(constants),
@@ -79,6 +79,8 @@ class Executable:
             capturer=ctypes.py_object(capturer and capturer(binding, tables)),
             arguments=program.arguments,
             writes=len(program.written),
+            first_gpu=min(tables.gpus, default=0),
+            last_gpu=max(tables.gpus, default=0),
         )
         self.program = program
         self.run: Callable[[list[Any]], list[Any]] = binding.bind(executable)
@@ -136,12 +138,16 @@ def _constant(buffer: Buffer, data: bytes) -> torch.Tensor:
     return restride(memory.to(buffer.device), getattr(torch, buffer.dtype.label), shape, strides, 0)
 
 
-def _fail(failures: Sequence[Failure], number: int, late: bool) -> NoReturn:
+def _fail(failures: Sequence[Failure], number: int, trapped: bool) -> NoReturn:
     failure = failures[number]
-    raise (IndexError if failure.kind == "index" else RuntimeError)(f"{failure}\n{_LATE}" if late else str(failure))
+    raise (IndexError if failure.kind == "index" else RuntimeError)(
+        f"{failure}\n{_TRAPPED}" if trapped else str(failure)
+    )
 
 
 def _retire(binding: native.Binding, status: Any, failures: Sequence[Failure]) -> None:
     binding.drop_spares()
-    if status is not None and status[0]:  # no call is left to raise it
-        warnings.warn(f"{failures[status[0] - 1]}\n{_LATE}", RuntimeWarning, stacklevel=1)
+    while status:
+        if number := status[0].word[0]:  # CUDA's own error doesn't say where it was, and no call is left to
+            warnings.warn(f"{failures[number - 1]}\n{_TRAPPED}", RuntimeWarning, stacklevel=1)
+        status = status[0].next

@@ -22,7 +22,7 @@ from castiron.runtime.encode import DTYPES
 from castiron.targets.binary import Binary, Store
 
 _FOLDER = Path(__file__).parent
-_SOURCES = ("binding.c", "capture.c", "core.c", "driver.c", "replay.c", "tensors.c")
+_SOURCES = ("binding.c", "capture.c", "core.c", "driver.c", "replay.c", "status.c", "tensors.c")
 _FLAGS = ("-O1", "-std=gnu11", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
 _builds: dict[int, Future[bytes]] = {}  # by process, since a forked child inherits no thread to wait for
 
@@ -58,17 +58,29 @@ class CGraphs(Structure):
     _fields_ = [("newest", c_void_p), *_fields(c_int64, "kept patience misses in_use replays patches")]
 
 
+class CStatus(Structure):
+    pass
+
+
+CStatus._fields_ = [
+    ("next", POINTER(CStatus)),
+    ("word", POINTER(c_int32)),
+    *_fields(c_void_p, "event stream"),
+    *_fields(c_int64, "is_claimed in_use"),
+]
+
+
 class CExecutable(Structure):
     _fields_ = [
         ("program", CProgram),
         ("torch", POINTER(CTorch)),
         ("kernels", POINTER(c_void_p)),
         ("names", POINTER(c_char_p)),
-        ("gpu_status", POINTER(c_int32)),
+        ("statuses", POINTER(CStatus)),
         ("contexts", POINTER(c_void_p)),
         ("graphs", POINTER(CGraphs)),
         *_fields(py_object, "constants functions prepare fail overlap_error capturer"),
-        *_fields(c_int64, "arguments writes"),
+        *_fields(c_int64, "arguments writes first_gpu last_gpu"),
     ]
 
 
@@ -183,10 +195,13 @@ class Binding:
         self._drive("create a stream", "ci_new_stream", self.context(gpu), byref(stream))
         return stream.value or 0
 
-    def gpu_status(self, gpu: int) -> Any:
-        status = POINTER(c_int32)()
-        self._drive("allocate pinned memory", "ci_map_status", self.context(gpu), byref(status))
-        return status
+    def statuses(self, gpu: int) -> Any:
+        """The head of a list of two: for captured calls, and for the first stream."""
+        head = None
+        for _ in range(2):
+            head = ctypes.pointer(CStatus(head))
+            self._drive("allocate pinned memory", "ci_map_status", self.context(gpu), head)
+        return head
 
 
 _load = cache(Binding)

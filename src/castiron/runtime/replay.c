@@ -32,14 +32,17 @@ int ci_may_replay(const ci_run *run, const ci_piece *piece, void *stream) {
     return found && !run->driver->cuStreamIsCapturing(stream, &capturing) && !capturing;
 }
 
-/* A key is the stream, the sizes, the pinned addresses, and four bits of each movable one: they choose variants. */
+/* A key is the stream, the status word, the sizes, the pinned addresses, and four bits of each movable one: they
+   choose variants. */
+enum { HEAD = 2 };
 
-static size_t key_words(const ci_piece *piece) { return 1 + piece->sizes + piece->pinned + (piece->movable + 15) / 16; }
+static size_t key_words(const ci_piece *piece) { return HEAD + piece->sizes + piece->pinned + (piece->movable + 15) / 16; }
 
 static uint64_t write_key(const ci_run *run, const ci_piece *piece, void *stream, uint64_t *key) {
     const int32_t *word = (const int32_t *)(piece + 1) + piece->allowed;
     uint64_t *next = key, hash = 0;
     *next++ = (uintptr_t)stream;
+    *next++ = (uintptr_t)run->gpu_status;
     for (int n = 0; n < piece->sizes; n++) *next++ = (uint64_t)run->registers[*word++];
     for (int n = 0; n < piece->pinned; n++) *next++ = (uintptr_t)run->slots[*word++].data;
     for (int n = 0; n < piece->movable; n++) {
@@ -51,7 +54,7 @@ static uint64_t write_key(const ci_run *run, const ci_piece *piece, void *stream
 }
 
 int ci_has_moved(const ci_piece *piece, const ci_graph *graph, int pinned) {
-    return graph->like && graph->like->key[1 + piece->sizes + pinned] != graph->key[1 + piece->sizes + pinned];
+    return graph->like && graph->like->key[HEAD + piece->sizes + pinned] != graph->key[HEAD + piece->sizes + pinned];
 }
 
 static void discard(const ci_driver *driver, ci_graph *graph) {
@@ -84,7 +87,7 @@ ci_graph *ci_find_graph(const ci_run *run, const ci_piece *piece, ci_graphs *gra
         memcpy(graph->key, key, sizeof key);
         graph->hash = hash, graph->piece = piece, graph->addresses = (char **)(graph->key + words);
         for (graph->like = graphs->newest; graph->like; graph->like = graph->like->older)
-            if (!memcmp(graph->like->key, key, sizeof *key * (1 + piece->sizes))) break;
+            if (!memcmp(graph->like->key, key, sizeof *key * (HEAD + piece->sizes))) break;
         graphs->misses += graph->like != NULL;
     }
     graph->older = graphs->newest;

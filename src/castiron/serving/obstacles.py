@@ -74,7 +74,7 @@ def _splits_at(name: str, options: Options) -> bool:
 def _reason(program: Program, step: Invoke, options: Options, lessons: Lessons) -> str | None:
     host = step.operator
     if not isinstance(host, Host):
-        return "the host decides which way it goes"
+        return "the host waits for them" if host.kind == "checks" else "the host decides which way it goes"
     if _splits_at(host.name, options) or (step.origin and _splits_at(step.origin.operator, options)):
         return "it is in split_at"
     if host.name in lessons.refused:

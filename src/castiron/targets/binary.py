@@ -9,7 +9,8 @@ It runs tasks `begin` up to `end`. `scratch` starts on a cache line and holds `K
 to 64 bytes. On a GPU, `symbol` is an entry of a cubin, launched with one block for each task. Its parameters are the
 arguments, the sizes as int64, then `status` and `site` if the kernel can fail, then Triton's two scratch pointers.
 
-Either way a Fail stores `site + code` in `*status`, which is zero while all is well.
+Either way a Fail stores `site + code` in `*status`, which is zero while all is well. On a GPU `site` is an int64, and
+the kernel then traps if bit `32 + min(code, 31)` of it is set.
 """
 
 from dataclasses import dataclass

@@ -19,13 +19,16 @@ static const int32_t dtypes[] = {
 #define TORCH_FUNCTIONS(F) \
     F(get_data_ptr, (void *, void **)) F(get_dim, (void *, int64_t *)) F(get_sizes, (void *, int64_t **)) \
     F(get_dtype, (void *, int32_t *)) F(get_device_type, (void *, int32_t *)) F(is_contiguous, (void *, bool *)) \
-    F(get_strides, (void *, int64_t **)) \
+    F(get_strides, (void *, int64_t **)) F(get_device_index, (void *, int32_t *)) \
+    F(get_current_device_index, (int32_t *)) \
     F(empty_strided, (int64_t, const int64_t *, const int64_t *, int32_t, int32_t, int32_t, void **)) \
     F(copy_, (void *, void *, int32_t)) F(delete_tensor_object, (void *))
+#define CUDA_FUNCTIONS(F) F(create_cuda_stream_guard, (void *, int32_t, void **)) F(delete_cuda_stream_guard, (void *))
 #define FIELD(name, parameters) int32_t (*name) parameters;
 
 typedef struct {
     TORCH_FUNCTIONS(FIELD)
+    CUDA_FUNCTIONS(FIELD)
     castiron_model *model;
     castiron_session *session;
     ci_mutex lock;
@@ -43,7 +46,13 @@ static int32_t start(container *c, const char *device) {
     TORCH_FUNCTIONS(FIND)
     if (threads) threads(&options.threads);
     if (strncmp(device, CI_ON_GPU ? "cuda" : "cpu", 3)) return ci_fail(CASTIRON_UNSUPPORTED, "this model was not exported for %s", device);
-    if (CI_ON_GPU && device[4] == ':') options.device = c->device = atoi(device + 5);
+    if (CI_ON_GPU) {
+        torch = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+        CUDA_FUNCTIONS(FIND)
+        if (device[4] == ':') c->device = atoi(device + 5);
+        else if (c->get_current_device_index(&c->device)) return ci_fail(CASTIRON_UNSUPPORTED, "libtorch has no current GPU");
+        options.device = c->device;
+    }
     CI_TRY(ci_create(&options, &c->model));
     return ci_open_session(c->model, CASTIRON_ASYNC, &c->session);
 }
@@ -83,11 +92,13 @@ static int32_t make(const container *c, castiron_tensor *tensor, void **made) {
 /* `span` is all from the first element to the last, wherever they lay before any copy. */
 static int32_t take(const container *c, void *given, castiron_tensor *tensor, castiron_tensor *span, void **copy) {
     int64_t rank, *sizes, *strides;
-    int32_t dtype, device;
+    int32_t dtype, device, number;
     bool is_contiguous;
     CI_TRY(refused(c->get_dim(given, &rank) || c->get_sizes(given, &sizes) || c->get_dtype(given, &dtype) ||
                    c->get_device_type(given, &device) || c->is_contiguous(given, &is_contiguous) ||
-                   c->get_strides(given, &strides) || c->get_data_ptr(given, &tensor->data)));
+                   c->get_strides(given, &strides) || c->get_data_ptr(given, &tensor->data) || c->get_device_index(given, &number)));
+    if (CI_ON_GPU && device == TORCH_CUDA && number != c->device)
+        return ci_fail(CASTIRON_BAD_INPUT, "the model was loaded on cuda:%d, and an input is on cuda:%d", c->device, number);
     tensor->dtype = (size_t)dtype < sizeof dtypes / sizeof *dtypes ? dtypes[dtype] : 0;
     tensor->memory = device == TORCH_CPU ? CASTIRON_CPU : device == TORCH_CUDA ? CASTIRON_CUDA : 0;
     tensor->rank = (int32_t)rank;
@@ -100,29 +111,46 @@ static int32_t take(const container *c, void *given, castiron_tensor *tensor, ca
     return refused(c->copy_(*copy, given, 0));
 }
 
+/* The copies are only queued. The host waits for the model's checks, so that no result of a failed run is handed on. */
+static int32_t give(const container *c, const castiron_tensor *outputs, int count, void **results, void *stream) {
+    for (int n = 0; n < count; n++) {
+        castiron_tensor result = outputs[n];
+        CI_TRY(make(c, &result, &results[n]));
+        CI_TRY(ci_copy(c->model, result.data, result.memory, outputs[n].data, result.memory, castiron_bytes(&result), stream));
+    }
+    return CASTIRON_OK;
+}
+
 static int32_t run(container *c, void **given, int inputs, void **results, int outputs, void *stream, castiron_tensor *tensors, void **copies) {
     const castiron_entry *entry = ci_library.description.entries;
     castiron_tensor *spans = tensors + inputs + outputs;
+    int uses_host_memory = 0;
     for (int n = 0; n < inputs; n++) CI_TRY(take(c, given[n], &tensors[n], &spans[n], &copies[n]));
     if (inputs == entry->input_count) CI_TRY(ci_check_sharing(entry, spans));
     CI_TRY(ci_run_entry(c->session, 0, tensors, inputs, tensors + inputs, outputs, stream));
+    for (int n = 0; n < inputs; n++) uses_host_memory |= tensors[n].memory == CASTIRON_CPU;
+    CI_TRY(ci_enter(c->model));
+    int32_t error = give(c, tensors + inputs, outputs, results, stream);
+    int32_t found = uses_host_memory ? ci_synchronize(c->session) : ci_outcome(c->session, ci_settle(&c->session->run));
+    ci_leave(c->model);
+    CI_TRY(found ? found : error);
+    /* A copy that is not needed still tells autograd of the write. */
     for (int n = 0; n < inputs; n++)
-        if (copies[n] && entry->inputs[n].is_written) CI_TRY(refused(c->copy_(given[n], copies[n], 0)));
-    for (int n = 0; n < outputs; n++) {
-        castiron_tensor *output = &tensors[inputs + n], result = *output;
-        CI_TRY(make(c, &result, &results[n]));
-        CI_TRY(ci_copy_output(c->session, output, result.data, castiron_bytes(output), output->memory));
-    }
-    return outputs ? CASTIRON_OK : ci_finish(c->session);
+        if (entry->inputs[n].is_written) CI_TRY(refused(c->copy_(given[n], copies[n] ? copies[n] : given[n], 0)));
+    return CASTIRON_OK;
 }
 
 /* The inputs' handles are ours to delete, and the outputs' are the caller's. */
 EXPORT AOTInductorModelContainerRun(container *c, void **given, size_t inputs, void **results, size_t outputs, void *stream, void *executor) {
     castiron_tensor *tensors = calloc(2 * inputs + outputs + 1, sizeof *tensors);
-    void **copies = calloc(inputs + 1, sizeof *copies);
+    void **copies = calloc(inputs + 1, sizeof *copies), *guard = NULL;
     for (size_t n = 0; n < outputs; n++) results[n] = NULL;
     ci_lock(&c->lock);
-    int32_t error = tensors && copies ? run(c, given, (int)inputs, results, (int)outputs, stream, tensors, copies) : ci_no_memory();
+    int32_t error = tensors && copies ? CASTIRON_OK : ci_no_memory();
+    /* libtorch allocates and copies on its current stream. */
+    if (!error && CI_ON_GPU && c->create_cuda_stream_guard(stream, c->device, &guard)) error = ci_fail(CASTIRON_BAD_CALL, "libtorch refused the stream");
+    if (!error) error = run(c, given, (int)inputs, results, (int)outputs, stream, tensors, copies);
+    if (guard) c->delete_cuda_stream_guard(guard);
     ci_unlock(&c->lock);
     for (size_t n = 0; n < inputs; n++) {
         if (copies && copies[n]) c->delete_tensor_object(copies[n]);
@@ -146,6 +174,7 @@ EXPORT AOTInductorGetLastError(const char **message) { return *message = ci_last
 EXPORT AOTInductorModelContainerGetNumInputs(container *c, size_t *count) { return *count = ci_library.description.entries[0].input_count, 0; }
 EXPORT AOTInductorModelContainerGetNumOutputs(container *c, size_t *count) { return *count = ci_library.description.entries[0].output_count, 0; }
 EXPORT AOTInductorModelContainerGetNumConstants(container *c, size_t *count) { return *count = 0, 0; }
+EXPORT AOTInductorModelContainerDidCallLoadConstants(container *c, bool *did) { return *did = true, 0; }
 
 EXPORT AOTInductorModelContainerGetCallSpec(container *c, const char **inputs, const char **outputs) {
     *inputs = @IN_SPEC@;
@@ -169,3 +198,7 @@ REFUSE(ModelContainerUpdateUserManagedConstantBuffer)
 REFUSE(ModelContainerUpdateConstantBufferFromCpu)
 REFUSE(ModelContainerGetConstantsBlobSize)
 REFUSE(ModelUpdateConstantsFromBlob)
+REFUSE(ModelContainerCreateWithExternalConstants)
+REFUSE(ModelContainerRunWithLazyCudaGraphs)
+REFUSE(ModelContainerSetUseStreamAffinity)
+REFUSE(ModelContainerGetStreamAffinityModelIndexForTesting)

@@ -23,6 +23,7 @@ void ci_free_session(castiron_session *session) {
     }
     for (int n = 0; session->state && n < ci_library.weight_count; n++) ci_drop_block(model, &session->state[n]);
     if (session->run.gpu_status) model->driver.cuMemFreeHost((void *)session->run.gpu_status);
+    if (session->run.event) model->driver.cuEventDestroy(session->run.event);
     free(session->state);
     free(session->numbers);
     free(session->frame);
@@ -51,6 +52,7 @@ static int32_t furnish(castiron_session *session, uint32_t flags) {
     if (flags & CASTIRON_CUDA_GRAPHS && !(session->recorder = ci_new_recorder(&model->driver, &session->stream, &session->run.driver)))
         return ci_no_memory();
     if (model->build->uses_cublaslt) CI_TRY(ci_open_blas(session));
+    CI_TRY(ci_driven(model, ci_driver_event(&model->driver, &session->run.event)));
     return ci_driven(model, ci_driver_status(&model->driver, &session->run.gpu_status));
 }
 

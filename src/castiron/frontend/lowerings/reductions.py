@@ -139,7 +139,8 @@ def first_extreme(
 
     def place(at: At) -> Scalar:
         value, flat = body(at), offset([at[dim] for dim in dims], dense_strides(extents))
-        return select(value.eq(extreme.at(at)) | is_nan(value), position(flat).to(narrow), narrow.highest)
+        last = position(product(extents) - 1).to(narrow)  # so that the result is provably a valid index
+        return select(value.eq(extreme.at(at)) | is_nan(value), position(flat).to(narrow), last)
 
     return extreme, ctx.reduce("min", shape, dims, place)
 

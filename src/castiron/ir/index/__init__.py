@@ -37,7 +37,7 @@ from castiron.ir.index.polynomial import (
     terms_of,
     total,
 )
-from castiron.ir.index.ranges import below, interval, maximum, minimum, nonnegative
+from castiron.ir.index.ranges import below, interval, limit, maximum, minimum, nonnegative
 
 __all__ = [
     "Atom",
@@ -59,6 +59,7 @@ __all__ = [
     "interval",
     "is_size",
     "leaves",
+    "limit",
     "maximum",
     "minimum",
     "modulo",

@@ -62,7 +62,7 @@ def _atom_interval(atom: Atom) -> tuple[float, float]:
     return min(a_low, 0), max(a_high if math.isinf(a_high) else a_high // max(b_low, 1), 0)
 
 
-def _limit(index: Index, upper: bool) -> Index | None:
+def limit(index: Index, upper: bool) -> Index | None:
     """A bound in terms of sizes alone, or None if none is known."""
     parts: list[Index] = []
     for monomial, factor in terms_of(index).items():
@@ -83,10 +83,10 @@ def _limit(index: Index, upper: bool) -> Index | None:
 
 def _atom_limit(atom: Atom, upper: bool) -> Index | None:
     if isinstance(atom, Var):
-        return _limit(atom.extent - 1, True) if upper else 0
+        return limit(atom.extent - 1, True) if upper else 0
     assert isinstance(atom, Call)
     if atom.op in ("min", "max"):
-        a, b = _limit(atom.a, upper), _limit(atom.b, upper)
+        a, b = limit(atom.a, upper), limit(atom.b, upper)
         if a is None or b is None:
             return (b if a is None else a) if upper == (atom.op == "min") else None
         return minimum(a, b) if atom.op == "min" else maximum(a, b)
@@ -94,7 +94,7 @@ def _atom_limit(atom: Atom, upper: bool) -> Index | None:
         return None
     if atom.op == "%":
         return atom.b - 1 if upper else 0
-    a = _limit(atom.a, upper)
+    a = limit(atom.a, upper)
     if a is None:
         return None
     if isinstance(a, int) and isinstance(atom.b, int):
@@ -124,7 +124,7 @@ def nonnegative(index: Index) -> bool:
 
 
 def _prove_nonnegative(index: Expr) -> bool:
-    if index.varies and (least := _limit(index, upper=False)) is not None and nonnegative(least):
+    if index.varies and (least := limit(index, upper=False)) is not None and nonnegative(least):
         return True
     for monomial, factor in ordered_terms(index):
         atom = monomial[0] if len(monomial) == 1 else None
@@ -148,9 +148,9 @@ def _from_least(atom: Atom) -> Index:
     return atom if math.isinf(low) else Symbol(atom.key + "'") + int(low)
 
 
-def below(index: Index, limit: Index) -> bool:
-    """True only if 0 <= index < limit always holds."""
-    return nonnegative(index) and nonnegative(limit - 1 - index)
+def below(index: Index, end: Index) -> bool:
+    """True only if 0 <= index < end always holds."""
+    return nonnegative(index) and nonnegative(end - 1 - index)
 
 
 def minimum(a: Index, b: Index) -> Index:

@@ -56,7 +56,7 @@ def bound_symbols(bindings: Sequence[Binding], arguments: int) -> set[Atom]:
 
 
 def require_region(region: Region, arguments: int, returns: int) -> None:
-    expected = (returns, returns) if region.kind == "branch" else (1, returns)
+    expected = (1, returns) if region.kind == "loop" else (returns, returns)
     for body, count in zip(region.bodies, expected, strict=True):
         require(body.arguments == arguments, f"a body takes {body.arguments} arguments and is given {arguments}")
         require(len(body.returns) == count, f"a body returns {len(body.returns)} values in place of {count}")

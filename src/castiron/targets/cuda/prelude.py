@@ -55,6 +55,17 @@ def _fetch(address, size: tl.constexpr, wanted):
 
 
 @triton.jit
+def _fail(status, site, code: tl.constexpr, failed):
+    # Only the first failure counts: later ones may follow from it. The fence lets the host read which one trapped.
+    first: tl.constexpr = "{ .reg .pred p; setp.eq.b32 p, $1, 0; @p bra passed; ld.volatile.global.b32 $0, [$2];"
+    store: tl.constexpr = " setp.ne.b32 p, $0, 0; @p bra passed; st.volatile.global.b32 [$2], $3;"
+    trap: tl.constexpr = " setp.eq.b32 p, $4, 0; @p bra passed; fence.sc.sys; trap; passed: }"
+    traps = (site >> (32 + min(code, 31))).to(tl.int32) & 1
+    operands = [failed.to(tl.int32), status.to(tl.int64), site.to(tl.int32) + code, traps]
+    tl.inline_asm_elementwise(first + store + trap, "=&r,r,l,r,r", operands, tl.int32, False, 1)
+
+
+@triton.jit
 def _divide(a, b):
     # Rounds as IEEE does, without the branch that div.rn takes on zeros. The scale keeps every step in range.
     size = tl.abs(b)

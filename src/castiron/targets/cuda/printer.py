@@ -36,7 +36,7 @@ def print_kernel(kernel: ir.Kernel, target: Target, symbol: str) -> str:
 def parameter_types(kernel: ir.Kernel, target: Target) -> list[str]:
     """Triton's name for the type of each parameter of the printed kernel."""
     pointers = [operations.pointer_type(argument.dtype, target) for argument in kernel.arguments]
-    return [*pointers, *["i64"] * len(kernel.sizes), *(("*i32", "i32") if ir.can_fail(kernel) else ())]
+    return [*pointers, *["i64"] * len(kernel.sizes), *(("*i32", "i64") if ir.can_fail(kernel) else ())]
 
 
 def most_stages(kernel: ir.Kernel) -> int:
@@ -209,8 +209,7 @@ class _Printer:
                 with self.block(f"if {self.mask(mask, ())}:"):
                     self.statements(body)
             case ir.Fail(code, mask):
-                lanes = self.mask_lanes(mask)
-                self.line(f"tl.store({_spread('status', (), lanes)}, site + {code}, {self.mask(mask, lanes)})")
+                self.line(f"_fail(status, site, {code}, {self.mask(mask, self.mask_lanes(mask))})")
             case ir.Barrier():
                 self.line("tl.debug_barrier()")
             case _:

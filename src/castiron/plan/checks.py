@@ -1,0 +1,226 @@
+"""Decides how a check that fails on a GPU reaches the caller, without making the host wait for the whole program.
+
+A check that is proved needs nothing. One that depends only on the program's inputs is made a second time, by a small
+program that goes first, and the host waits for that once all the rest is queued. Any other traps, as PyTorch's do.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Literal
+
+from castiron.ir.builder import Builder, bind_axes, symbols_in, with_sources
+from castiron.ir.graph import Binding, Check, Computed, Constant, Graph, Input, Map, Node, Sort, Template, Update
+from castiron.ir.index import Index, Var, estimate, leaves, maximum, product
+from castiron.ir.jagged import Segments
+from castiron.ir.layout import Shape, axes, unflatten
+from castiron.ir.operators import Region
+from castiron.ir.program import NOTHING, Failure, Invoke, Launch, Program, ReadBack, Step, View
+from castiron.ir.scalar import Ensure, Guard, Holds, Load, Position, Scalar, guard, holds, position, rewrite, walk
+from castiron.plan.value_ranges import TRUE, ValueRanges
+
+# Checking more elements twice takes longer than a GPU would idle while the host begins its next call, some 20 us.
+_MOST_ELEMENTS = 8 << 20
+_MOST_INPUTS = 256  # a kernel's parameters must fit in 4 kB
+
+
+@dataclass(frozen=True)
+class Policy:
+    early: bool = False  # whether checks of the inputs go first
+    traps: bool = False  # whether the others trap. If not, the host waits for their kernels.
+
+
+@dataclass(frozen=True)
+class _Check:
+    """`valid` must hold at every point of a node's space at which all of `path` does."""
+
+    path: tuple[Scalar, ...]
+    valid: Scalar
+    failure: Failure
+
+
+def _checks_of(node: Computed) -> Iterator[_Check]:
+    def of_position(path: tuple[Scalar, ...], where: Sequence[object], shape: Shape) -> Iterator[_Check]:
+        for index, size in zip(where, shape, strict=True):
+            if isinstance(index, Scalar):
+                yield _Check(path, (index >= 0) & (index < position(size)), Failure("index", "index out of range"))
+
+    pending: list[tuple[Scalar, tuple[Scalar, ...]]] = [(scalar, ()) for scalar in node.scalars]
+    if isinstance(node, Update):
+        path: tuple[Scalar, ...] = () if node.mask is None else (node.mask,)
+        pending = [(scalar, () if scalar is node.mask else path) for scalar in node.scalars]
+        yield from of_position(path, node.target, node.shape)
+    elif isinstance(node, Segments):  # what lies beyond the last row is never read
+        last = rewrite(node.stop, bind_axes(node.shape[:1], [node.shape[0] - 1]))
+        pending[0] = node.body, (position(axes(node.space)[-1]) < last,)
+    seen = set(pending)
+    for scalar, path in pending:
+        inner = [(child, path) for child in scalar.children]
+        if isinstance(scalar, Guard):
+            inner[1:] = (scalar.then, (*path, scalar.condition)), (scalar.otherwise, (*path, ~scalar.condition))
+        elif isinstance(scalar, Ensure):
+            yield _Check(path, scalar.condition, Failure("value", scalar.message))
+        elif isinstance(scalar, Load):
+            yield from of_position(path, scalar.position, scalar.node.shape)
+        pending += (new := [item for item in inner if item not in seen])
+        seen.update(new)
+
+
+def _loaded(*scalars: Scalar) -> list[Node]:
+    return [part.node for part in walk(*scalars) if isinstance(part, Load)]
+
+
+def _reduced(node: Computed, check: _Check) -> tuple[Shape, Scalar, Scalar]:
+    """Over just the axes that it depends on: their extents, whether the check is reached, and whether it passes."""
+    used: set[object] = set()
+    for part in walk(check.valid, *check.path):
+        indices = part.indices if isinstance(part, Load) else [part.index] if isinstance(part, Position | Holds) else []
+        used.update(*map(leaves, indices))
+    every = [axis for axis in axes(node.space) if isinstance(axis, Var)]
+    kept = [axis for axis in every if axis in used]
+    extents = tuple(axis.extent for axis in kept)
+    reached = holds(*(axis.extent - 1 for axis in every if axis not in used))
+    for condition in check.path:
+        reached = guard(reached, condition, False)
+    moved = dict(zip(kept, axes(extents), strict=True))
+    return extents, rewrite(reached, moved), rewrite(check.valid, moved)  # type: ignore[arg-type]
+
+
+class _Planner:
+    def __init__(self, graph: Graph, program: Program, policy: Policy) -> None:
+        self._graph, self._program, self._policy = graph, program, policy
+        self._bound = {binding.symbol for binding in graph.bindings}
+        self.early: dict[Computed, list[_Check]] = {}
+
+    @cached_property
+    def _ranges(self) -> ValueRanges:
+        return ValueRanges(self._graph.nodes)
+
+    @cached_property
+    def _from_inputs(self) -> set[Node]:
+        """The nodes that are quick to compute again: element by element, or by sums and scans of integers."""
+        found: set[Node] = set()
+        for node in self._graph.nodes:
+            is_light = isinstance(node, Constant | Map) or (
+                isinstance(node, Computed) and not isinstance(node, Template | Sort) and not node.dtype.is_float
+            )
+            is_given = isinstance(node, Input) and node.argument in self._program.inputs
+            if is_given or (is_light and found.issuperset(node.sources) and symbols_in(node) <= self._bound):
+                found.add(node)
+        return found
+
+    def decide(self, node: Node | None) -> Literal["raises", "traps", "ruled out"]:
+        otherwise: Literal["raises", "traps"] = "traps" if self._policy.traps else "raises"
+        if not self._policy.early or not isinstance(node, Computed):
+            return otherwise
+        checks = [check for check in _checks_of(node) if self._ranges.of(check.valid, *check.path) != TRUE]
+        sources = _loaded(*(scalar for check in checks for scalar in (check.valid, *check.path)))
+        if isinstance(node, Template) and not isinstance(node, Segments):  # its kernel may have checks of its own
+            return otherwise
+        if not checks:
+            return "ruled out"
+        if self._is_internal(node, sources) or not self._from_inputs.issuperset(sources):
+            return otherwise
+        if not symbols_in(node) | symbols_in(tuple(source.shape for source in node.sources)) <= self._bound:
+            return otherwise
+        self.early[node] = checks
+        return "ruled out"
+
+    def _is_internal(self, node: Node, sources: Sequence[Node]) -> bool:
+        """Whether an operator made its positions itself, as a search or a resize does. Only a bug would spoil those."""
+        origin = self._graph.origins.get(node)
+        own = (x for x in sources if self._graph.origins.get(x) is origin and not (isinstance(x, Map) and x.is_view))
+        return origin is not None and ("_unsafe" in origin.operator or any(not isinstance(x, Input) for x in own))
+
+
+class _EarlyChecks:
+    """A graph that only makes some checks, with one kernel for all of them where it can."""
+
+    def __init__(self, graph: Graph, checks: dict[Computed, list[_Check]]) -> None:
+        self._graph = graph
+        self._distinct: dict[tuple[str, Shape, Scalar, Scalar], Failure] = {}
+        for checked, each in checks.items():
+            for check in each:
+                failure = replace(check.failure, origin=graph.origins.get(checked))
+                self._distinct.setdefault((checked.device, *_reduced(checked, check)), failure)
+        needed = set(_loaded(*(scalar for _, _, *scalars in self._distinct for scalar in scalars)))
+        for node in reversed(graph.nodes):
+            needed.update(node.sources if node in needed else ())
+        self._nodes = [node for node in graph.nodes if node in needed]
+        self.inputs = [node for node in self._nodes if isinstance(node, Input)]
+
+    @property
+    def is_cheap(self) -> bool:
+        spaces = [node.space for node in self._nodes if isinstance(node, Computed) and not isinstance(node, Map)]
+        spaces += [extents for _, extents, _, _ in self._distinct]
+        return sum(estimate(product(space)) for space in spaces) <= _MOST_ELEMENTS and len(self.inputs) <= _MOST_INPUTS
+
+    def graph(self) -> Graph:
+        """It takes `inputs`, a number that it ignores, and the symbols. Each of its messages is a failure's number."""
+        builder, symbols = Builder(), [binding.symbol for binding in self._graph.bindings]
+        moved: dict[Node, Node] = {x: builder.add(replace(x, argument=n)) for n, x in enumerate(self.inputs)}
+        for node in self._graph.nodes:
+            if isinstance(node, Check) and symbols_in(node) <= set(symbols):  # kernels rely on these
+                builder.origin = self._graph.origins.get(node)
+                builder.add(node)
+        for node in self._nodes:
+            builder.origin = self._graph.origins.get(node)
+            moved[node] = moved.get(node) or builder.add(with_sources(node, moved))
+        builder.origin = next(iter(self._distinct.values())).origin
+        devices = dict.fromkeys(device for device, *_ in self._distinct)
+        effects = tuple(builder.add(with_sources(self._all_on(device), moved)) for device in devices)
+        first = len(self.inputs) + 1
+        bindings = tuple(Binding(symbol, first + n, "value") for n, symbol in enumerate(symbols))
+        return builder.finish(Graph((), first + len(symbols), bindings, (), (), (), effects))
+
+    def _all_on(self, device: str) -> Map:
+        ours = {n: key[1:] for n, key in enumerate(self._distinct) if key[0] == device}
+        shape = (reduce(maximum, (product(extents) for extents, _, _ in ours.values())),)
+        (flat,), parts = axes(shape), []
+        for n, (extents, reached, valid) in ours.items():
+            check = rewrite(
+                guard(reached, Ensure(valid, valid, str(n)), True), bind_axes(extents, unflatten(flat, extents))
+            )
+            parts.append(guard(holds(product(extents) - 1 - flat), check, True))
+        while len(parts) > 1:  # in pairs, since expressions are walked by recursion
+            parts = [reduce(Scalar.__and__, parts[n : n + 2]) for n in range(0, len(parts), 2)]
+        return Map(shape, parts[0].dtype, device, parts[0])
+
+    def with_failures(self, program: Program) -> Program:
+        failures = {str(n): failure for n, failure in enumerate(self._distinct.values())}
+        steps = (
+            replace(step, failures=tuple(failures.get(x.message, x) for x in step.failures))
+            if isinstance(step, Launch)
+            else step
+            for step in program.steps
+        )
+        return replace(program, steps=tuple(steps))
+
+
+def plan_checks(
+    graph: Graph, program: Program, policy: Policy, gpus: Sequence[str], write: Callable[[Graph], Program]
+) -> Program:
+    """`program` is the graph's, before its memory is planned. `gpus` are the devices that are GPUs."""
+    waited: set[str] = set()  # a later step waits for these anyway
+    launches: dict[int, Launch] = {}
+    for n, step in reversed(list(enumerate(program.steps))):
+        if isinstance(step, ReadBack):
+            waited.update(program.buffers[view.buffer].device for view in step.views)
+        elif isinstance(step, Launch) and step.failures and step.device in gpus and step.device not in waited:
+            launches[n] = step
+    planner = _Planner(graph, program, policy)
+    nodes = dict.fromkeys(node for launch in reversed(launches.values()) for node in launch.checked)
+    decided = {node: planner.decide(node) for node in nodes}
+    first: list[Step] = []
+    if planner.early and (early := _EarlyChecks(graph, planner.early)).is_cheap:
+        body = early.with_failures(write(early.graph()))
+        views = tuple(View(program.inputs[x.argument], x.dtype, x.shape, x.strides) for x in early.inputs)
+        sizes: tuple[Index, ...] = (1, *(binding.symbol for binding in graph.bindings))
+        first.append(Invoke(Region("checks", (body, replace(NOTHING, arguments=body.arguments))), views, sizes, ()))
+    else:
+        decided |= dict.fromkeys(planner.early, "raises")
+    steps = list(program.steps)
+    for n, launch in launches.items():
+        pairs = zip(launch.failures, launch.checked, strict=True)
+        steps[n] = replace(launch, failures=tuple(replace(failure, on_gpu=decided[node]) for failure, node in pairs))
+    return replace(program, steps=(*first, *steps))
