@@ -185,6 +185,15 @@ def test_a_bad_index_in_a_replay_is_reported(gpu):
     assert gpu.count("replays") == 4
 
 
+def test_a_kernel_that_uses_no_memory(gpu):
+    def fn(x):
+        return torch.histc(x.cumsum(0), bins=4, min=-2, max=2).softmax(0)  # which checks that its range is finite
+
+    fast, x = gpu.compile(fn), gpu.randn(64)
+    for _ in range(3):
+        assert_close(fast(x), fn(x))
+
+
 def test_split_at_and_capture_sizes(gpu, monkeypatch):
     def fn(x):
         for _ in range(2):

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from castiron.cache.store import open_store
-from castiron.compat import dynamo
+from castiron.compat import dynamo, streams
 from castiron.compat.gradients import has_no_memory
 from castiron.compat.overrides import replaced_kernels
 from castiron.errors import FallbackError
@@ -42,6 +42,8 @@ def _convolves_in_tf32() -> bool:
 def _obstacle(gm: GraphModule, example_inputs: Sequence[Any]) -> str | None:
     if not dynamo.compiling_ahead_of_time() and dynamo.in_forward_mode():
         return "castiron's kernels would drop the tangents of forward-mode AD."
+    if streams.uses_streams(gm):
+        return "The graph switches or waits for streams, and castiron queues all of its work on the current one."
     if any(map(has_no_memory, example_inputs)):
         return "An argument is a zero or batched gradient, which has no memory for castiron's kernels to read."
     if dynamo.uses_mkldnn_layout(gm, example_inputs):
@@ -64,7 +66,7 @@ def compile_captured(
         if options.strict or dynamo.compiling_ahead_of_time():
             raise FallbackError(reason)
         warnings.warn(f"{reason} PyTorch runs this graph.", RuntimeWarning, stacklevel=1)
-        return gm.forward
+        return streams.on_their_streams(gm) if streams.uses_streams(gm) else gm.forward
     start_build(store)
     dynamo.guard_offsets(gm)
     if options.cuda_graphs and any("conv" in dynamo.name_of(node) for node in dynamo.all_calls(gm)):

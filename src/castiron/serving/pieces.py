@@ -118,10 +118,11 @@ class _Cutter:
                 run.before.append(step)  # nothing may move ahead of the check of a size that it uses
             else:
                 if isinstance(step, Launch | Invoke):
-                    if run.device not in (None, *devices):
+                    device = step.device if isinstance(step, Launch) else min(devices)  # a check may use no buffer
+                    if run.device not in (None, device):
                         yield run, []
                         run = _Run()
-                    run.device = min(devices)
+                    run.device = device
                 run.steps.append(step)
                 run.touched |= roots
         yield run, []

@@ -1,0 +1,65 @@
+"""Streams and events in Dynamo's graphs. `with stream:` leaves only a note on each node, which `forward` ignores."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+from torch.fx import GraphModule, Node
+
+from castiron.compat.dynamo import all_calls, name_of
+
+
+def _stream_of(node: Node) -> int | None:
+    number: int | None = node.meta.get("custom", {}).get("stream")
+    return number
+
+
+def uses_streams(gm: GraphModule) -> bool:
+    return any(
+        _stream_of(node) is not None
+        or getattr(node.target, "_qualified_op_name", getattr(node.target, "_name", "")).startswith("streams::")
+        or (name_of(node) == "synchronize" and node.target is not torch.cpu.synchronize)
+        or any(isinstance(x.meta.get("example_value"), torch.Stream | torch.Event) for x in node.all_input_nodes)
+        for node in all_calls(gm)
+    )
+
+
+def _switch(entered: ExitStack, number: int | None, *held: Any) -> None:
+    entered.close()
+    if number is not None and (stream := get_external_object_by_index(number)).device.type == "cuda":
+        entered.enter_context(torch.cuda.stream(stream))
+
+
+def _insert_switches(gm: GraphModule, outer: int | None) -> None:
+    """`outer` is the stream on which the graph is called."""
+    graph, calls = gm.graph, [node for node in gm.graph.nodes if node.op.startswith("call")]
+    for node in calls:
+        for body in (getattr(gm, x.target, None) for x in node.all_input_nodes if x.op == "get_attr"):  # type: ignore[arg-type]
+            if isinstance(body, GraphModule):
+                _insert_switches(body, _stream_of(node))
+    if all(_stream_of(node) == outer for node in calls):
+        return
+    with graph.inserting_before(calls[0]):
+        entered = graph.call_function(ExitStack)
+    for number, (first, *_) in groupby(calls, _stream_of):
+        with graph.inserting_before(first):
+            graph.call_function(_switch, (entered, None if number == outer else number))
+    # A tensor that another stream reads must not be freed sooner than the user's variable would have been.
+    held = {x: None for node in calls for x in node.all_input_nodes if _stream_of(x) != _stream_of(node)}
+    with graph.inserting_before(graph.output_node()):
+        graph.call_function(_switch, (entered, None, *held))
+    gm.recompile()
+
+
+def on_their_streams(gm: GraphModule) -> Callable[..., Any]:
+    """Runs the graph in PyTorch, each node on the stream that was current at its line."""
+    _insert_switches(gm, None)
+
+    def run(*args: Any) -> Any:
+        with torch.cuda.stream(torch.cuda.current_stream() if torch.cuda.is_initialized() else None):  # for errors
+            return gm(*args)
+
+    return run
