@@ -1,10 +1,12 @@
-"""Arguments that eager refuses and PyTorch's tracing lets pass. Kernels would go out of bounds on them."""
+"""Arguments that eager refuses and PyTorch's tracing lets pass."""
 
 import re
 
 import pytest
 import torch
 import torch.nn.functional as F
+
+import castiron
 
 ROWS, MASK = torch.tensor([0, 1, 2]), torch.tensor([True, False, True, True])
 
@@ -26,10 +28,21 @@ PROGRAMS = {
     "nll_loss": lambda x: F.nll_loss(x.view(1, 3, 2, 2), ROWS[:2].view(1, 2, 1)),
     "no such dimension": lambda x: x.cumsum(2),
     "mixed dtypes": lambda x: x @ x.t().double(),
+    "argmax of a mask": lambda x: (x > 0).argmax(1),
+    "softmax of integers": lambda x: x.long().softmax(1),
+    "a difference of masks": lambda x: x - (x > 0),
+    "a fill that overflows": lambda x: x.half().masked_fill(x > 0, -1e9),
+    "a byte that overflows": lambda x: x.byte().masked_fill(x > 0, 300),
+    "a norm of mixed dtypes": lambda x: F.layer_norm(x, [3], x[0].double()),
+    "a batch norm of bytes": lambda x: F.batch_norm(x.byte(), x[0], x[1].abs()),
+    "a blend of labels": lambda x: F.interpolate(x.long()[None, None], size=9, mode="bilinear"),
+    "hardshrink of integers": lambda x: F.hardshrink(x.long()),
+    "a wider out": lambda x: torch.complex(x, x, out=torch.empty(4, 3, dtype=torch.complex128)),
 }
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.filterwarnings("ignore:.*PyTorch runs this graph")
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_the_error_is_eagers(name):
     if torch.__version__ < "2.13" and name in ("diagonal_scatter", "no such dimension"):
@@ -57,3 +70,28 @@ def test_a_mask_of_one_element_is_broadcast_against_another():
         assert compiled(x, *masks).equal(fn(x, *masks))
     with pytest.raises(RuntimeError, match="shape mismatch"):
         compiled(x, MASK, torch.arange(4) < 2)
+
+
+@pytest.mark.parametrize("wrong", ["input", "target"])
+def test_binary_cross_entropy_takes_only_probabilities(wrong, device):
+    args = {"input": torch.rand(3, 4, device=device), "target": torch.rand(3, 4, device=device)}
+    loss = torch.compile(lambda input, target: F.binary_cross_entropy(input, target), backend="castiron")
+    torch.testing.assert_close(loss(**args), F.binary_cross_entropy(**args))
+    for value in (-0.1, 1.5, torch.nan):
+        args[wrong][1, 2] = value
+        with pytest.raises(RuntimeError, match=f"all elements of {wrong} should be between 0 and 1"):
+            loss(**args)
+
+
+def test_a_fill_that_varies_must_fit():
+    fill = torch.compile(lambda x, n: x.masked_fill(x > 0, n), backend="castiron", dynamic=True)
+    x = torch.ones(2, dtype=torch.uint8)
+    assert [fill(x, n).tolist() for n in (7, 255)] == [[7, 7], [255, 255]]
+    with pytest.raises(RuntimeError, match="without overflow"):
+        fill(x, 256)
+
+
+def test_an_export_gives_eagers_error(tmp_path):
+    model = type("Counts", (torch.nn.Module,), {"forward": lambda self, x: x.softmax(1)})()
+    with pytest.raises(RuntimeError, match=r"not implemented for 'Long'.*test_misfits.py"):
+        castiron.export(model, (torch.ones(2, 3, dtype=torch.long),), tmp_path / "out")

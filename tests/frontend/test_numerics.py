@@ -236,3 +236,56 @@ def test_arithmetic_on_python_numbers_is_pythons():
 def test_the_padding_of_a_list_of_labels_is_no_label(agrees, dynamic):
     x, labels = torch.randn(3, 4, requires_grad=True), torch.tensor([[1, 1, -1, 2], [-1, 0, 0, 0], [3, 0, 2, -1]])
     agrees(lambda x, labels: F.multilabel_margin_loss(x, labels, reduction="none"), (x, labels), dynamic=dynamic)
+
+
+def test_losses_of_mixed_precision_have_eagers_dtypes(agrees):
+    def fn(x, y, weight):
+        weighted = F.binary_cross_entropy(x.sigmoid(), y, weight), F.binary_cross_entropy_with_logits(x, y, weight)
+        return weighted, F.huber_loss(x, y.half(), reduction="none"), F.soft_margin_loss(x, y.float())
+
+    agrees(fn, (torch.randn(4, 6).bfloat16(), torch.rand(4, 6).bfloat16(), torch.rand(6)), tolerance=2e-2)
+
+
+def test_a_bag_keeps_a_nan_only_from_its_first_row(agrees):
+    def fn(table, ids):
+        return [F.embedding_bag(ids, table, mode="max", padding_idx=padding) for padding in (None, 0)]
+
+    table = torch.tensor([[1.0, -torch.inf], [torch.nan, torch.nan], [2.0, -torch.inf]], requires_grad=True)
+    agrees(fn, (table, torch.tensor([[0, 1, 2], [1, 0, 2], [2, 0, 1]])))
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_nan_and_infinity_beside_nothing_to_add(agrees):
+    def fn(x, empty):
+        return torch.cdist(x, x, p=0), torch.pdist(x, p=0), torch.addmm(x, empty, empty.T, alpha=torch.inf)
+
+    agrees(fn, (torch.tensor([[torch.nan, 1], [0, 0]]), torch.ones(2, 0)))
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_complex_functions_overflow_no_sooner_than_their_results(agrees):
+    def fn(high, wide, huge):
+        return [torch.view_as_real(z) for z in (high.exp(), wide.sin(), wide.cos(), huge.log(), huge.sqrt())]
+
+    agrees(fn, tuple(torch.tensor([z, -z, 1 + 2j]) for z in (89 + 1j, 1 + 89.6j, 3e38 + 3e38j)))
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+@pytest.mark.filterwarnings("ignore:.*quantize_per_tensor")
+@pytest.mark.parametrize(
+    ("fn", "x", "cause"),
+    [
+        (lambda x: x.item(), torch.tensor(2**63 + 5, dtype=torch.uint64), "63 bits"),
+        (lambda x: torch.quantize_per_tensor(x.t(), 0.05, 3, torch.qint8).dequantize(), torch.rand(6, 5), "quantized"),
+    ],
+)
+def test_what_castiron_cannot_hold_is_left_to_pytorch(fn, x, cause):
+    with pytest.warns(RuntimeWarning, match=cause):
+        torch.testing.assert_close(torch.compile(fn, backend="castiron", fullgraph=True)(x), fn(x), rtol=0, atol=0)
+
+
+def test_a_python_integer_never_wraps():
+    fn = torch.compile(lambda x, n: x * (n * n % 7), backend="castiron", dynamic=True)
+    assert fn(torch.ones(1), 3).item() == 2
+    with pytest.raises(RuntimeError, match="64 bits"):
+        fn(torch.ones(1), 2**40)

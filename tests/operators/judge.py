@@ -155,14 +155,20 @@ def _judge_refusal(case: Case, refusal: Exception, compiles: bool) -> dict:
     except Exception:
         if not compiles:
             return {"verdict": "skipped"}
-    torch.compiler.reset()
-    try:
-        torch.compile(case.function, backend="castiron")(*(_copy(tensor, case, False) for tensor in case.tensors))
-    except Exception as error:
-        if isinstance(error, BackendCompilerFailed | CastironError):
-            return {"verdict": "crash", "detail": f"Error: {str(getattr(error, 'inner_exception', error))[:300]!r}"}
-        return {"verdict": "right"}
-    return {"verdict": "wrong", "detail": f"a result, where eager raises {refusal!r}"}
+
+    def error_from(backend: str) -> Exception | None:
+        torch.compiler.reset()
+        try:
+            torch.compile(case.function, backend=backend)(*(_copy(tensor, case, False) for tensor in case.tensors))
+        except Exception as error:
+            return error
+        return None
+
+    if isinstance(error := error_from("castiron"), BackendCompilerFailed | CastironError):
+        return {"verdict": "crash", "detail": f"Error: {str(getattr(error, 'inner_exception', error))[:300]!r}"}
+    if error is None and error_from("eager"):  # or else Dynamo has lost the error
+        return {"verdict": "wrong", "detail": f"a result, where eager raises {refusal!r}"}
+    return {"verdict": "right" if error else "skipped"}
 
 
 def judge(case: Case, interpret: bool, emulator=None) -> dict:

@@ -81,7 +81,7 @@ def _case(op, sample, label: str, strided: bool, dynamic: bool, gradient: bool) 
     )
     any_values = "empty" in op.name or op.name in ("resize_", "resize_as_")
     picks = op.name in _PICK_AMONG_EQUALS and not sample.kwargs.get("stable")
-    ties = picks and sample.input.nan_to_num().unique().numel() < sample.input.numel()
+    ties = picks and not sample.input.is_complex() and sample.input.nan_to_num().unique().numel() < sample.input.numel()
     return Case(" ".join((label, *turns)), function, [leaves[n] for n in places], dynamic, gradient, any_values, ties)
 
 

@@ -51,6 +51,13 @@ def uses_mkldnn_layout(gm: GraphModule, example_inputs: Sequence[Any]) -> bool:
     )
 
 
+def makes_quantized_tensors(gm: GraphModule) -> bool:
+    """Such a tensor is traced as one of floats."""
+    makers = ("quantize_per_", "_make_per_", "_empty_affine_quantized", "_empty_per_channel", "empty_quantized")
+    own = (node for node in all_calls(gm) if "quantized_decomposed" not in str(node.target))  # those give integers
+    return any(name_of(node).startswith(makers) for node in own)
+
+
 def all_calls(gm: GraphModule) -> list[Node]:
     """With those of the bodies of higher-order operators."""
     graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))

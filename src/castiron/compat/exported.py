@@ -24,6 +24,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from castiron.compat import symbolic
 from castiron.compat.faithful import mended_operators
 from castiron.compat.operators import is_composite
+from castiron.compat.resizing import RESIZES
 
 # As torch.export traces. Otherwise the choice of a vendor's convolution would depend on the size of the batch.
 without_vendors = _ignore_backend_decomps
@@ -52,7 +53,7 @@ def _shape_env(program: ExportedProgram) -> Any:
 def composite_decompositions() -> dict[Any, Any]:
     """For all that torch.compile would take apart while tracing, but for attention."""
     table = torch.export.default_decompositions()
-    return {op: table[op] for op in table if is_composite(op) and "attention" not in str(op)}
+    return {op: RESIZES.get(op, table[op]) for op in table if is_composite(op) and "attention" not in str(op)}
 
 
 def identity(x: torch.Tensor) -> object:

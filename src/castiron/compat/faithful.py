@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from castiron.compat.dynamo import example_of, memory_of, name_of
+from castiron.compat.resizing import RESIZES
+from castiron.compat.tracing import on_blanks
 
 _DROPOUTS = (
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
@@ -70,6 +72,24 @@ def _with_fixed_window(call: Callable[..., Any]) -> Callable[..., Any]:
     return fixed
 
 
+def _tried_first(call: Callable[..., Any]) -> Callable[..., Any]:
+    def tried(*args: Any, **kwargs: Any) -> Any:
+        on_blanks(call, args, kwargs)  # an error leaves the graph to PyTorch, which raises it again
+        return call(*args, **kwargs)
+
+    return tried
+
+
+def _may_hide_a_wrong_dtype(node: Node) -> bool:
+    """These are taken apart, or lose their `out`, before anything has looked at their dtypes."""
+    name, dtypes = name_of(node), [x.dtype for x in map(example_of, node.all_input_nodes) if x is not None]
+    if name in ("aminmax", "complex"):
+        return "out" in node.kwargs
+    if name == "multi_margin_loss":
+        return dtypes[:2] != [torch.float32, torch.int64]
+    return name in ("hardshrink", "max_pool1d") and not all(dtype.is_floating_point for dtype in dtypes)
+
+
 def _one_by_one(call: Callable[..., Any]) -> Callable[..., Any]:
     def in_turn(written: list[torch.Tensor], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         for n, tensor in enumerate(written):
@@ -100,9 +120,9 @@ def _may_lose_strides(node: Node) -> bool:
         operands = map(example_of, node.all_input_nodes)
         same_shape = result is not None and str(result.shape) == str(out.shape) and "0" not in map(str, out.shape)
         return same_shape and not all(x is None or is_contiguous(x) for x in operands)
-    if first is None or is_contiguous(first) or (name_of(node) in _HARMLESS and _is_dense(first)):
+    if first is None or not (node.target in _ASSIGNING or node.target is operator.setitem or result is first):
         return False
-    return node.target in _ASSIGNING or node.target is operator.setitem or result is first
+    return not is_contiguous(first) and not (name_of(node) in _HARMLESS and _is_dense(first))
 
 
 def is_contiguous(x: torch.Tensor) -> bool:
@@ -166,10 +186,7 @@ def _fake_unique(traced: Any, mode: Any, op: Any, x: torch.Tensor, dim: int | No
 
 def _should_be_contiguous(node: Node) -> bool:
     """Eager's result is contiguous, where the traced one follows the input."""
-    if (result := example_of(node)) is None:
-        return False
-    always = node.target is F.one_hot or (node.target is F.interpolate and result.ndim == 3)
-    return always and not is_contiguous(result)
+    return node.target is F.one_hot and (result := example_of(node)) is not None and not is_contiguous(result)
 
 
 def _stand_in(node: Node) -> Callable[..., Any] | None:
@@ -180,6 +197,8 @@ def _stand_in(node: Node) -> Callable[..., Any] | None:
         return _made_contiguous(mended or node.target)
     if node.target in (torch.conv3d, torch.conv_transpose3d):
         return _with_fixed_window(node.target)
+    if callable(node.target) and _may_hide_a_wrong_dtype(node):
+        return _tried_first(node.target)
     if callable(node.target) and _members_interfere(node):
         return _one_by_one(node.target)
     return mended or (_keeping_strides(node.target) if _may_lose_strides(node) else None)
@@ -194,10 +213,12 @@ def _fresh_with_gaps(traced: Any, n: int, x: Any, meta: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _kept_whole(op: Any) -> Iterator[None]:
-    """Meanwhile, tracing doesn't take the operator apart before autograd sees it."""
-    others = {key: kernel for key, kernel in op.py_kernels.items() if key != torch._C.DispatchKey.Autograd}
-    with patch.dict(op.py_kernels, others, clear=True), patch.dict(op._dispatch_cache, clear=True):
+def _taken_apart(op: Any, definition: Callable[..., Any] | None) -> Iterator[None]:
+    """Meanwhile, this is how tracing takes the operator apart before autograd sees it. With None, it doesn't."""
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    kernels = {key: kernel for key, kernel in op.py_kernels.items() if key not in keys}
+    kernels |= dict.fromkeys([keys[0], *op.py_kernels.keys() & keys], definition) if definition else {}
+    with patch.dict(op.py_kernels, kernels, clear=True), patch.dict(op._dispatch_cache, clear=True):
         yield
 
 
@@ -208,8 +229,11 @@ def mended_operators() -> Iterator[None]:
         patch.object(fake_impls, "_unique", functools.partial(_fake_unique, fake_impls._unique)),
         # oneDNN's layer gives its backward a workspace only while autograd records, and crashes without one.
         patch.object(decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm),
-        _kept_whole(torch.ops.aten.multilabel_margin_loss_forward.default),  # its parts count padding as labels
+        _taken_apart(torch.ops.aten.multilabel_margin_loss_forward.default, None),  # its parts count padding as labels
+        contextlib.ExitStack() as stack,
     ):
+        for op, definition in RESIZES.items():
+            stack.enter_context(_taken_apart(op, definition))
         yield
 
 

@@ -29,6 +29,10 @@ def hint(value: Any) -> int | None:
     return None if example is None or is_ragged(value) else int(example)
 
 
+def has_example(value: Any) -> bool:
+    return not isinstance(value, SYMBOLIC) or (value.node.hint is not None and not is_ragged(value))
+
+
 def typical(size: Any) -> int:
     """A size's example value, or else a guess."""
     return _UNKNOWN_SIZE if (example := hint(size)) is None else example

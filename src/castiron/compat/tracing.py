@@ -1,18 +1,19 @@
 """Fake tensors, and the tracing of a small function into ATen operators."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fake_tensor_cache
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from castiron.compat.operators import writes_arguments
-from castiron.compat.symbolic import hint
+from castiron.compat.symbolic import SYMBOLIC, typical
 
 
 class NeedsGuard(BaseException):
@@ -35,19 +36,24 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
     return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or FakeTensorMode()
 
 
-def run_on_blanks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: int) -> Any:
-    """An operator's result for real tensors like the traced ones, all full of `value`. None if it can't be run."""
+def on_blanks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: int = 0, largest: int | None = None) -> Any:
+    """An operator's result for real tensors like the traced ones, all full of `value`, with no size above `largest`."""
 
     def real(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
-            return hint(x) if isinstance(x, torch.SymInt) else x
-        shape, strides = (tree_map(hint, list(sizes)) for sizes in (x.shape, x.stride()))
+            return x.node.pytype(x.node.hint) if isinstance(x, SYMBOLIC) else x
+        shape, strides = ([typical(size) for size in sizes] for sizes in (x.shape, x.stride()))
+        if largest:
+            return torch.full([min(size, largest) for size in shape], value, dtype=x.dtype, device=device_of(x))
         reach = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         return torch.full([reach], value, dtype=x.dtype, device=device_of(x)).as_strided(shape, strides)
 
-    with _disable_current_modes(), suppress(RuntimeError, TypeError, AssertionError):  # such as a GPU that isn't here
+    with _disable_current_modes(), no_python_dispatcher(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return op(*tree_map(real, args), **tree_map(real, kwargs))
-    return None
+
+
+without_autocast = torch._C._DisableAutocast
 
 
 def autograd_is_running() -> bool:
@@ -89,7 +95,7 @@ def trace(function: Callable[..., Any], examples: Sequence[Any], related: Sequen
     def functional(*arguments: Any) -> Any:
         return torch.func.functionalize(function)(*arguments)
 
-    with mode, torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher():
+    with mode, torch.no_grad(), without_autocast(), enable_python_dispatcher():
         # The cache asks whether each result is empty, which is a guard on sizes that the function doesn't need.
         with _refusing_guards(mode.shape_env), disable_fake_tensor_cache(mode):
             traced = make_fx(function)(*map(own_copy, examples))

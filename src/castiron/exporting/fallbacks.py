@@ -20,6 +20,9 @@ def host_calls(graph: Graph) -> Iterator[tuple[str, Origin | None]]:
 
 
 def refuse(calls: Iterable[tuple[str, Origin | None]]) -> None:
+    calls = list(calls)
+    if mistake := next((origin for _, origin in calls if origin and origin.refusal), None):
+        raise RuntimeError(f"{mistake.refusal} (in {mistake})")
     if places := {str(origin or name): name for name, origin in calls}:
         raise FallbackError(
             f"castiron can't export this model, because only PyTorch can run {'; '.join(places)}"

@@ -16,12 +16,13 @@ from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager, is_pytorchs
 from castiron.frontend.host import as_integer
 from castiron.frontend.origins import is_the_users_own, origin_of
+from castiron.frontend.probing import Probe, require_fill_to_fit
 from castiron.frontend.registry import lowerings_of
 from castiron.frontend.sizes import Sizes
 from castiron.frontend.values import Meta, Misfit, Value, flatten, map_leaves
 from castiron.ir.builder import Builder, defined_symbols, has_effect
 from castiron.ir.graph import Computed, Constant, Graph, Input, Node, Stored, Window
-from castiron.ir.index import Expr, Index, maximum
+from castiron.ir.index import Expr, Index, maximum, terms_of
 from castiron.ir.scalar import Scalar, const, holds, select
 from castiron.options import Options
 
@@ -78,6 +79,7 @@ class Lowerer:
         self._traces: dict[object, torch.fx.GraphModule] = {}
         self._decomposing: list[Any] = []  # the operators whose parts are being lowered
         self._all_or_nothing = False
+        self._probe = Probe(options.for_gpu)
 
     # The ends of the graph.
 
@@ -182,8 +184,12 @@ class Lowerer:
                 raise InternalError(f"{node.format_node()} is not an ATen operator")
             if op in _DIVISIONS and isinstance(args[1], Expr) and is_the_users_own(node):
                 self.sizes.require(maximum(args[1], -args[1]) - 1, "ZeroDivisionError: division by zero")
+            if op in _SHRINKING and isinstance(args[0], Expr) and is_the_users_own(node) and _multiplies(args[0]):
+                self.sizes.require(maximum(args[0], -args[0]), "", trust_ranges=False)  # only the host would notice
             return self.sizes.convert(fake)  # arithmetic on sizes: PyTorch has the answer as an expression
         _refuse_exotic(list(flatten(fake)))
+        if op is _ITEM and _example(node.all_input_nodes[0]).dtype is torch.uint64:
+            raise UnsupportedGraph(f"castiron's integers have 63 bits and a sign, too few for {self.builder.origin}")
         ctx = Context(self, node, operators.qualified_name(op), fake, args, kwargs)
         return self._settle(ctx, self._lower(ctx), fake, args[0].owner if operators.returns_view(op) else None)
 
@@ -193,11 +199,17 @@ class Lowerer:
             if self._all_or_nothing:
                 raise _WouldFallBack
             return call_eager(ctx, ctx.args, ctx.kwargs, "custom")
+        if not (self._decomposing or operators.is_higher_order(op)) and (
+            can_lower(ctx.node) or operators.is_composite(op)
+        ):
+            if error := self._probe.refusal(op, *map_arg((ctx.node.args, ctx.node.kwargs), _example), ctx.fake):
+                return self._refused(ctx, error)
+            require_fill_to_fit(ctx)
         try:
             if (result := ctx.lower()) is not NotImplemented:
                 return result
         except Misfit:
-            return call_eager(ctx, ctx.args, ctx.kwargs)
+            return self._refused(ctx, "its arguments don't fit together")
         if operators.writes_arguments(op):
             raise UnsupportedGraph(f"castiron can't compile {self.builder.origin}, which changes a tensor in place")
         if op not in self._decomposing:
@@ -211,6 +223,12 @@ class Lowerer:
             raise _WouldFallBack
         self.builder.device = ctx.device
         return call_eager(ctx, ctx.args, ctx.kwargs, "fallback" if is_pytorchs(op) else "custom")
+
+    def _refused(self, ctx: Context, error: str) -> Any:
+        """PyTorch runs the operator, so that the caller gets eager's own error."""
+        self.builder.device = ctx.device
+        self.builder.origin = self.builder.origin and replace(self.builder.origin, refusal=error)
+        return call_eager(ctx, ctx.args, ctx.kwargs, "custom", pure=False)
 
     def _attempt(self, ctx: Context, function: Callable[..., Any], all_or_nothing: bool) -> Any:
         try:
@@ -291,10 +309,11 @@ class Lowerer:
 _NUMBERS = (*symbolic.SYMBOLIC, int, float)
 _VARIABLES = (*symbolic.SYMBOLIC, torch.Tensor)
 _DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
+_SHRINKING = (*_DIVISIONS, operator.rshift, operator.and_)
 _CHECKING = {
     f"aten::{name}" for name in "index index_select embedding gather take div floor_divide remainder fmod".split()
 }
-_COPY_INTO = torch.ops.aten.copy_.default
+_COPY_INTO, _ITEM = torch.ops.aten.copy_.default, torch.ops.aten._local_scalar_dense.default
 _FORMATS = {
     "bool": "?",
     "uint8": "B",
@@ -305,6 +324,10 @@ _FORMATS = {
     "float32": "f",
     "float64": "d",
 }
+
+
+def _multiplies(number: Expr) -> bool:
+    return any(len(atoms) > 1 or (atoms and abs(factor) > 1 << 16) for atoms, factor in terms_of(number).items())
 
 
 def _example(node: torch.fx.Node) -> Any:

@@ -118,6 +118,8 @@ def _normal(draw: _Draw) -> Node | None:
     tensors = [x.meta["val"] for x in (mean, std) if isinstance(x, Node)]
     if tensors and not any(str(x.shape) == str(draw.like.shape) for x in tensors):
         return None
+    if not all(x.is_floating_point() for x in tensors):
+        return None
     if isinstance(std, Node):
         draw.require(draw.add(aten.ge.Scalar, std, 0), "normal expects all elements of std >= 0.0")
     elif not (std > 0 if logarithmic else std >= 0):

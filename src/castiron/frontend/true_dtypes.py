@@ -1,20 +1,28 @@
-"""Norms of half precision with float32 weights, as autocast makes them.
+"""Operators whose fake versions give other dtypes than their kernels, if the arguments have several.
 
-Their CPU kernels keep the mean and the scale in float32 for the backward. Their fake versions round both to half
-precision, which spoils the gradients wherever the mean is large beside the spread.
+The CPU's norms of half precision with float32 weights, as autocast makes them, keep the mean and the scale in float32
+for the backward. Rounding those spoils the gradients wherever the mean is large beside the spread.
 """
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from castiron.compat.operators import find_operator
+from castiron.compat.operators import find_operator, is_random
+from castiron.compat.tracing import on_blanks, run_untraced
+from castiron.frontend.values import flatten, map_leaves
 
 _NORMS = """
     native_layer_norm.default native_group_norm.default
     _native_batch_norm_legit_functional.default _native_batch_norm_legit.no_stats
+    _native_batch_norm_legit_no_training.default
+"""
+_MISREPORTED = """
+    binary_cross_entropy.default binary_cross_entropy_with_logits.default huber_loss.default soft_margin_loss.default
+    normal.Tensor_Tensor
 """
 
 
@@ -26,7 +34,24 @@ def _in_float32(op: Any, otherwise: Callable[..., Any] | None, x: torch.Tensor, 
     return result.to(x.dtype), *statistics
 
 
-def with_wide_statistics(table: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
-    """A table of decompositions for AOTAutograd, with these norms added."""
-    norms = (find_operator(f"aten.{name}") for name in _NORMS.split())
-    return {**table, **{op: functools.partial(_in_float32, op, table.get(op)) for op in norms}}
+def _real_dtype(op: Any, args: Any, kwargs: Any) -> torch.dtype:
+    dtype: torch.dtype = (args[0] if is_random(op) else on_blanks(op, args, kwargs, 0, 1)).dtype  # nothing is drawn
+    return dtype
+
+
+def _as_the_kernel(op: Any, otherwise: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
+    dtypes = {x.dtype for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor)}
+    if len(dtypes) > 1:
+        with suppress(RuntimeError, AssertionError):  # eager may refuse the call
+            if (dtype := _real_dtype(op, args, kwargs)) != run_untraced(op, args, kwargs).dtype:
+                wide = functools.reduce(torch.promote_types, dtypes)
+                args, kwargs = map_leaves(lambda x: x.to(wide) if isinstance(x, torch.Tensor) else x, (args, kwargs))
+                return op(*args, **kwargs).to(dtype)
+    return otherwise(*args, **kwargs) if otherwise else NotImplemented
+
+
+def with_true_dtypes(table: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    """A table of decompositions, with these operators added."""
+    mends = {**dict.fromkeys(_NORMS.split(), _in_float32), **dict.fromkeys(_MISREPORTED.split(), _as_the_kernel)}
+    operators = {find_operator(f"aten.{name}"): mend for name, mend in mends.items()}
+    return {**table, **{op: functools.partial(mend, op, table.get(op)) for op, mend in operators.items()}}

@@ -12,8 +12,9 @@ import torch
 
 from castiron.compat.operators import find_operator
 from castiron.compat.symbolic import hint
-from castiron.compat.tracing import autograd_is_running, run_on_blanks, run_untraced
+from castiron.compat.tracing import autograd_is_running, on_blanks, run_untraced
 from castiron.frontend.lowerings.definitions import multilabel_margin_loss, multilabel_margin_loss_backward
+from castiron.frontend.true_dtypes import with_true_dtypes
 from castiron.frontend.values import flatten, map_leaves
 
 _MISREPORTED = """
@@ -56,8 +57,11 @@ def _corrected(op: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented  # a mask, so the shape comes from data
     if "batch_norm" in str(op) and args[0].ndim > 3 and _order(args[0])[-1] == 1:
         return NotImplemented  # channels last, which is common and reported rightly
-    real = run_on_blanks(op, args, kwargs, 1 if "div" in str(op) else 0)
-    if real is None or _orders(real) == _orders(run_untraced(op, args, kwargs)):
+    try:
+        real = on_blanks(op, args, kwargs, 1 if "div" in str(op) else 0)
+    except (RuntimeError, TypeError, AssertionError):  # such as a GPU that isn't here
+        return NotImplemented
+    if _orders(real) == _orders(run_untraced(op, args, kwargs)):
         return NotImplemented
     plain = map_leaves(lambda x: x.clone(memory_format=torch.contiguous_format) if _is_permuted(x) else x, args)
     reals = flatten(real)
@@ -93,4 +97,4 @@ def stride_corrections() -> dict[Any, Callable[..., Any]]:
     table[torch.ops.aten.unfold_backward.default] = _refuse_partial_unfold
     table[torch.ops.aten.multilabel_margin_loss.default] = lambda *args: multilabel_margin_loss(*args)[0]
     table[torch.ops.aten.multilabel_margin_loss_backward.default] = multilabel_margin_loss_backward  # it has no fake
-    return table | {op: functools.partial(_unbroadcast, op) for op in scatters}
+    return with_true_dtypes(table | {op: functools.partial(_unbroadcast, op) for op in scatters})

@@ -27,6 +27,7 @@ class Origin:
     line: int = 0
     code: str = ""
     why: str = field(default="", compare=False)  # for reports: which candidate computes it, and why that one won
+    refusal: str = field(default="", compare=False)  # why eager raises an error for this call
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.file}:{self.line}: {self.code}" if self.file else self.operator

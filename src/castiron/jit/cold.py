@@ -21,7 +21,6 @@ from castiron.frontend.layers import LAYERS
 from castiron.frontend.lower import UnsupportedGraph
 from castiron.frontend.lowerings.collectives import overlap_collectives
 from castiron.frontend.randomness import draw_from_seeds
-from castiron.frontend.true_dtypes import with_wide_statistics
 from castiron.frontend.true_strides import stride_corrections
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, Launch, all_steps
@@ -103,7 +102,7 @@ class Compile:
             progress(_TRACING, self.spent) as self.say,
             autograd.keeping_unused_random() if self.options.eager_random else contextlib.nullcontext(),
         ):
-            table = with_wide_statistics(stride_corrections() | LAYERS)
+            table = stride_corrections() | LAYERS
             wrapped = autograd.through_autograd(self.gm, self.inputs, self._runner, self._partition, keep, table)
         first, wrapping = self.first
         direct = wrapping.only_this and self._needs_no_modes(first.code)

@@ -48,6 +48,8 @@ def _obstacle(gm: GraphModule, example_inputs: Sequence[Any]) -> str | None:
         return "An argument is a zero or batched gradient, which has no memory for castiron's kernels to read."
     if dynamo.uses_mkldnn_layout(gm, example_inputs):
         return "castiron has no kernels for tensors in oneDNN's layout."
+    if dynamo.makes_quantized_tensors(gm):
+        return "castiron has no kernels for quantized tensors."
     return None
 
 

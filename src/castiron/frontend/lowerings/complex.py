@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,19 +72,48 @@ def _polar(length: Scalar, angle: Scalar) -> Pair:
     return Pair(length * apply("cos", angle), _zero_or_product(apply("sin", angle), length))
 
 
+def _exp(z: Pair) -> Pair:
+    """By the root of the length, twice. The length may overflow where neither part does."""
+    root = apply("exp", z.re * 0.5)
+    half = _polar(root, z.im)
+    return Pair(half.re * root, _zero_or_product(half.im, root))
+
+
+def _shrunk(z: Pair) -> tuple[Pair, Scalar]:
+    """A quarter of a number whose length may overflow, and whether it is one."""
+    is_huge = apply("max", apply("abs", z.re), apply("abs", z.im)) > torch.finfo(TORCH_DTYPES[z.re.dtype]).max / 4
+    return _choose(is_huge, Pair(z.re * 0.25, z.im * 0.25), z), is_huge
+
+
+def _log(z: Pair) -> Pair:
+    shrunk, is_huge = _shrunk(z)
+    length = apply("log", abs(shrunk))
+    return Pair(select(is_huge, length + math.log(4), length), z.angle())
+
+
 def _sqrt(z: Pair) -> Pair:
-    large = apply("sqrt", abs(z) * 0.5 + apply("abs", z.re) * 0.5)
+    shrunk, is_huge = _shrunk(z)
+    large = apply("sqrt", abs(shrunk) * 0.5 + apply("abs", shrunk.re) * 0.5)
+    large = select(is_huge, large * 2, large)
     small = select(large.eq(0), 0, apply("abs", z.im) / (2 * large))
     left = sign_bit(z.re)
     return Pair(select(left, small, large), apply("copysign", select(left, large, small), z.im))
 
 
+def _times(factor: Scalar, function: str, x: Scalar) -> Scalar:
+    """factor * cosh(x) or factor * sinh(x), either of which may be finite where the function isn't."""
+    root = apply("exp", apply("abs", x) * 0.5)
+    other = root * 0.5 if function == "cosh" else apply("copysign", root * 0.5, x)
+    far = _zero_or_product(_zero_or_product(factor, root), other)
+    return select(apply("abs", x) > 80, far, _zero_or_product(factor, apply(function, x)))
+
+
 def _sin(z: Pair) -> Pair:
-    return Pair(_zero_or_product(apply("sin", z.re), apply("cosh", z.im)), apply("cos", z.re) * apply("sinh", z.im))
+    return Pair(_times(apply("sin", z.re), "cosh", z.im), _times(apply("cos", z.re), "sinh", z.im))
 
 
 def _cos(z: Pair) -> Pair:
-    return Pair(apply("cos", z.re) * apply("cosh", z.im), _zero_or_product(-apply("sin", z.re), apply("sinh", z.im)))
+    return Pair(_times(apply("cos", z.re), "cosh", z.im), _times(-apply("sin", z.re), "sinh", z.im))
 
 
 def _scaled(z: Pair, factor: Pair | None) -> Pair:
@@ -104,8 +134,8 @@ _ARITHMETIC: dict[str, Callable[..., Pair | Scalar]] = {
     "abs prims::abs": abs,
     "angle": Pair.angle,
     "sgn": lambda z: _choose(abs(z).eq(0), z.real(0), Pair(z.re / abs(z), z.im / abs(z))),
-    "exp prims::exp": lambda z: _polar(apply("exp", z.re), z.im),
-    "log prims::log": lambda z: Pair(apply("log", abs(z)), z.angle()),
+    "exp prims::exp": _exp,
+    "log prims::log": _log,
     "sqrt prims::sqrt": _sqrt,
     "sin prims::sin": _sin,
     "cos prims::cos": _cos,

@@ -2,17 +2,19 @@
 
 import string
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from castiron.compat.resizing import RESIZES
 from castiron.frontend.context import Context
 from castiron.frontend.registry import F, lowers
 
 _NONE, _MEAN = 0, 1  # PyTorch's numbers for `reduction`
 
 
-def defines(name: str) -> Callable[[F], F]:
+def defines(name: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
         def lowering(ctx: Context, *args: object, **kwargs: object) -> object:
             return ctx.decompose(function)
@@ -21,6 +23,10 @@ def defines(name: str) -> Callable[[F], F]:
         return function
 
     return register
+
+
+for _op, _resize in RESIZES.items():
+    defines(_op)(_resize)
 
 
 @defines("_trilinear")

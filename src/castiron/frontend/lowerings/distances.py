@@ -1,6 +1,7 @@
 """Distances between all pairs of rows, with no tensor of their differences."""
 
 import math
+from collections.abc import Callable, Sequence
 
 from castiron.frontend.context import Context
 from castiron.frontend.lowerings.pointwise import sign
@@ -30,10 +31,19 @@ def _pull(grad: Scalar, difference: Scalar, distance: Scalar, p: float) -> Scala
     return select(distance.eq(0) | difference.eq(0), 0, grad * share)
 
 
+def _distance(ctx: Context, shape: Sequence[Index], difference: Callable[[At], Scalar], p: float) -> Value:
+    """Along the last dimension. Unlike a norm, a count of differences keeps a NaN."""
+
+    def differs(at: At) -> Scalar:
+        return select(difference(at).ne(difference(at)), difference(at), difference(at).ne(0).to(difference(at).dtype))
+
+    return norm_of(ctx, shape, [len(shape) - 1], difference if p else differs, p or 1)
+
+
 @lowers("_cdist_forward")
 def cdist(ctx: Context, x: Value, y: Value, p: float, mode: int | None) -> Value:
     shape = (*ctx.out.shape, x.shape[-1])
-    return reshaped(ctx, norm_of(ctx, shape, [len(shape) - 1], lambda at: _difference(x, y, at), p), ctx.out.shape)
+    return reshaped(ctx, _distance(ctx, shape, lambda at: _difference(x, y, at), p), ctx.out.shape)
 
 
 @lowers("_cdist_backward")
@@ -57,7 +67,7 @@ def pdist(ctx: Context, x: Value, p: float = 2) -> Value:
     rows, out = x.shape[0], ctx.empty(ctx.out.shape, x.dtype)
     if 0 in out.shape:
         return out
-    square = norm_of(ctx, (rows, *x.shape), [2], lambda at: _difference(x, x, at), p)
+    square = _distance(ctx, (rows, *x.shape), lambda at: _difference(x, x, at), p)
     return ctx.update(
         out,
         (rows, rows),

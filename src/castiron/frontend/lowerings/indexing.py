@@ -256,7 +256,7 @@ def index_reduce(
     ctx: Context, x: Value, dim: int, index: Value, source: Value, reduce: str | None = None, include_self: bool = True
 ) -> Value:
     if x.ndim != source.ndim and max(x.ndim, source.ndim) > 1:
-        return NotImplemented
+        raise Misfit
     ctx.require_shape(source.shape or (1,), replaced(x.shape, x.dim(dim), index.node.numel))
     return _scattered(ctx, x, dim, source.shape, lambda at: _place(index, [at[dim]]), source.at, reduce, include_self)
 

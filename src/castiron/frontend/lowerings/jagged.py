@@ -1,5 +1,6 @@
 """Rows of uneven length, held as values and offsets: padding them, and reducing them as bags of embeddings."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -137,9 +138,12 @@ def embedding_bag(
         return NotImplemented
     bags, wide = _Bags(ctx, indices, offsets, count, padding_idx), weight.dtype.widened
     sizes = bags.sizes()
+    firsts = bags.combine("min", 1, lambda bag, column, item: position(item))
 
     def term(bag: Index, column: Index, item: Index) -> Scalar:
         value = weight[bags.row(item), column].to(wide)
+        if mode == _MAX:  # eager starts from a bag's first row, and no NaN is larger
+            return select(value.ne(value) & position(item).ne(firsts[bag, 0]), -math.inf, value)
         return value * per_sample_weights[[item]].to(wide) if per_sample_weights else value
 
     total = bags.combine("max" if mode == _MAX else "add", width, term)

@@ -4,10 +4,10 @@ from typing import Any
 
 from castiron.frontend.context import Context
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Value, inserted, replaced
+from castiron.frontend.values import At, Value, element, inserted, replaced
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index
-from castiron.ir.scalar import Scalar, const, guard, position, select
+from castiron.ir.index import Index, product
+from castiron.ir.scalar import Ensure, Scalar, apply, const, guard, position, select
 
 _NONE, _MEAN = 0, 1  # PyTorch's numbers for `reduction`
 
@@ -66,3 +66,22 @@ def nll_loss_backward(
         return select(position(at[classes]).eq(_label(target, row)), rows[row], const(0, wide))
 
     return ctx.result(body)
+
+
+@lowers("binary_cross_entropy")
+def binary_cross_entropy(
+    ctx: Context, x: Value, target: Value, weight: Value | None = None, reduction: int = _MEAN
+) -> Value:
+    def probability(value: Scalar, name: str) -> Scalar:
+        return Ensure((value >= 0) & (value <= 1), value, f"all elements of {name} should be between 0 and 1")
+
+    def loss(at: At) -> Scalar:
+        p, y = probability(x.wide(at), "input"), probability(target.wide(at), "target")
+        value = (y - 1) * apply("max", apply("log1p", -p), -100) - y * apply("max", apply("log", p), -100)
+        return value if weight is None else value.to(x.dtype).to(p.dtype) * weight.at(at).to(p.dtype)
+
+    ctx.require_shape(target.shape, x.shape)
+    if reduction == _NONE:
+        return ctx.result(loss)
+    total = ctx.reduce("add", x.shape, range(x.ndim), loss, keep=False)
+    return ctx.result(lambda _: total[()] / element(product(x.shape), (), total.dtype)) if reduction == _MEAN else total

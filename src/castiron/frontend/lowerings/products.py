@@ -1,5 +1,6 @@
 """Matrix products. Each is a Contract in the dtype that it accumulates in, and a Map that finishes it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from castiron.ir.graph import Contract
 from castiron.ir.index import Index, interval, product
 from castiron.ir.layout import Shape, axes
 from castiron.ir.products import Product
-from castiron.ir.scalar import Scalar, select
+from castiron.ir.scalar import Scalar, holds, select
 
 Factor = Callable[[Shape, Shape], Scalar]  # given the position in the result, and along the sum
 
@@ -48,9 +49,11 @@ def _matmul(ctx: Context, a: Value, b: Value) -> Value:
     return contract(ctx, shape, a.shape[-1:], lambda at, k: a[*at[:-1], *k], lambda at, k: b[*at[:-2], *k, at[-1]])
 
 
-def _add(ctx: Context, total: Value, bias: Value, beta: Operand, alpha: Operand) -> Value:
+def _add(ctx: Context, total: Value, bias: Value, beta: Operand, alpha: Operand, terms: Index) -> Value:
     def body(at: Shape) -> Scalar:
         value = total[at] if alpha == 1 else total[at] * element(alpha, at, total.dtype)
+        if not isinstance(alpha, int | float) or not math.isfinite(alpha):  # an empty sum isn't scaled
+            value = select(holds(terms - 1), value, 0)
         if beta == 0:  # then a NaN in the bias doesn't count
             return value
         added = bias.at(at).to(total.dtype)
@@ -74,7 +77,9 @@ def add_matmul(
     if a.dtype is DType.BOOL:
         return NotImplemented
     unread = alpha == 0 and a.ndim == 2 and not a.dtype.storage_only  # by BLAS, so that a NaN in them doesn't count
-    return _add(ctx, ctx.full(ctx.out.shape, 0, a.dtype) if unread else _matmul(ctx, a, b), bias, beta, alpha)
+    return _add(
+        ctx, ctx.full(ctx.out.shape, 0, a.dtype) if unread else _matmul(ctx, a, b), bias, beta, alpha, a.shape[-1]
+    )
 
 
 @lowers("addbmm")
@@ -82,10 +87,10 @@ def add_summed_matmul(ctx: Context, bias: Value, a: Value, b: Value, *, beta: Op
     if a.dtype is DType.BOOL:
         return NotImplemented
     if alpha == 0 and not a.dtype.storage_only:
-        return _add(ctx, ctx.full(ctx.out.shape, 0, a.dtype), bias, beta, alpha)
+        return _add(ctx, ctx.full(ctx.out.shape, 0, a.dtype), bias, beta, alpha, 0)
     extents = a.shape[0], a.shape[2]
     total = contract(ctx, ctx.out.shape, extents, lambda at, k: a[k[0], at[0], k[1]], lambda at, k: b[*k, at[1]])
-    return _add(ctx, total, bias, beta, alpha)
+    return _add(ctx, total, bias, beta, alpha, a.shape[0] * a.shape[2])
 
 
 @lowers("_cslt_sparse_mm _sparse_semi_structured_mm _sparse_semi_structured_addmm _sparse_semi_structured_linear")

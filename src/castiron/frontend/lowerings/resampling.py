@@ -1,4 +1,4 @@
-"""Grid sampling and antialiased resizing. PyTorch turns plain interpolation into gathers before it gets here."""
+"""Grid sampling and antialiased resizing. Plain interpolation is in compat/resizing.py."""
 
 import functools
 import math
