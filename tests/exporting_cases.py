@@ -59,3 +59,15 @@ def check_tagger(model, command, folder, *options, env=None):
     done, outputs = run_example(command, folder, {"ids": ids, "mask": mask}, *options, env=env)
     assert done.returncode == 0, done.stderr
     torch.testing.assert_close((outputs["output_0"], outputs["output_1"]), model(ids, mask), atol=1e-4, rtol=1e-4)
+
+
+def module(forward, **tensors):
+    made = type("Model", (nn.Module,), {"forward": forward})()
+    for name, tensor in tensors.items():
+        made.register_buffer(name, tensor)
+    return made
+
+
+def exported(path, model, args, dynamic_shapes=None, target="cpu", **settings):
+    archs = HERE if target == "cpu" else None
+    return castiron.load(castiron.export(model, args, path / "out", dynamic_shapes, target, archs, **settings))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from exporting_cases import HERE, export_mlp, mlp, tagger_inputs
+from exporting_cases import HERE, export_mlp, exported, mlp, module, tagger_inputs
 from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
@@ -19,19 +19,6 @@ from torch.testing import assert_close
 
 import castiron
 from castiron.exporting import tables
-from castiron.exporting.tracing import trace
-
-
-def module(forward, **tensors):
-    made = type("Model", (nn.Module,), {"forward": forward})()
-    for name, tensor in tensors.items():
-        made.register_buffer(name, tensor)
-    return made
-
-
-def exported(path, model, args, dynamic_shapes=None, target="cpu", **settings):
-    archs = HERE if target == "cpu" else None
-    return castiron.load(castiron.export(model, args, path / "out", dynamic_shapes, target, archs, **settings))
 
 
 def test_a_small_model_gives_a_small_library_with_no_trace_of_this_machine(tmp_path):
@@ -272,20 +259,6 @@ def test_no_part_of_a_structure_is_dropped_in_silence(tmp_path):
         exported(tmp_path, module(lambda self, x: {(1, 2): x + 1, None: x}), (x,))
 
 
-def test_a_line_that_asks_whether_a_size_is_one_gets_a_warning(recwarn):
-    def forward(self, x):
-        y = x.flatten().contiguous() if x.shape[0] > 0 and x.shape[0] % (x.shape[1] - 1) else x
-        return y * 2 if x.shape[1] == 1 else y
-
-    with pytest.warns(UserWarning, match=rf"test_models.py:{forward.__code__.co_firstlineno + 2} .* x.shape\[1\] is 1"):
-        trace(module(forward), (torch.ones(5, 4),), None, ({0: Dim.AUTO, 1: Dim.AUTO},))
-    with pytest.warns(UserWarning, match=r"x.shape\[[01]\] is 1"):
-        trace(module(lambda self, x: x * 2 if x.numel() == 1 else x), (torch.ones(5, 4),), None, ([Dim.AUTO] * 2,))
-    model = module(lambda self, x: x * 2 if x.shape[1] == 1 else x.flatten())
-    assert trace(model, (torch.ones(5, 4),), None, ({0: Dim.AUTO, -1: Dim("n", min=2)},)).least == {(0, 1): 2}
-    assert not [warning for warning in recwarn if "castiron" in warning.filename]
-
-
 def add_to_total(self, x):
     return self.total.add_(x) * 1
 
@@ -409,48 +382,6 @@ def test_more_than_a_library_can_hold_is_refused(tmp_path, monkeypatch):
         export_mlp(mlp(), tmp_path / "out", archs=HERE, embed_weights=True)
 
 
-def test_what_tracing_leaves_out_is_warned_of(recwarn):
-    def assigns_data(self, x, cache):
-        x.data = x.sign()
-
-    def counts(self, x, cache):
-        self.position += x.shape[0]
-
-    def fills_a_buffer(self, x, cache):
-        self.keys = x * 2
-
-    def makes_a_parameter(self, x, cache):
-        self.scale = nn.Parameter(self.scale + 1)
-
-    def appends(self, x, cache):
-        cache.append(x * 2)
-
-    def returns_what_it_appends(self, x, cache):
-        self.eval().position *= 1
-        cache.append(x * 2)
-        return cache
-
-    def traced(forward):
-        model = module(forward, keys=None)
-        model.position, model.scale = 1000, nn.Parameter(torch.ones(1))
-        outer = module(lambda self, x, cache: self.inner(x, cache))
-        outer.inner = model
-        trace(outer, (torch.ones(3), [torch.ones(3)]), None, ({0: Dim.DYNAMIC}, [None]))
-
-    for forward, words in (
-        (assigns_data, f"test_models.py:{assigns_data.__code__.co_firstlineno + 1} assigns to a tensor's .data"),
-        (counts, "assigns to inner.position,"),
-        (fills_a_buffer, "assigns to inner.keys,"),
-        (makes_a_parameter, "assigns to inner.scale,"),
-        (appends, "puts a tensor in a list"),
-    ):
-        with pytest.warns(UserWarning, match=words):
-            traced(forward)
-    recwarn.clear()
-    traced(returns_what_it_appends)
-    assert not [warning for warning in recwarn if "castiron" in warning.filename]
-
-
 def test_a_view_of_a_written_input_is_refused_though_it_would_be_copied(tmp_path):
     model, examples = module(lambda self, x, y: x.add_(1) + y), (torch.ones(2, 2), torch.ones(2, 2))
     run, whole = exported(tmp_path, model, examples), torch.zeros(3, 2, 2)
@@ -463,3 +394,47 @@ def test_a_view_of_a_written_input_is_refused_though_it_would_be_copied(tmp_path
     with pytest.raises(RuntimeError):
         package(x, x.T)
     assert package(whole[0].T, x.T).tolist() == [[2, 2], [2, 2]] and whole.sum() == 8
+
+
+def test_a_write_to_an_input_is_one_that_autograd_knows_of(tmp_path):
+    model, x = module(lambda self, x: x.mul_(2).sum()), torch.ones(2)
+    package = torch._inductor.aoti_load_package(str(castiron.export(model, (x,), tmp_path / "model.pt2", archs=HERE)))
+    for run in (package, exported(tmp_path, model, (x,))):
+        loss = (x * torch.ones(2, requires_grad=True)).sum()
+        run(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with pytest.raises(ValueError, match="needs gradients"):
+        run(torch.ones(2, requires_grad=True) * 1)
+
+
+def test_a_package_takes_nothing_but_tensors(tmp_path):
+    with pytest.raises(castiron.CastironError, match="only tensors"):
+        castiron.export(module(lambda self, x, k: x * k), (torch.ones(2), 2), tmp_path / "model.pt2")
+
+
+def test_a_view_of_a_weight_follows_a_swap(tmp_path):
+    model, x = module(lambda self, x: (self.layer(x) @ self.turned, self.row * 1, self.bits + 0)), torch.ones(3)
+    model.layer = nn.Linear(3, 4, bias=False)
+    weight = model.layer.weight.detach()
+    model.turned, model.bits = weight[:, 1:].t().t(), weight.view(torch.int16)[1:]
+    model.register_buffer("row", weight.t()[2], persistent=False)
+    run = exported(tmp_path, model, (x,))
+    assert_close(run(x), model(x))
+    model.load_state_dict({"layer.weight": torch.randn(4, 3)})
+    save_file(model.state_dict(), tmp_path / "other.safetensors")
+    run.swap_weights(tmp_path / "other.safetensors")
+    assert_close(run(x), model(x))
+    model.layer.weight, model.turned = nn.Parameter((whole := torch.ones(5, 3))[:4]), whole[1:]
+    with pytest.raises(castiron.CastironError, match="shares memory with layer.weight"):
+        exported(tmp_path, model, (x,))
+
+
+def test_a_long_chain_of_views(tmp_path):
+    def forward(self, x):
+        for _ in range(1100):
+            x = x.t()
+        return x + 1
+
+    x = torch.randn(2, 3)
+    assert_close(exported(tmp_path, module(forward), (x,))(x), x + 1)

@@ -41,7 +41,7 @@ def test_the_library_needs_only_the_c_library_and_shows_only_its_interface(tagge
     assert set(re.findall(r"NEEDED.*\[(\w+)", facts)) <= {"libc", "libm", "libdl", "libpthread", "ld"}
     assert re.search(r"GNU_STACK.* RW ", facts)
     shown = re.findall(r"GLOBAL +DEFAULT +\d+ (\w+)", facts)
-    assert len(shown) == 12 and all(name.startswith("model_") for name in shown)
+    assert len(shown) == 13 and all(name.startswith("model_") for name in shown)
 
 
 @needs()

@@ -93,5 +93,5 @@ def test_a_fill_that_varies_must_fit():
 
 def test_an_export_gives_eagers_error(tmp_path):
     model = type("Counts", (torch.nn.Module,), {"forward": lambda self, x: x.softmax(1)})()
-    with pytest.raises(RuntimeError, match=r"not implemented for 'Long'.*test_misfits.py"):
+    with pytest.raises(RuntimeError, match=r"not implemented for 'Long'.*softmax"):
         castiron.export(model, (torch.ones(2, 3, dtype=torch.long),), tmp_path / "out")

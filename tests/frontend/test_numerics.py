@@ -280,6 +280,8 @@ def test_complex_functions_overflow_no_sooner_than_their_results(agrees):
     ],
 )
 def test_what_castiron_cannot_hold_is_left_to_pytorch(fn, x, cause):
+    if cause == "quantized" and torch.__version__ < "2.12":
+        pytest.skip("Dynamo breaks the graph there")
     with pytest.warns(RuntimeWarning, match=cause):
         torch.testing.assert_close(torch.compile(fn, backend="castiron", fullgraph=True)(x), fn(x), rtol=0, atol=0)
 

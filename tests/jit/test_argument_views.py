@@ -141,7 +141,13 @@ def negative_view(z):
     [
         (write_one, lambda x: (x[:, :4], x[2:]), torch.float32, True, "several slices of a matrix"),
         (write_one, lambda z: (z[1:], z.conj()), torch.complex64, False, "lazy conjugate that overlaps"),
-        (transposed_in_place, lambda x: [x[1:]], torch.float32, False, "argument that is written"),
+        (
+            transposed_in_place,
+            lambda x: [x[1:]],
+            torch.float32,
+            False,
+            "that is written|not tracked",
+        ),
         (write_without_gradient, lambda x: (x[1:], x[2:]), torch.float32, True, "under `no_grad`"),
         (detach_and_write, lambda x: (x, x * 1), torch.float32, True, "detached, written and returned"),
         (lambda x: (Reversed.apply(x)[1:],), lambda x: [x], torch.float32, True, "backward of its own"),

@@ -26,7 +26,8 @@ def export(arguments: Namespace) -> Outcome:
     if output.exists() and any(map(output.samefile, paths)):
         raise CastironError(f"The export would replace the program {output}. Give -o another name.")
     archs = arguments.archs and [arch for word in arguments.archs for arch in word.split(",")]
-    settings = {name: getattr(arguments, name) for name in ("target", "platform", "name", "embed_weights", "cublaslt")}
+    passed = "target", "platform", "name", "embed_weights", "cublaslt", "trust_size_one"
+    settings = {name: getattr(arguments, name) for name in passed}
     try:
         api.export(programs, None, output, archs=archs, **settings)
     except ValueError as error:

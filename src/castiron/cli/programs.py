@@ -24,7 +24,7 @@ def read_program(path: Path) -> ExportedProgram:
         signs = {"aotinductor/": "is a compiled package", "/code/": "is TorchScript", "data.pkl": "is from torch.save"}
         kind = next((words for sign, words in signs.items() if any(sign in name for name in members)), "has no program")
         raise CastironError(f"{path} {kind}. {advice}")
-    from castiron.jit.backend import check_torch  # this takes seconds, so bad files are refused first
+    from castiron.jit.releases import check_torch  # this takes seconds, so bad files are refused first
 
     check_torch()
     import castiron.serving.experts  # noqa: F401  (a program may call its operator)

@@ -16,6 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from castiron.compat.dynamo import example_of, memory_of
 from castiron.compat.faithful import is_contiguous
 from castiron.compat.identity import has_only_builtin_derivatives
+from castiron.compat.workarounds import Workaround
 
 
 def merges_arguments(aten_gm: GraphModule) -> bool:
@@ -54,28 +55,30 @@ def _root(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
 
 
-def _faults_in_arguments(gm: GraphModule, merged: bool, inputs: Sequence[Any], role: str, meta: Any) -> Iterator[str]:
+def _faults_in_arguments(
+    gm: GraphModule, merged: bool, inputs: Sequence[Any], role: str, meta: Any
+) -> Iterator[Workaround]:
     if merged:
         if any(len(group) > 1 and any(map(_is_signed, group)) for group in _arguments(gm).values()):
-            yield "a lazy conjugate that overlaps another argument"
+            yield Workaround.OVERLAPPING_CONJUGATE
         histories = any(x.mutates_data and x.requires_grad and not x.is_leaf for x in meta.input_info)
         if histories and torch.is_grad_enabled() and role == "inference":
-            yield "a write under `no_grad` to an argument that overlaps another"
+            yield Workaround.OVERLAPPING_NO_GRAD
     # It takes such matrices to be apart. The runtime would notice, but doesn't see a write that needs gradients.
     for group in _by_memory(inputs).values() if meta.num_mutated_inp_runtime_indices else ():
         if len(matrices := [x for x in group if x.ndim == 2]) > 1 and not all(map(is_contiguous, matrices)):
-            yield "a write to one of several slices of a matrix"
+            yield Workaround.SLICES_OF_A_MATRIX
 
 
-def _faults_in_results(gm: GraphModule, merged: bool, meta: Any) -> Iterator[str]:
+def _faults_in_results(gm: GraphModule, merged: bool, meta: Any) -> Iterator[Workaround]:
     by_strides = any(map(_goes_by_strides, meta.output_info))
     of_arguments = [output for output in meta.output_info if output.output_type is OutputType.alias_of_input]
     skips_backward = any(output.requires_grad for output in of_arguments) and not has_only_builtin_derivatives(gm)
     written = {n for n, argument in enumerate(meta.input_info) if argument.mutates_data}
     if merged and any(output.base_idx is not None for output in meta.output_info):
-        yield "a returned view, where arguments overlap"  # it mixes up their bases
+        yield Workaround.VIEW_BESIDE_OVERLAP  # it mixes up their bases
     if any(output.base_idx in written and _goes_by_strides(output) for output in of_arguments):
-        yield "a returned view of an argument that is written"
+        yield Workaround.VIEW_OF_WRITTEN
     if not (written or by_strides or skips_backward):
         return
     arguments = _arguments(gm)
@@ -84,15 +87,16 @@ def _faults_in_results(gm: GraphModule, merged: bool, meta: Any) -> Iterator[str
             continue
         bases = arguments.get(memory_of(node), ())
         if by_strides and (view.is_neg() or not all(_read_alike(view, base) for base in bases)):
-            yield "a returned view that changes the dtype or the sign"
+            yield Workaround.REINTERPRETED_VIEW
         if written and bases and _root(view).grad_fn and all(_root(view) is not _root(base) for base in bases):
-            yield "the gradient of an argument that is detached, written and returned"
+            yield Workaround.DETACHED_AND_WRITTEN
         if skips_backward and bases and view.requires_grad:
-            yield "the gradient of a returned view that has a hook or a backward of its own"
+            yield Workaround.VIEW_WITH_BACKWARD
 
 
 def refuse_misread_sharing(gm: GraphModule, aten_gm: GraphModule, inputs: Sequence[Any], role: str, meta: Any) -> None:
     """`gm` is Dynamo's graph. The rest is the forward that AOTAutograd has made of it, and what it has noted."""
     merged = merges_arguments(aten_gm)
-    if faults := [*_faults_in_arguments(gm, merged, inputs, role, meta), *_faults_in_results(gm, merged, meta)]:
-        raise NotImplementedError(f"it would misread {faults[0]}")
+    for found in (*_faults_in_arguments(gm, merged, inputs, role, meta), *_faults_in_results(gm, merged, meta)):
+        if found.is_on:
+            raise NotImplementedError(f"it would misread {found.fault}")

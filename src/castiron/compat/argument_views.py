@@ -18,6 +18,7 @@ from torch.fx.node import map_aggregate, map_arg
 from castiron.compat.dynamo import example_of, memory_of, name_of
 from castiron.compat.operators import is_higher_order
 from castiron.compat.relatives import share_memory
+from castiron.compat.workarounds import Workaround
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)  # vLLM hands over fake ones
 # After one of these, the same call might give another view than it did.
@@ -87,7 +88,7 @@ def _takes_views(node: Node) -> bool:
     if node.target in (operator.getitem, getattr):
         return True
     name = name_of(node)
-    is_pytorchs = node.op == "call_method" or node.target is vars(torch).get(name)
+    is_pytorchs = node.op == "call_method" or node.target in (vars(torch).get(name), vars(torch.ops.aten).get(name))
     packet = getattr(torch.ops.aten, name, None) if is_pytorchs else None
     return packet is not None and any(getattr(packet, overload).is_view for overload in packet.overloads())
 
@@ -145,7 +146,8 @@ def set_aside(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[Views | None]:
     """Meanwhile, the graph returns None for each such view."""
     output, arguments = gm.graph.output_node(), gm.graph.find_nodes(op="placeholder")
     given = {memory_of(node) for node in arguments} - {None}
-    makers = _makers(gm, inputs) if any(memory_of(node) in given for node in output.all_input_nodes) else {}
+    returns_some = any(memory_of(node) in given for node in output.all_input_nodes)
+    makers = _makers(gm, inputs) if returns_some and Workaround.VIEWS_OF_ARGUMENTS.is_on else {}
     results: Any = output.args[0]
     if not (views := {n: node for n, node in enumerate(results) if isinstance(node, Node) and node in makers}):
         yield None

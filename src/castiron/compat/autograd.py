@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from castiron.compat.aliases import merges_arguments, refuse_misread_sharing
 from castiron.compat.faithful import traced_faithfully
 from castiron.compat.identity import has_only_builtin_derivatives
+from castiron.compat.workarounds import Workaround
 from castiron.compat.wrapping import Boxed, Wrapping
 
 # What it raises for a graph that eager can run and it can't trace.
@@ -60,8 +61,9 @@ def keep_counts_of_writes() -> None:
 
     AOTAutograd would give a result that was traced as a view a count of writes of its own, apart from what is saved.
     """
-    meta = _metadata()
-    meta.unsafe_view_out_indices, meta.num_unsafe_view_outputs = [], 0
+    if Workaround.COUNTS_OF_WRITES.is_on:
+        meta = _metadata()
+        meta.unsafe_view_out_indices, meta.num_unsafe_view_outputs = [], 0
 
 
 def mend_detached_views() -> None:
@@ -69,7 +71,7 @@ def mend_detached_views() -> None:
     from the first by replaying its views, and so transposes twice. With none to replay, it goes by the strides.
     """
     outputs = _metadata().output_info
-    for n, info in enumerate(outputs):
+    for n, info in enumerate(outputs if Workaround.DETACHED_VIEWS.is_on else ()):
         if info.output_type is OutputType.alias_of_intermediate_base_is_user_output and not info.requires_grad:
             outputs[n] = dataclasses.replace(info, view_meta_sequence=None)
 
@@ -132,7 +134,7 @@ def _making_an_entry() -> Iterator[None]:
 def keeping_unused_random() -> contextlib.AbstractContextManager[None]:
     """A random operator whose result is unused still moves the generator on. FX reads this setting to know that."""
     patched: contextlib.AbstractContextManager[None] = torch._inductor.config.patch(fallback_random=True)
-    return patched
+    return patched if Workaround.UNUSED_RANDOM.is_on else contextlib.nullcontext()
 
 
 def _backward_without_autocast(gm: GraphModule) -> contextlib.AbstractContextManager[None]:
@@ -143,6 +145,7 @@ def _backward_without_autocast(gm: GraphModule) -> contextlib.AbstractContextMan
     config: Any = torch._functorch.config
     if (
         not autocast_is_on()
+        or not Workaround.BACKWARD_AUTOCAST.is_on
         or config.backward_pass_autocast != "same_as_forward"
         or not has_only_builtin_derivatives(gm)
     ):

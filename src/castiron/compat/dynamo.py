@@ -14,6 +14,8 @@ from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from castiron.compat.workarounds import Workaround
+
 
 def unlimited_recompiles() -> AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
@@ -21,12 +23,6 @@ def unlimited_recompiles() -> AbstractContextManager[None]:
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def tracing_alone() -> AbstractContextManager[Any]:
-    """Dynamo's own lock. Tracing with FX uses global state, so a backward that is lowered late holds this too."""
-    lock: AbstractContextManager[Any] = torch._dynamo.convert_frame.compile_lock
-    return lock
 
 
 def compiling_ahead_of_time() -> bool:
@@ -46,16 +42,16 @@ def memory_of(node: Any) -> StorageWeakRef | None:
 
 def uses_mkldnn_layout(gm: GraphModule, example_inputs: Sequence[Any]) -> bool:
     """Such a tensor is traced as a strided one, with strides that mean nothing."""
-    return any(isinstance(x, torch.Tensor) and x.is_mkldnn for x in example_inputs) or any(
-        name_of(node).startswith(("to_mkldnn", "mkldnn_reorder")) for node in all_calls(gm)
-    )
+    takes = any(isinstance(x, torch.Tensor) and x.is_mkldnn for x in example_inputs)
+    makes = any(name_of(node).startswith(("to_mkldnn", "mkldnn_reorder")) for node in all_calls(gm))
+    return (takes or makes) and Workaround.ONEDNN_LAYOUT.is_on
 
 
 def makes_quantized_tensors(gm: GraphModule) -> bool:
     """Such a tensor is traced as one of floats."""
     makers = ("quantize_per_", "_make_per_", "_empty_affine_quantized", "_empty_per_channel", "empty_quantized")
     own = (node for node in all_calls(gm) if "quantized_decomposed" not in str(node.target))  # those give integers
-    return any(name_of(node).startswith(makers) for node in own)
+    return any(name_of(node).startswith(makers) for node in own) and Workaround.QUANTIZED_AS_FLOAT.is_on
 
 
 def all_calls(gm: GraphModule) -> list[Node]:
@@ -70,6 +66,8 @@ def name_of(node: Node) -> str:
 
 def guard_offsets(gm: GraphModule) -> None:
     """`as_strided` counts from the start of a tensor's memory, and Dynamo doesn't guard an argument's place in it."""
+    if not Workaround.UNGUARDED_OFFSET.is_on:
+        return
     strided = (node for node in gm.graph.nodes if name_of(node).startswith("as_strided"))
     seen = {memory_of(source) for node in strided for source in node.all_input_nodes}
     for node in gm.graph.find_nodes(op="placeholder") if seen and TracingContext.try_get() else ():
@@ -93,7 +91,7 @@ def guard_setting(read: Callable[[], object]) -> None:
 
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents of forward-mode AD. Dynamo will guard the answer."""
-    if TracingContext.try_get():
+    if TracingContext.try_get() and Workaround.UNGUARDED_FORWARD_MODE.is_on:
         install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
     return torch.autograd.forward_ad._current_level >= 0
 

@@ -25,6 +25,7 @@ from castiron.compat import symbolic
 from castiron.compat.faithful import mended_operators
 from castiron.compat.operators import is_composite
 from castiron.compat.resizing import RESIZES
+from castiron.compat.workarounds import Workaround
 
 # As torch.export traces. Otherwise the choice of a vendor's convolution would depend on the size of the batch.
 without_vendors = _ignore_backend_decomps
@@ -70,7 +71,7 @@ def _with_each_buffer_once(program: ExportedProgram) -> ExportedProgram:
         if type(x := tensors[name]) is torch.Tensor and x.layout is torch.strided and x.data_ptr():
             if (kept := first.setdefault(identity(x), node)) != node:
                 repeats[node] = name, kept
-    if not repeats:
+    if not repeats or not Workaround.BUFFER_WITH_TWO_NAMES.is_on:
         return program
     module, signature = copy.deepcopy((program.graph_module, program.graph_signature))
     for node, original in zip(module.graph.nodes, program.graph.nodes, strict=True):
@@ -94,11 +95,10 @@ def assignments(program: ExportedProgram) -> Iterator[tuple[str, Any, Any]]:
             yield names[buffer.name], buffer, value
 
 
-def fixed_slots(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """Each parameter, and each buffer that is None. torch.export forgets an assignment to one of those."""
-    for path, module in model.named_modules():
-        slots = {**module._parameters, **{name: None for name, x in module._buffers.items() if x is None}}
-        yield from ((f"{path}.{name}".lstrip("."), value) for name, value in slots.items())
+def buffer_slots(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str, torch.Tensor]]:
+    """By its path, each buffer that holds a tensor: its module, its name there, and the tensor."""
+    slots = ((path, each, key, x) for path, each in model.named_modules() for key, x in each._buffers.items())
+    return {f"{path}.{key}".lstrip("."): (each, key, x) for path, each, key, x in slots if x is not None}
 
 
 @contextmanager
@@ -108,7 +108,7 @@ def on_assigning_data(tell: Callable[[str], None]) -> Iterator[None]:
 
     def assign(tensor: FakeTensor, value: torch.Tensor) -> None:
         caller = traceback.extract_stack(limit=2)[0]
-        if not caller.filename.startswith(torch.__path__[0] + os.sep):
+        if not caller.filename.startswith(torch.__path__[0] + os.sep) and Workaround.EXPORT_FORGETS_DATA.is_on:
             tell(f"{caller.filename}:{caller.lineno}")
         plain.__set__(tensor, value)
 
@@ -123,8 +123,15 @@ def on_assigning_data(tell: Callable[[str], None]) -> Iterator[None]:
 def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
     """A copy with no operator that writes, whose graph may be edited. It may add to the original's `guards`."""
     if shape_env := _shape_env(program):
-        for derived in [key for key in shape_env.var_to_range if not key.is_Symbol]:
+        for derived in [
+            key for key in shape_env.var_to_range if not key.is_Symbol and Workaround.LOADED_DERIVED_SIZES.is_on
+        ]:
             del shape_env.var_to_range[derived]  # torch.export.load leaves such as 2*n here, and then trips on them
+        for size in (size for x in user_inputs(program) if isinstance(x, torch.Tensor) for size in x.shape):
+            if isinstance(size, torch.SymInt) and Workaround.LOADED_SIZES_START_AT_ONE.is_on:
+                for symbol in symbolic.expression(size).free_symbols:  # or every operator would guard against 1
+                    known = shape_env.var_to_range[symbol]
+                    shape_env.var_to_range[symbol] = ValueRanges(min(max(known.lower, 2), known.upper), known.upper)
         vars(shape_env).setdefault("as_exported", (len(shape_env.guards), set(shape_env.var_to_range)))
     with quietly(), mended_operators():
         program = _with_each_buffer_once(program).run_decompositions(decompositions)
@@ -232,6 +239,9 @@ def leaves(tree: Any) -> list[Any]:
     return pytree.tree_leaves(tree)
 
 
+flatten, unflatten = pytree.tree_flatten, pytree.tree_unflatten
+
+
 def with_contiguous_tensors(tree: Any) -> Any:
     """Also separates tensors that share memory, which torch.export would take to do so in every call."""
     seen: set[torch.UntypedStorage] = set()
@@ -239,7 +249,7 @@ def with_contiguous_tensors(tree: Any) -> Any:
     def fresh(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout is not torch.strided:
             return tensor
-        if tensor.untyped_storage() in seen or not tensor.is_contiguous():
+        if (tensor.untyped_storage() in seen and Workaround.SHARING_EXAMPLES.is_on) or not tensor.is_contiguous():
             return tensor.clone(memory_format=torch.contiguous_format)
         seen.add(tensor.untyped_storage())
         return tensor

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 from castiron.compat.dynamo import example_of, memory_of, name_of
 from castiron.compat.resizing import RESIZES
 from castiron.compat.tracing import on_blanks
+from castiron.compat.workarounds import Workaround
 
 _DROPOUTS = (
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
@@ -154,7 +155,6 @@ def _itself(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _bincount(input: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> torch.Tensor:
-    """PyTorch 2.11 traces the result with the dtype of the input."""
     bins = input if input.is_floating_point() else input.long()
     counts = torch.bincount(bins, None, minlength)
     if weights is None:
@@ -164,14 +164,17 @@ def _bincount(input: torch.Tensor, weights: torch.Tensor | None = None, minlengt
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """PyTorch 2.11 traces it as a comparison, which gives a row of zeros for a class that is out of range."""
     result = F.one_hot(tensor, num_classes)
     known = ((tensor >= 0) & (tensor < result.shape[-1])).all()
     torch.ops.aten._assert_async.msg(known, "one_hot: a class is negative, or not below num_classes")
     return result
 
 
-_BEFORE_2_13: dict[object, Callable[..., Any]] = {torch.bincount: _bincount, "bincount": _bincount, F.one_hot: _one_hot}
+_MENDS: dict[object, tuple[Workaround, Callable[..., Any]]] = {
+    torch.bincount: (Workaround.BINCOUNT_DTYPE, _bincount),
+    "bincount": (Workaround.BINCOUNT_DTYPE, _bincount),
+    F.one_hot: (Workaround.ONE_HOT_RANGE, _one_hot),
+}
 
 
 def _fake_unique(traced: Any, mode: Any, op: Any, x: torch.Tensor, dim: int | None, *args: Any, **kwargs: Any) -> Any:
@@ -190,18 +193,22 @@ def _should_be_contiguous(node: Node) -> bool:
 
 
 def _stand_in(node: Node) -> Callable[..., Any] | None:
-    if _drops_nothing(node):
+    call: Any = node.target
+    workaround, mended = _MENDS.get(call, (None, None))
+    mended = mended if workaround and workaround.is_on else None
+    if _drops_nothing(node) and Workaround.IDLE_DROPOUT.is_on:
         return _itself
-    mended = _BEFORE_2_13.get(node.target) if torch.__version__ < "2.13" else None
-    if callable(node.target) and _should_be_contiguous(node):
-        return _made_contiguous(mended or node.target)
-    if node.target in (torch.conv3d, torch.conv_transpose3d):
-        return _with_fixed_window(node.target)
-    if callable(node.target) and _may_hide_a_wrong_dtype(node):
-        return _tried_first(node.target)
-    if callable(node.target) and _members_interfere(node):
-        return _one_by_one(node.target)
-    return mended or (_keeping_strides(node.target) if _may_lose_strides(node) else None)
+    if _should_be_contiguous(node) and Workaround.ONE_HOT_STRIDES.is_on:
+        return _made_contiguous(mended or call)
+    if call in (torch.conv3d, torch.conv_transpose3d) and Workaround.VARYING_WINDOWS.is_on:
+        return _with_fixed_window(call)
+    if callable(call) and _may_hide_a_wrong_dtype(node) and Workaround.HIDDEN_DTYPE_ERRORS.is_on:
+        return _tried_first(call)
+    if callable(call) and _members_interfere(node) and Workaround.FOREACH_ORDER.is_on:
+        return _one_by_one(call)
+    if _may_lose_strides(node) and Workaround.STRIDES_AFTER_A_WRITE.is_on:
+        return _keeping_strides(call)
+    return mended
 
 
 def _fresh_with_gaps(traced: Any, n: int, x: Any, meta: Any) -> Any:
@@ -225,15 +232,21 @@ def _taken_apart(op: Any, definition: Callable[..., Any] | None) -> Iterator[Non
 @contextlib.contextmanager
 def mended_operators() -> Iterator[None]:
     """For any tracing, that of torch.export too. Hold the lock for tracing."""
-    with (
-        patch.object(fake_impls, "_unique", functools.partial(_fake_unique, fake_impls._unique)),
+    unique = functools.partial(_fake_unique, fake_impls._unique)
+    fresh = functools.partial(_fresh_with_gaps, graph_capture_wrappers.maybe_to_fresh_input)
+    patches: dict[Workaround, list[contextlib.AbstractContextManager[Any]]] = {
+        Workaround.UNIQUE: [patch.object(fake_impls, "_unique", unique)],
+        Workaround.CLOSED_GAPS: [patch.object(graph_capture_wrappers, "maybe_to_fresh_input", fresh)],
         # oneDNN's layer gives its backward a workspace only while autograd records, and crashes without one.
-        patch.object(decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm),
-        _taken_apart(torch.ops.aten.multilabel_margin_loss_forward.default, None),  # its parts count padding as labels
-        contextlib.ExitStack() as stack,
-    ):
-        for op, definition in RESIZES.items():
-            stack.enter_context(_taken_apart(op, definition))
+        Workaround.LSTM_WORKSPACE: [
+            patch.object(decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm)
+        ],
+        Workaround.LABEL_PADDING: [_taken_apart(torch.ops.aten.multilabel_margin_loss_forward.default, None)],
+        Workaround.RESIZING: [_taken_apart(op, definition) for op, definition in RESIZES.items()],
+    }
+    with contextlib.ExitStack() as stack:
+        for each in (each for workaround, group in patches.items() if workaround.is_on for each in group):
+            stack.enter_context(each)
         yield
 
 
@@ -248,8 +261,7 @@ def traced_faithfully(gm: GraphModule) -> Iterator[None]:
     try:
         if changed:
             gm.recompile()
-        fresh = functools.partial(_fresh_with_gaps, graph_capture_wrappers.maybe_to_fresh_input)
-        with mended_operators(), patch.object(graph_capture_wrappers, "maybe_to_fresh_input", fresh):
+        with mended_operators():
             yield
     finally:
         for node, op, target in changed:

@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from castiron.compat.dynamo import example_of, memory_of
+from castiron.compat.workarounds import Workaround
 
 share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
@@ -28,7 +29,7 @@ def families(gm: GraphModule) -> tuple[Family, ...]:
     for n, node in enumerate(results if isinstance(results, tuple | list) else ()):
         if (x := example_of(node)) is not None and (memory := memory_of(node)) not in given:
             groups[memory][n] = x
-    found = (_family(group) for group in groups.values() if len(group) > 1)
+    found = (_family(group) for group in groups.values() if len(group) > 1 and Workaround.RELATED_RESULTS.is_on)
     return tuple(family for family in found if family.apart or family.views or family.repeats)
 
 

@@ -10,6 +10,7 @@ from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.fx import GraphModule, Node
 
 from castiron.compat.dynamo import all_calls, name_of
+from castiron.compat.workarounds import Workaround
 
 
 def _stream_of(node: Node) -> int | None:
@@ -18,7 +19,7 @@ def _stream_of(node: Node) -> int | None:
 
 
 def uses_streams(gm: GraphModule) -> bool:
-    return any(
+    return Workaround.STREAMS.is_on and any(
         _stream_of(node) is not None
         or getattr(node.target, "_qualified_op_name", getattr(node.target, "_name", "")).startswith("streams::")
         or (name_of(node) == "synchronize" and node.target is not torch.cpu.synchronize)
@@ -37,7 +38,7 @@ def _insert_switches(gm: GraphModule, outer: int | None) -> None:
     """`outer` is the stream on which the graph is called."""
     graph, calls = gm.graph, [node for node in gm.graph.nodes if node.op.startswith("call")]
     for node in calls:
-        for body in (getattr(gm, x.target, None) for x in node.all_input_nodes if x.op == "get_attr"):  # type: ignore[arg-type]
+        for body in (getattr(gm, x.target, None) for x in node.all_input_nodes if x.op == "get_attr"):
             if isinstance(body, GraphModule):
                 _insert_switches(body, _stream_of(node))
     if all(_stream_of(node) == outer for node in calls):

@@ -44,7 +44,7 @@ def _symbol(name: str) -> Any:
     try:
         return _libtorch()[name]
     except AttributeError:
-        raise SetupError(f"torch {torch.__version__} has no {name}. Install torch 2.11 to 2.13.") from None
+        raise SetupError(f"torch {torch.__version__} has no {name}. Upgrade castiron.") from None
 
 
 def c_functions() -> dict[str, int | None]:
@@ -62,7 +62,7 @@ def tensor_offset() -> int:
     for offset in range(0, object.__basicsize__ + 16, 8):
         if ctypes.c_void_p.from_address(id(sample) + offset).value == sample._cdata:
             return offset
-    raise SetupError(f"castiron can't read the tensors of torch {torch.__version__}. Install torch 2.11 to 2.13.")
+    raise SetupError(f"castiron can't read the tensors of torch {torch.__version__}. Upgrade castiron.")
 
 
 def python_functions() -> dict[str, Callable[..., Any] | None]:

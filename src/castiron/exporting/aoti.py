@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from castiron.compat import exported
 from castiron.errors import CastironError
 from castiron.exporting import manifest
@@ -21,6 +23,11 @@ def adapter_values(traced: Traced, signatures: Sequence[Signature]) -> dict[str,
     ports = (*signature.inputs, *signature.outputs)
     if any(port.is_number for port in ports) or program.call_spec.out_spec.num_leaves != len(signature.outputs):
         raise CastironError("A .pt2 package can take and return only tensors. Export to a folder or a .zip instead.")
+    if any(not isinstance(x, torch.Tensor | None) for x in exported.user_inputs(program)):
+        raise CastironError(
+            "PyTorch's loader passes a .pt2 package only tensors, so another argument would keep its example's value "
+            "whatever a call gave. Make it a tensor or an attribute of the module, or export to a folder or a .zip."
+        )
     return dict(zip(("IN_SPEC", "OUT_SPEC"), map(c_string, exported.serialized_specs(program)), strict=True))
 
 

@@ -40,6 +40,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     embed_weights: bool = False,
     cublaslt: bool = False,
+    trust_size_one: bool = False,
 ) -> Path:
     """Compiles a model into a C library that needs no PyTorch, and returns `path`.
 
@@ -47,6 +48,7 @@ def export(
     a dict of those by name, for several entry points over one set of weights. `path` is a folder, a .zip or a .pt2.
     `target` is "cpu" or "cuda", `archs` a list such as ["x86-64-v3"] or ["sm_90"], and `platform` "linux" or "windows".
     With `cublaslt`, a CUDA library loads cuBLASLt and leaves large plain matrix products to it.
+    With `trust_size_one`, a dynamic size may be 1 even if a line of the model may then go another way.
     """
     from castiron.cache.store import open_store
     from castiron.exporting.compiler import started_compiler
@@ -56,13 +58,14 @@ def export(
     machine = choose_machine(target, archs, platform, cublaslt)
     check_request(Path(path), name, machine)
     with started_compiler(machine, open_store()) as compiler, _collecting_rarely(), ieee_arithmetic():
-        from castiron.jit.backend import check_torch  # these imports take seconds
+        from castiron.jit.releases import check_torch  # these imports take seconds
 
         check_torch()
         from castiron.exporting.tracing import trace
         from castiron.exporting.writing import write_export
 
-        write_export(trace(model, args, kwargs, dynamic_shapes), Path(path), name, compiler, embed_weights)
+        traced = trace(model, args, kwargs, dynamic_shapes, trust_size_one)
+        write_export(traced, Path(path), name, compiler, embed_weights)
     return Path(path)
 
 

@@ -5,7 +5,8 @@ import struct
 import sys
 import weakref
 from collections import namedtuple
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from ctypes import byref, c_char, c_char_p, c_size_t, c_void_p
 from dataclasses import fields, is_dataclass
 from functools import cache
@@ -66,9 +67,34 @@ class Session:
         self.library, self.handle = library, c_void_p()
         library.check(library.function("open_session")(library.model, flags, byref(self.handle)))
         library.at_end("close_session", self.handle)
+        self.interruptions: list[BaseException] = []
+        self._polls = _polls(self.interruptions)
+        next(self._polls)
+        self._should_stop = ctypes.CFUNCTYPE(ctypes.c_int32, c_void_p)(self._polls.send)
+        with suppress(AttributeError):  # the first exports of this interface can't be interrupted
+            library.function("set_interrupt")(self.handle, self._should_stop, None)
         self.tensors: dict[int, tuple[Any, ...]] = {}  # by entry: its inputs and its outputs
         self.seen: tuple[int, bytes] | None = None  # the entry and the outputs that `views` look at
         self.views: list[tuple[np.ndarray, Any]] = []  # each with its port
+
+    def check(self, code: int) -> None:
+        if self.interruptions:
+            next(self._polls)
+            raise self.interruptions.pop()
+        self.library.check(code)
+
+
+def _polls(caught: list[BaseException]) -> Generator[int, Any, None]:
+    """Python handles signals as this resumes. A function would do so before its `try`, and ctypes would drop that."""
+    while True:
+        try:
+            while True:
+                yield 0
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            caught.append(error)
+        yield 1
 
 
 @cache
@@ -136,10 +162,12 @@ class EntryPoint:
                 shape = leaf.shape[:MAX_RANK] if leaf.ndim > MAX_RANK else leaf.shape
                 _UP_TO_RANK[len(shape)](inputs, n * _TENSOR.size, address, _code(leaf.dtype), memory, leaf.ndim, *shape)
             library = session.library
+            if self._written:
+                self._count_writes(leaves)
             if code := library.run(
                 session.handle, self._number, inputs, len(held), outputs, len(self._outputs), stream
             ):
-                library.check(code)
+                session.check(code)
             if self._gpu is not None:  # the run is only queued, and a copy waits for it
                 if not self._outputs:
                     library.check(library.function("wait")(session.handle))
@@ -150,6 +178,17 @@ class EntryPoint:
             return [_result(view.copy(), port, as_numpy) for view, port in session.views]
         finally:
             self._give(session)
+
+    def _count_writes(self, leaves: Sequence[Any]) -> None:
+        """So that autograd refuses a backward which has saved the old values."""
+        torch: Any = sys.modules.get("torch")
+        for n in (n for n in self._written if torch and isinstance(leaves[n], torch.Tensor)):
+            if leaves[n].requires_grad and torch.is_grad_enabled():
+                raise ValueError(
+                    f"the model writes to input {self.inputs[n]!r}, which needs gradients, and an export gives none. "
+                    "Call it under torch.no_grad()"
+                )
+            torch.autograd.graph.increment_version(leaves[n])
 
     def _copied(self, n: int, leaves: Sequence[Any], copy: Any) -> Any:
         """The library would not see that a copy stands for memory which the model writes."""

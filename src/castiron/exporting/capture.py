@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from castiron.compat import exported
-from castiron.compat.dynamo import tracing_alone
+from castiron.compat.threads import tracing_alone
 from castiron.errors import CastironError
 from castiron.exporting.conditions import Conditions, Ranges, limits, size_range, symbol_ranges
 from castiron.exporting.fallbacks import host_calls, refuse
@@ -18,6 +18,7 @@ from castiron.exporting.margins import unguarded
 from castiron.exporting.signature import MAX_RANK, Port, Signature, dtype_name
 from castiron.exporting.tracing import Traced
 from castiron.exporting.trees import arguments_of, constant, dotted, input_paths, leaf_paths, spellings, structure
+from castiron.exporting.weight_views import take_from_weight
 from castiron.exporting.weights import Weights
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
 from castiron.frontend.origins import origin_of
@@ -85,11 +86,18 @@ def _entry(name: str, traced: Traced, weights: Weights, options: Options, decomp
     paths, conditions, sources = input_paths(original), Conditions(ranges), []
     inputs: list[Port] = []
     leaves: list[Any] = []
-    for argument, (spec, node) in enumerate(zip(program.graph_signature.input_specs, placeholders, strict=True)):
+    pairs = list(zip(program.graph_signature.input_specs, placeholders, strict=True))
+    held = {spec.target: node for spec, node in pairs if spec.kind in _HELD}
+    for argument, (spec, node) in enumerate(pairs):
         if spec.kind in _HELD:
             tensor = next(p[spec.target] for p in _tensors(original, program) if spec.target in p)
             label = None if spec.kind is InputKind.CONSTANT_TENSOR else spec.target
-            sources.append(weights.add(tensor, label, spec.target in original.state_dict))
+            is_stored = spec.target in original.state_dict
+            around = None if is_stored or node in written or not node.users else weights.stored_around(tensor, held)
+            if around and held.get(around) not in written:
+                take_from_weight(node, tensor, held.get(around), weights.named(around), around)
+                tensor, label = weights.named(around), None
+            sources.append(weights.add(tensor, label, is_stored))
             weights.all[sources[-1]].is_state |= node in written
             continue
         if spec.kind is not InputKind.USER_INPUT:
@@ -99,7 +107,8 @@ def _entry(name: str, traced: Traced, weights: Weights, options: Options, decomp
         if isinstance(example, torch.Tensor | torch.SymInt):
             port = _port(dotted(path), example, ranges)
             sizes = [
-                (max(low, traced.least.get((len(leaves), n), 0)), high) for n, (low, high) in enumerate(port.sizes)
+                (max(low, traced.least.get(name, {}).get((len(leaves), n), 0)), high)
+                for n, (low, high) in enumerate(port.sizes)
             ]
             inputs.append(replace(port, sizes=tuple(sizes), is_written=node in written))
             conditions.add_input(argument, dotted(path), spellings(path, len(leaves)), example)

@@ -2,7 +2,6 @@
 
 import ast
 import operator
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, reduce
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from castiron.compat import exported, symbolic
+from castiron.errors import CastironError
 from castiron.exporting.float_guards import function_name, lower_guards, symbolic_value
 from castiron.exporting.signature import UNLIMITED
 from castiron.ir.graph import Binding, Graph
@@ -155,7 +155,9 @@ class Conditions:
         try:
             self._add_tree(ast.parse(text, mode="eval").body)
         except (SyntaxError, NotImplementedError):
-            warnings.warn(f"The exported model is right only if {text}, and it can't check that.", stacklevel=1)
+            raise CastironError(
+                f"The exported model would be right only if {text}, which it can't check. Make those sizes static."
+            ) from None
 
     def _add_tree(self, tree: ast.expr) -> None:
         try:

@@ -1,59 +1,77 @@
 """What a module's forward may do that torch.export drops without a word."""
 
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from castiron.compat import exported
+from castiron.compat.workarounds import Workaround
+from castiron.errors import CastironError
+from castiron.exporting.assignments import copy_assigned
+from castiron.exporting.repeating import repeats_itself
+from castiron.exporting.snapshot import Change, Snapshot
 
-_NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
 
+@dataclass
+class Effects:
+    problems: list[str] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)
 
-def _attributes(model: torch.nn.Module) -> dict[str, object]:
-    """Those that aren't traced as state. PyTorch itself warns of a plain attribute that is given a tensor."""
-    found: dict[str, object] = {name: id(value) for name, value in exported.fixed_slots(model)}
-    for path, module in model.named_modules():
-        numbers = {key: x for key, x in vars(module).items() if isinstance(x, _NUMBERS) and key != "training"}
-        found |= {f"{path}.{key}".lstrip("."): str(number) for key, number in numbers.items()}  # == would guard
-    return found
+    def refuse_lasting(self, model: torch.nn.Module, program: ExportedProgram) -> None:
+        """Hold the lock for tracing."""
+        if self.problems:
+            raise CastironError(self.problems[0])
+        if (self.changes or self.hidden) and not repeats_itself(model, program, self.changes):
+            raise self.refusal()
+
+    def refusal(self) -> CastironError:
+        names = list(dict.fromkeys((*(change.name for change in self.changes), *self.hidden)))
+        return CastironError(
+            f"The model changes {', '.join(names[:8])}{' and more' * (len(names) > 8)}, so that a later call would "
+            "compute something else, and an export always repeats the first. Keep such state in a buffer that holds "
+            "a tensor from the start: see register_buffer."
+        )
 
 
 @contextmanager
-def warning_of_effects(model: torch.nn.Module) -> Iterator[None]:
-    """Around the tracing of a module."""
-    attributes: dict[str, object] = {}
+def noting_effects(model: torch.nn.Module) -> Iterator[Effects]:
+    """Around the tracing of a module, which then leaves its Python state as it was."""
+    effects, undo = Effects(), ExitStack()
     given: list[Any] = []
-    problems = []
+    buffers: dict[str, Any] = {}
 
     def assigns_data(line: str) -> None:
-        problems.append(f"{line} assigns to a tensor's .data, which the export leaves out. Use copy_ instead.")
+        effects.problems.append(f"{line} assigns to a tensor's .data, which an export can't do. Use copy_ instead.")
 
     def before(_: Any, args: Any, kwargs: Any) -> None:
-        attributes.update(_attributes(model))
         given.extend(exported.leaves((args, kwargs)))
+        if Workaround.EXPORT_FORGETS_BUFFERS.is_on:
+            buffers.update(exported.buffer_slots(model))
+        if Workaround.EXPORT_FORGETS_STATE.is_on:
+            snapshot = Snapshot(model)
+            effects.hidden += snapshot.hidden
+            undo.callback(lambda: effects.changes.extend(snapshot.restore()))
 
     def after(_: Any, args: Any, kwargs: Any, result: Any) -> None:
-        now = _attributes(model)
-        if changed := [name for name, old in attributes.items() if now.get(name) != old]:
-            problems.append(
-                f"The model assigns to {', '.join(changed)}, and each call of the export starts from the old value. "
-                "If a later call needs the new one, keep it in a buffer that holds a tensor from the start."
-            )
+        if any(x.holder is model and x.name in model._buffers for x in effects.changes):  # torch.export would fail
+            raise effects.refusal()
+        copy_assigned(buffers, exported.leaves(result))
         known = set(map(id, (*given, *exported.leaves(result))))
-        if any(isinstance(x, torch.Tensor) and id(x) not in known for x in exported.leaves((args, kwargs))):
-            problems.append(
-                "The model puts a tensor in a list, a dict or another container that it is given, and the export "
-                "doesn't. If the caller needs that tensor, return it."
+        if Workaround.EXPORT_FORGETS_STATE.is_on and not known.issuperset(map(id, exported.leaves((args, kwargs)))):
+            effects.problems.append(
+                "The model puts something in a list, a dict or another container that it is given, and an export "
+                "can't. Return it, or have forward copy the container first."
             )
 
     with (
-        model.register_forward_pre_hook(before, with_kwargs=True),
+        model.register_forward_pre_hook(before, with_kwargs=True, prepend=True),
+        model.register_forward_hook(lambda *_: undo.close(), always_call=True),
         model.register_forward_hook(after, with_kwargs=True),
         exported.on_assigning_data(assigns_data),
     ):
-        yield
-    for problem in dict.fromkeys(problems):
-        warnings.warn(problem, stacklevel=1)
+        yield effects

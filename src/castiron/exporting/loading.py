@@ -6,16 +6,18 @@ import os
 import platform
 import shutil
 import threading
+import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from io import BufferedRandom
 from pathlib import Path
+from queue import SimpleQueue
 from typing import IO, Any
 
 from castiron.errors import CastironError
-from castiron.exporting import manifest
+from castiron.exporting import manifest, switching
 from castiron.exporting.calling import EntryPoint, Library, Session
 
 _ASYNC, _CUDA_GRAPHS = 1, 2
@@ -39,6 +41,8 @@ class _Files:
             raise FileNotFoundError(f"There is no export at {path}.")
         if path.suffix == ".pt2":
             raise CastironError(f"{path} is for PyTorch's loader. castiron.load takes an exported folder or .zip.")
+        if path.is_dir():
+            stack.enter_context(switching.locked(path, shared=True))
         self._archive = None if path.is_dir() else stack.enter_context(zipfile.ZipFile(path))
         # An archive that someone made of the folder has the folder's name before each file's.
         names = self._archive.namelist() if self._archive else []
@@ -128,7 +132,8 @@ class Model:
 
     def swap_weights(self, path: str | os.PathLike[str]) -> None:
         """Takes the weights from a safetensors file with state_dict's names and shapes."""
-        self._library.check(self._library.function("swap_weights")(self._library.model, os.fsencode(path)))
+        with self._sessions.swapping:
+            self._library.check(self._library.function("swap_weights")(self._library.model, os.fsencode(path)))
 
     def reset(self) -> None:
         session = self._sessions.take()
@@ -139,22 +144,41 @@ class Model:
 
 
 class _Sessions:
-    """As many as there are threads calling at once; or with state, one."""
+    """As many as there are threads calling at once; or with state, one. A fork waits until none is in use."""
 
     def __init__(self, library: Library, flags: int, has_state: bool) -> None:
-        self._library, self._flags = library, flags
-        self._idle = [Session(library, flags)]
-        self._turn = threading.Lock() if has_state else None
+        self._library, self._flags, self._has_state = library, flags, has_state
+        self._idle: SimpleQueue[Session] = SimpleQueue()
+        self._idle.put(Session(library, flags))
+        self._count = 1
+        self._door = threading.Lock()  # shut by a fork, so that a thread which calls in a loop can't keep it waiting
+        self.swapping = threading.Lock()
+        self._held: list[Session] = []
+        hold, release = weakref.WeakMethod(self._hold), weakref.WeakMethod(self._release)
+
+        def after() -> None:
+            (release() or int)()
+
+        os.register_at_fork(before=lambda: (hold() or int)(), after_in_parent=after, after_in_child=after)
 
     def take(self) -> Session:
-        if self._turn:
-            self._turn.acquire()
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return Session(self._library, self._flags)
+        with self._door:
+            if self._has_state or not self._idle.empty():
+                return self._idle.get()
+            session = Session(self._library, self._flags)
+            self._count += 1
+            return session
 
     def give(self, session: Session) -> None:
-        self._idle.append(session)
-        if self._turn:
-            self._turn.release()
+        self._idle.put(session)
+
+    def _hold(self) -> None:
+        self._door.acquire()
+        self.swapping.acquire()
+        self._held += (self._idle.get() for _ in range(self._count))
+
+    def _release(self) -> None:
+        while self._held:
+            self._idle.put(self._held.pop())
+        self.swapping.release()
+        self._door.release()

@@ -1,17 +1,18 @@
 """Puts a finished export where the user asked, and loses nothing that was there."""
 
+import hashlib
 import os
 import re
 import warnings
 import zipfile
+import zlib
 from collections.abc import Mapping
-from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from castiron.errors import CastironError
-from castiron.exporting import manifest
+from castiron.exporting import manifest, switching
 from castiron.exporting.machines import Machine
 
 # A library, a header or a function of one of these names would hide the system's own.
@@ -19,6 +20,10 @@ _TAKEN = frozenset(
     "c m dl rt cuda ci va cnd mtx thrd pthread sem timer epoll memfd alloca assert complex ctype dlfcn endian errno "
     "features fenv float inttypes limits locale malloc math sched setjmp signal stdarg stdbool stddef stdint stdio "
     "stdlib string strings threads time unistd wchar windows".split()
+)
+# The members of a .pt2 that its manifest doesn't list. The loader's own packages have more.
+_PACKAGING = re.compile(
+    r"model/(archive_format|archive_version|byteorder|\.data/version|data/aotinductor/model/model\.wrapper(\.cpp|\.so|_metadata\.json))"
 )
 
 
@@ -31,7 +36,9 @@ def check_request(path: Path, name: str, machine: Machine) -> None:
         raise ValueError("A .pt2 package can be exported only for Linux.")
     if path.exists() and path.is_dir() == _is_archive(path):
         raise CastironError(f"{path} is a {'folder' if path.is_dir() else 'file'}, so the export can't take its place.")
-    if (earlier := _earlier(path)) and earlier.get("name") != name:
+    if _is_archive(path):
+        _require_own_archive(path)
+    elif (earlier := _earlier(path)) and earlier.get("name") != name:
         raise CastironError(f"A folder holds one export, and {path} has {earlier.get('name')!r}. Export to another.")
 
 
@@ -45,14 +52,36 @@ def _is_archive(path: Path) -> bool:
     return path.suffix in (".zip", ".pt2")
 
 
+def _require_own_archive(path: Path) -> None:
+    """What is there may be replaced only if it is empty, or just as an export left it."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    is_package = path.suffix == ".pt2"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            own = "model/extra/" * is_package + manifest.NAME
+            checksums = manifest.parse(archive.open(own).read(manifest.LARGEST), path)["files"]
+            for name in archive.namelist():
+                if name != own and not (is_package and _PACKAGING.fullmatch(name)):
+                    label = name.removeprefix("model/data/aotinductor/model/" * is_package)
+                    if hashlib.file_digest(archive.open(name), "sha256").hexdigest() != checksums.get(label):  # type: ignore[call-overload]
+                        raise CastironError(f"its {name} was added or changed")
+    except (CastironError, KeyError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        cause = error if str(error).startswith("its ") else "it is not an export of castiron's"
+        raise CastironError(f"castiron won't replace {path}: {cause}. Delete it, or export to another path.") from None
+
+
 def move_into_place(folder: Path, files: Mapping[str, Path], path: Path) -> None:
     """`folder` has the files, and lies in a temporary folder on the same file system as `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if _is_archive(path):
         _write_zip(archive := folder.with_name("archive"), files)
+        _require_own_archive(path)  # again, since an export takes a while
         os.replace(archive, path)
     elif path.exists():
-        _replace_files(path, files, folder.with_name("earlier"))
+        with switching.locked(path):
+            switching.finish(path)
+            _replace_files(path, files, folder)
     else:
         os.rename(folder, path)
 
@@ -64,7 +93,7 @@ def _write_zip(path: Path, files: Mapping[str, Path]) -> None:
             archive.write(file, label, zipfile.ZIP_STORED if is_weights else zipfile.ZIP_DEFLATED)
 
 
-def _replace_files(folder: Path, files: Mapping[str, Path], aside: Path) -> None:
+def _replace_files(folder: Path, files: Mapping[str, Path], source: Path) -> None:
     """Replaces all of an earlier export or none of it, and leaves alone whatever else is in its folder."""
     facts = _earlier(folder)
     earlier: dict[str, str | None] = {manifest.NAME: None, **facts["files"]} if facts else {}
@@ -73,16 +102,10 @@ def _replace_files(folder: Path, files: Mapping[str, Path], aside: Path) -> None
         in_the_way.append("src")
     if in_the_way:
         raise CastironError(f"{folder / in_the_way[0]} is not from an earlier export, so castiron won't replace it.")
-    moves = {folder / label: aside / label for label in earlier if (folder / label).is_file()}
-    for label, checksum in earlier.items():
-        if checksum and folder / label in moves and manifest.checksum(folder / label) != checksum:
+    old = [label for label in earlier if (folder / label).is_file()]
+    for label in old:
+        if earlier[label] and manifest.checksum(folder / label) != earlier[label]:
             kept = next(file for n in count(1) if not os.path.lexists(file := folder / f"{label}.old{n}"))
             warnings.warn(f"{folder / label} was changed, so it is kept as {kept.name}.", stacklevel=1)
-            moves[folder / label] = kept
-    for parent in (folder, aside):
-        (parent / "src").mkdir(parents=True, exist_ok=True)
-    with ExitStack() as undo:
-        for source, place in (*moves.items(), *((file, folder / label) for label, file in files.items())):
-            os.replace(source, place)
-            undo.callback(os.replace, place, source)
-        undo.pop_all()
+            switching.second_name(folder / label, kept)
+    switching.switch(folder, old, files, source)

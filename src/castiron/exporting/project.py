@@ -12,8 +12,8 @@ from castiron.targets.cpu.support import with_support
 from castiron.targets.cpu.toolchain import compile_flags
 
 _FUNCTIONS = (
-    "describe last_error create destroy arch swap_weights open_session close_session reset run wait copy".split()
-)
+    "describe last_error create destroy arch swap_weights open_session close_session reset run set_interrupt wait copy"
+).split()
 _RENAMED = re.compile(rf'\bmodel(?=_(?:{"|".join(_FUNCTIONS)})\b|\.h")')
 _UNIT_LENGTH = 60_000  # characters of kernels in one file: small enough to share out among cores
 

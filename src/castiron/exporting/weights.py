@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,10 @@ from castiron.compat.exported import identity
 from castiron.errors import CastironError
 from castiron.exporting.signature import DTYPES, MAX_RANK, dtype_name
 from castiron.interpret.memory import byte_span
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta and tensor.layout == torch.strided
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
@@ -44,7 +49,7 @@ class Weights:
         self._by_name: dict[str, int] = {}
 
     def add(self, tensor: torch.Tensor, name: str | None, is_stored: bool) -> int:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
+        if not _is_plain(tensor):
             raise CastironError(f"castiron can't export {name or 'a constant'}, which is not a plain tensor with data.")
         if is_stored and (dtype_name(tensor) not in DTYPES or tensor.dim() > MAX_RANK):
             raise CastironError(f"castiron can't store the weight {name}, of {tensor.dtype} and rank {tensor.dim()}.")
@@ -63,6 +68,23 @@ class Weights:
             if is_stored and name not in self.all[number].names:
                 self.all[number].names.append(name)
         return number
+
+    def named(self, name: str) -> torch.Tensor:
+        return self.all[self._by_name[name]].tensor
+
+    def stored_around(self, tensor: torch.Tensor, names: Container[str]) -> str | None:
+        """Which of these weights of state_dict shares memory with a tensor that is none of them."""
+        if not _is_plain(tensor) or (
+            identity(tensor) in self._by_memory and self.all[self._by_memory[identity(tensor)]].names
+        ):
+            return None
+        start, stop = _span(tensor)
+        for weight in self.all if tensor.numel() else ():
+            if weight.names and weight.tensor.device == tensor.device:
+                first, last = _span(weight.tensor)
+                if start < last and first < stop:
+                    return next((name for name in weight.names if name in names), weight.names[0])
+        return None
 
     def check_state(self) -> None:
         """Each weight gets memory of its own, so a write to one would not show in a view of it."""

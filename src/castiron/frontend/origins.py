@@ -11,6 +11,7 @@ from castiron.ir.graph import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)')
 _PYTORCH = os.path.dirname(torch.__file__) + os.sep
+_IN_PYTORCH = re.compile(rf"^{re.escape(_PYTORCH)}|-packages[/\\]torch[/\\]")
 _REPORTS = str(Path(__file__).parents[1] / "reports") + os.sep  # they call the user's function from one of their own
 
 
@@ -21,6 +22,13 @@ def _innermost(stack: str) -> tuple[str, int, str]:
         return "", 0, ""
     file, line, code = next((frame for frame in reversed(frames) if not frame[0].startswith(_PYTORCH)), frames[-1])
     return file, int(line), code.strip()
+
+
+def users_frames(stack: str) -> list[tuple[str, int, str]]:
+    """Those outside PyTorch, wherever that was installed when the stack was noted."""
+    return [
+        (file, int(line), code.strip()) for file, line, code in _FRAME.findall(stack) if not _IN_PYTORCH.search(file)
+    ]
 
 
 def is_the_users_own(node: torch.fx.Node) -> bool:

@@ -4,11 +4,11 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from castiron.cache.source import own_source
 from castiron.cache.store import open_store
 from castiron.compat.dynamo import SerializableCallable
 from castiron.errors import CastironError
 from castiron.jit.calling import Compiled
-from castiron.jit.warm import own_source
 from castiron.runtime.native import start_build
 
 FORMAT = 1

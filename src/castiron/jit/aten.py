@@ -9,8 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from castiron.cache.store import open_store
-from castiron.compat.dynamo import tracing_alone
 from castiron.compat.symbolic import SYMBOLIC
+from castiron.compat.threads import tracing_alone
 from castiron.frontend.border import border_of
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
 from castiron.jit.building import Builds

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from castiron.compat import argument_views, autograd, dynamo
 from castiron.compat.relatives import families
+from castiron.compat.threads import tracing_alone
 from castiron.compat.weights import weight_arguments
 from castiron.compat.wrapping import Boxed, Wrapping
 from castiron.errors import CastironError
@@ -97,6 +98,7 @@ class Compile:
         keep = self.place is not None or dynamo.compiling_ahead_of_time()
         related = families(self.gm)
         with (
+            tracing_alone(),
             _naming_refusals(),
             argument_views.set_aside(self.gm, self.inputs) as views,
             progress(_TRACING, self.spent) as self.say,

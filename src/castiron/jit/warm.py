@@ -6,7 +6,6 @@ import importlib.metadata
 import io
 import json
 import logging
-import os
 import pickle
 import sys
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from castiron.cache.source import own_source
 from castiron.compat import dynamo, identity
 from castiron.compat.tensors import real_tensors
 from castiron.compat.weights import which_are_weights
@@ -35,18 +35,6 @@ _SLOTS = 4  # graphs with one key can differ in what they assume about their siz
 
 def _digest(data: str | bytes) -> str:
     return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()
-
-
-@functools.cache
-def own_source() -> str:
-    """Every warm start pays for this, and pathlib would take three times as long."""
-    root, digest = str(Path(__file__).parents[1]), hashlib.sha256()
-    for folder, inner, names in os.walk(root):
-        inner[:] = sorted(name for name in inner if name != "__pycache__")
-        for name in sorted(name for name in names if name.endswith((".py", ".c", ".h")) and name[0] != "."):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                digest.update(f"\0{folder[len(root) :]}/{name}\0".encode() + file.read())
-    return digest.hexdigest()
 
 
 @functools.cache

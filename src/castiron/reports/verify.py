@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from castiron.compat.dynamo import tracing_alone
+from castiron.compat.threads import tracing_alone
 from castiron.errors import InternalError
 from castiron.frontend.lower import lower_graph
 from castiron.frontend.origins import origin_of

@@ -272,7 +272,9 @@ int ci_steps(ci_run *run, const int32_t *next) {
         next += *next >> 8;
         switch (operation) {
         case CI_JUMP:
-            if (!registers[field[0]]) next = run->program->code + field[1];
+            if (registers[field[0]]) break;
+            next = run->program->code + field[1];
+            if (next < field && run->host->again) TRY(run->host->again(run));
             break;
         case CI_REQUIRE:
             run->failure = field[1];

@@ -10,14 +10,15 @@ import vllm.envs
 from torch.fx import GraphModule
 from vllm.compilation.compiler_interface import CompilerInterface
 
+from castiron.cache.source import own_source
 from castiron.cache.store import open_store
 from castiron.compat import pieces
 from castiron.errors import SetupError
-from castiron.jit.backend import check_torch
 from castiron.jit.calling import Compiled
 from castiron.jit.compile import with_torch_settings
 from castiron.jit.machine import check_tools
-from castiron.jit.warm import Place, own_source
+from castiron.jit.releases import check_torch
+from castiron.jit.warm import Place
 from castiron.options import parse_options
 from castiron.runtime.native import start_build
 

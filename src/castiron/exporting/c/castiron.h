@@ -19,7 +19,8 @@ enum {
     CASTIRON_BAD_WEIGHTS = 4,   /* missing, cut short, damaged, or of the wrong shape */
     CASTIRON_UNSUPPORTED = 5,   /* the library has no code for this CPU or GPU, or there is no GPU */
     CASTIRON_OUT_OF_MEMORY = 6,
-    CASTIRON_DEVICE_ERROR = 7   /* the CUDA driver reported an error */
+    CASTIRON_DEVICE_ERROR = 7,  /* the CUDA driver reported an error */
+    CASTIRON_INTERRUPTED = 8    /* the host asked to stop a loop */
 };
 
 /* Element types: DLPack's type code, plus 256 times the number of bits. */

@@ -29,3 +29,7 @@ int32_t model_run(castiron_session *session, int32_t entry, const castiron_tenso
 int32_t model_copy(castiron_session *session, const castiron_tensor *output, void *to, size_t capacity, int32_t memory) {
     return ci_copy_output(session, output, to, capacity, memory);
 }
+
+int32_t model_set_interrupt(castiron_session *session, int32_t (*should_stop)(void *), void *closure) {
+    return ci_set_interrupt(session, should_stop, closure);
+}

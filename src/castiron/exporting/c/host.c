@@ -76,8 +76,15 @@ static int invoke(ci_run *run, const ci_call *call) {
     return CI_ON_GPU ? stopped_by((castiron_session *)run, ci_multiply((castiron_session *)run, call)) : CI_DONE;
 }
 
+static int again(ci_run *run) {
+    castiron_session *session = (castiron_session *)run;
+    if (!session->should_stop || ci_seconds() - session->asked < 0.01) return CI_DONE;
+    session->asked = ci_seconds();
+    return session->should_stop(session->closure) ? stopped_by(session, ci_fail(CASTIRON_INTERRUPTED, "the run was interrupted")) : CI_DONE;
+}
+
 const ci_host ci_library_host = {.allocate = allocate, .release = release, .scratch = scratch, .select = select_device,
-                                 .threads = threads, .parallel_for = parallel_for, .invoke = invoke};
+                                 .threads = threads, .parallel_for = parallel_for, .invoke = invoke, .again = again};
 
 void ci_start(castiron_session *session, const ci_routine *routine) {
     session->run.program = &routine->program;

@@ -110,6 +110,9 @@ struct castiron_session {
     ci_slot *inputs, *outputs;   /* by port */
     int64_t *numbers;            /* by output: the memory of those that are numbers */
     int32_t output_count;        /* of the last run */
+    int32_t (*should_stop)(void *);
+    void *closure;
+    double asked; /* when `should_stop` last was */
     ci_recorder *recorder;
     ci_blas *blas;
 };
@@ -147,6 +150,7 @@ void ci_close_session(castiron_session *);
 int32_t ci_reset(castiron_session *);
 int32_t ci_run_entry(castiron_session *, int32_t entry, const castiron_tensor *inputs, int32_t input_count,
                      castiron_tensor *outputs, int32_t output_count, void *stream);
+int32_t ci_set_interrupt(castiron_session *, int32_t (*should_stop)(void *), void *closure);
 int32_t ci_finish(castiron_session *);
 int32_t ci_copy_output(castiron_session *, const castiron_tensor *, void *to, size_t capacity, int32_t memory);
 

@@ -44,6 +44,10 @@ CASTIRON_API int32_t model_reset(castiron_session *session);
 CASTIRON_API int32_t model_run(castiron_session *session, int32_t entry, const castiron_tensor *inputs,
                                int32_t input_count, castiron_tensor *outputs, int32_t output_count, void *stream);
 
+/* While a run is in one of the model's loops, its thread calls `should_stop(closure)` up to 100 times a second. An
+   answer other than 0 ends the run with CASTIRON_INTERRUPTED. NULL, as at first, never stops one. */
+CASTIRON_API int32_t model_set_interrupt(castiron_session *session, int32_t (*should_stop)(void *), void *closure);
+
 /* Waits for the session's last run. Only a CASTIRON_ASYNC session needs this. Until then, that run's inputs must
    stay as they are, in CPU memory too. */
 CASTIRON_API int32_t model_wait(castiron_session *session);

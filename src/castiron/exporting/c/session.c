@@ -130,6 +130,13 @@ int32_t ci_reset(castiron_session *session) {
     return unclaim(session, reset(session));
 }
 
+int32_t ci_set_interrupt(castiron_session *session, int32_t (*should_stop)(void *), void *closure) {
+    CI_TRY(claim(session));
+    session->should_stop = should_stop;
+    session->closure = closure;
+    return unclaim(session, CASTIRON_OK);
+}
+
 int32_t ci_finish(castiron_session *session) {
     CI_TRY(claim(session));
     return unclaim(session, ci_synchronize(session));
