@@ -26,7 +26,7 @@ def _check(name: str, buffer: torch.Tensor, value: Any, is_returned: bool) -> No
 
 def copy_assigned(buffers: Mapping[str, tuple[torch.nn.Module, str, torch.Tensor]], results: Sequence[Any]) -> None:
     """At the end of a traced call. torch.export does this only for the outermost module, and one buffer at a time."""
-    now = {name: getattr(owner, key, None) for name, (owner, key, _) in buffers.items()}
+    now: dict[str, Any] = {name: getattr(owner, key, None) for name, (owner, key, _) in buffers.items()}
     values = {}
     for name, (_, _, old) in buffers.items():
         if now[name] is not old:

@@ -152,7 +152,8 @@ class Snapshot:
         }
         if members and hasattr(kind, "__slots__"):
             self._add(_Place(value, dotted, partial(_attributes, value, members), partial(_set_attribute, value)))
-        if not isinstance(own := getattr(value, "__dict__", None), dict):
+        own: Any = getattr(value, "__dict__", None)
+        if not isinstance(own, dict):
             return
         tables: list[Any] = [
             own[key] for key in _TABLES if issubclass(kind, torch.nn.Module) and isinstance(own.get(key), dict)
