@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from exporting_cases import Tagger, check_tagger, export_mlp, export_tagger, mlp, run_example, tagger_inputs
+from exporting_cases import Tagger, check_tagger, export_mlp, export_tagger, mlp, module, run_example, tagger_inputs
 from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
@@ -204,6 +204,43 @@ def test_a_model_that_is_on_a_gpu_exports_and_reports_a_bad_index(tmp_path):
     check_tagger(model.cpu(), [folder / "model_run"], tmp_path, env=os.environ)
     package = torch._inductor.aoti_load_package(str(export_tagger(model, tmp_path / "model.pt2", target="cuda")))
     assert_close(tuple(package(ids, mask)), run(ids, mask))
+
+
+@pytest.mark.gpu
+def test_a_package_queues_its_work_on_the_given_stream_and_waits_only_for_its_checks(tmp_path):
+    def forward(self, ids):
+        x = self.table[ids.t()].sum(0)
+        for _ in range(20):
+            x = (x @ self.table).tanh()
+        return x, x.sum(0)
+
+    model, ids = module(forward, table=torch.randn(2048, 2048) / 45).cuda(), torch.randint(2048, (2, 4096)).cuda().t()
+    package = torch._inductor.aoti_load_package(str(castiron.export(model, (ids,), tmp_path / "m.pt2", target="cuda")))
+    expected, side = model(ids), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        for _ in range(2):
+            torch.cuda.synchronize()
+            results = package(ids)
+        assert not side.query()
+        assert_close(tuple(results), expected, atol=1e-2, rtol=1e-3)
+        with pytest.raises(RuntimeError, match="index"):
+            package(ids + 2048)
+        assert_close(tuple(package(ids)), expected, atol=1e-2, rtol=1e-3)
+
+
+@pytest.mark.gpu
+def test_an_exported_convolution_follows_cudnns_setting_for_tf32(tmp_path):
+    model, x = nn.Conv2d(64, 64, 3).cuda(), torch.randn(8, 64, 32, 32, device="cuda")
+    exact, errors = nn.functional.conv2d(x.double(), model.weight.double(), model.bias.double()), []
+    torch.set_float32_matmul_precision("high")
+    try:
+        for allowed in (False, True):
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+                run = castiron.load(castiron.export(model, (x,), tmp_path / "out", target="cuda"))
+            errors.append((run(x) - exact).abs().max())
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert errors[0] < 2e-5 < errors[1]
 
 
 @pytest.mark.gpu

@@ -158,10 +158,11 @@ class Snapshot:
         tables: list[Any] = [
             own[key] for key in _TABLES if issubclass(kind, torch.nn.Module) and isinstance(own.get(key), dict)
         ]
+        table: Any
         for table in (own, *tables):
             self._seen[id(table)] = table
             # A buffer that holds a tensor is state that the export keeps.
-            kept = {key for key, x in table.items() if x is not None} if table is own.get("_buffers") else set()
+            kept = {key for key in table if table[key] is not None and table is own.get("_buffers")}
             self._add(_Place(value, dotted, partial(_items, table, kept), partial(_set_item, table)))
 
     def _function(self, function: types.FunctionType) -> None:

@@ -1,5 +1,6 @@
 """Finds the calls that eager's kernel refuses although its fake version takes them, by running that kernel on zeros."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,7 +75,8 @@ def _error(op: Any, args: Any, kwargs: Any, largest: int | None) -> str | None:
         with tracing.without_autocast():
             tracing.on_blanks(op, args, kwargs, 0, largest)
     except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "ZeroDivisionError" not in str(error):
+        # The zeros are at fault, or eager has no kernel at all on this device, as for `out_dtype` on a CPU.
+        if not isinstance(error, torch.OutOfMemoryError) and not re.match("ZeroDivision|Could not run", str(error)):
             return str(error).partition("\n")[0]
     return None
 

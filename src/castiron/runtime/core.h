@@ -98,9 +98,9 @@ typedef struct {
     int (*prepare)(ci_run *, int kernel); /* fills in a kernel that is NULL */
     void (*busy)(ci_run *);               /* something slow is about to happen */
     void (*mark)(ci_run *, int kernel);   /* for a profiler: a launch of that kernel begins, or with -1 it is over */
-    int (*again)(ci_run *);               /* a loop is about to begin another round */
     int (*piece)(ci_run *, const ci_piece *);
     int (*record)(ci_run *, const ci_variant *, const ci_kernel_node *, int early); /* launches while `recording` */
+    int (*again)(ci_run *); /* a loop is about to begin another round */
 } ci_host;
 
 struct ci_run {
