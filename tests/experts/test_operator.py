@@ -11,6 +11,7 @@ from castiron.interpret.program import run_program
 from castiron.ir.program import Launch
 from castiron.options import Options
 from castiron.pipeline import compile_frozen, compile_graph
+from castiron.plan.checks import Policy
 from castiron.serving.experts import decode
 from castiron.targets.cuda.features import named_target
 from castiron.targets.cuda.toolchain import compile_kernels
@@ -59,8 +60,15 @@ def test_one_compile_serves_every_count(machine):
     x, experts, shares = tokens(2, hidden=64)
     experts[1, 1] = 4
     with pytest.raises(RuntimeError, match="expert is out of range"):
-        for _ in range(2):  # a GPU reports it by the next call
-            compiled.run(*moved((x, experts, shares, *weights), machine)).cpu()
+        compiled.run(*moved((x, experts, shares, *weights), machine))
+
+
+def test_the_experts_that_a_call_is_given_are_checked_first():
+    compiled = Compiled(castiron.mxfp4_experts, "interpreted-gpu", checks=Policy(early=True, traps=True))
+    x, experts, shares = tokens(2, hidden=64)
+    agree(compiled, x, experts, shares, *layer(4, 64, 32))
+    assert compiled.programs[0].steps[0].operator.kind == "checks"
+    assert {failure.on_gpu for launch in compiled.launches for failure in launch.failures} == {"ruled out"}
 
 
 @pytest.mark.parametrize("number", [1, 70])

@@ -31,6 +31,7 @@ FROM_INPUTS = {
     "a loss": lambda x, at: F.cross_entropy(x @ x.T, at, ignore_index=-1),
     "shifted labels": lambda x, at: F.cross_entropy(x @ x.T, F.pad(at[1:], (0, 1), value=-100)),
     "one_hot": lambda x, at: F.one_hot(at, ROWS).float() @ x,
+    "a product": lambda x, at: x.repeat(1, 40)[at.repeat(50)] @ x.repeat(9, 40).T,
     "a bag": lambda x, at: F.embedding_bag(at[None], x),
 }
 PROVED = {

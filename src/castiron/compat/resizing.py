@@ -37,8 +37,7 @@ class _Side:
 
     def centres(self, dtype: torch.dtype) -> Tensor:
         """Eager rounds these once, by a fused multiply-add, and that decides which neighbours a tie has."""
-        wide = torch.float64 if self.places.is_cpu else dtype
-        return (self.step(dtype).to(wide) * (self.places.to(wide) + 0.5) - 0.5).to(dtype)
+        return (self.step(dtype).double() * (self.places.double() + 0.5) - 0.5).to(dtype)
 
     def inside(self, places: Tensor) -> Tensor:
         return places.minimum(self.old - 1).clamp(min=0)

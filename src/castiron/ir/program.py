@@ -89,7 +89,8 @@ class Launch:
     failures: tuple[Failure, ...] = ()  # by the code of a Fail
     origins: tuple[Origin, ...] = ()
     requests: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # the jobs that it does, for checking it
-    checked: tuple[Node | None, ...] = field(default=(), compare=False, repr=False)  # the graph's node for each failure
+    # For each failure, the nodes of the graph whose check it may be.
+    checked: tuple[tuple[Node, ...], ...] = field(default=(), compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "requests": (), "checked": ()}

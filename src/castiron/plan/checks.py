@@ -7,10 +7,25 @@ program that goes first, and the host waits for that once all the rest is queued
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import chain
 from typing import Literal
 
 from castiron.ir.builder import Builder, bind_axes, symbols_in, with_sources
-from castiron.ir.graph import Binding, Check, Computed, Constant, Graph, Input, Map, Node, Sort, Template, Update
+from castiron.ir.graph import (
+    Binding,
+    Check,
+    Computed,
+    Constant,
+    Contract,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Sort,
+    Template,
+    Update,
+)
+from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, estimate, leaves, maximum, product
 from castiron.ir.jagged import Segments
 from castiron.ir.layout import Shape, axes, unflatten
@@ -21,6 +36,7 @@ from castiron.plan.value_ranges import TRUE, ValueRanges
 
 # Checking more elements twice takes longer than a GPU would idle while the host begins its next call, some 20 us.
 _MOST_ELEMENTS = 8 << 20
+_WORSE = ("ruled out", "traps", "raises")  # a failure that may be one of several checks goes by the last
 _MOST_INPUTS = 256  # a kernel's parameters must fit in 4 kB
 
 
@@ -109,13 +125,13 @@ class _Planner:
                 found.add(node)
         return found
 
-    def decide(self, node: Node | None) -> Literal["raises", "traps", "ruled out"]:
+    def decide(self, node: Node) -> Literal["raises", "traps", "ruled out"]:
         otherwise: Literal["raises", "traps"] = "traps" if self._policy.traps else "raises"
         if not self._policy.early or not isinstance(node, Computed):
             return otherwise
         checks = [check for check in _checks_of(node) if self._ranges.of(check.valid, *check.path) != TRUE]
         sources = _loaded(*(scalar for check in checks for scalar in (check.valid, *check.path)))
-        if isinstance(node, Template) and not isinstance(node, Segments):  # its kernel may have checks of its own
+        if isinstance(node, Template) and not isinstance(node, Contract | Grouped | Segments):  # it skips points
             return otherwise
         if not checks:
             return "ruled out"
@@ -209,7 +225,7 @@ def plan_checks(
         elif isinstance(step, Launch) and step.failures and step.device in gpus and step.device not in waited:
             launches[n] = step
     planner = _Planner(graph, program, policy)
-    nodes = dict.fromkeys(node for launch in reversed(launches.values()) for node in launch.checked)
+    nodes = dict.fromkeys(node for launch in reversed(launches.values()) for node in chain(*launch.checked))
     decided = {node: planner.decide(node) for node in nodes}
     first: list[Step] = []
     if planner.early and (early := _EarlyChecks(graph, planner.early)).is_cheap:
@@ -221,6 +237,7 @@ def plan_checks(
         decided |= dict.fromkeys(planner.early, "raises")
     steps = list(program.steps)
     for n, launch in launches.items():
-        pairs = zip(launch.failures, launch.checked, strict=True)
-        steps[n] = replace(launch, failures=tuple(replace(failure, on_gpu=decided[node]) for failure, node in pairs))
+        found = (max(map(decided.__getitem__, each), key=_WORSE.index, default="raises") for each in launch.checked)
+        pairs = zip(launch.failures, found, strict=True)
+        steps[n] = replace(launch, failures=tuple(replace(failure, on_gpu=outcome) for failure, outcome in pairs))
     return replace(program, steps=(*first, *steps))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from castiron.ir.builder import Builder
-from castiron.ir.graph import Node, Origin
+from castiron.ir.graph import Node, Origin, Template
 from castiron.ir.index import estimate
 from castiron.ir.program import Launch
 from castiron.ir.target import Target
@@ -75,7 +75,11 @@ class Launcher:
         routine = self._routines[job]
         buffers = (*request.buffers, *(self._new_buffer(slot, device) for slot in routine.temporaries))
         failures = tuple(replace(what, origin=request.origins.get(node)) for node, what in routine.failures)
-        checked = tuple(request.originals.get(node) for node, _ in routine.failures)
+        every = tuple(request.originals.values())  # a template makes its operands' checks in its own name
+        checked = tuple(
+            (request.originals[node],) if node in request.originals and not isinstance(node, Template) else every
+            for node, _ in routine.failures
+        )
         return (Launch(device, each, buffers, failures, origins, (request,), checked) for each in routine.launches)
 
     def _packed(self, requests: Sequence[Request]) -> Iterator[Launch]:
