@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import chain
-from typing import Literal
+from typing import Literal, get_args
 
 from castiron.ir.builder import Builder, bind_axes, symbols_in, with_sources
 from castiron.ir.graph import (
@@ -36,7 +36,8 @@ from castiron.plan.value_ranges import TRUE, ValueRanges
 
 # Checking more elements twice takes longer than a GPU would idle while the host begins its next call, some 20 us.
 _MOST_ELEMENTS = 8 << 20
-_WORSE = ("ruled out", "traps", "raises")  # a failure that may be one of several checks goes by the last
+_Outcome = Literal["ruled out", "traps", "raises"]
+_WORSE: tuple[_Outcome, ...] = get_args(_Outcome)  # a failure that may be any of several checks goes by the last
 _MOST_INPUTS = 256  # a kernel's parameters must fit in 4 kB
 
 
@@ -125,8 +126,8 @@ class _Planner:
                 found.add(node)
         return found
 
-    def decide(self, node: Node) -> Literal["raises", "traps", "ruled out"]:
-        otherwise: Literal["raises", "traps"] = "traps" if self._policy.traps else "raises"
+    def decide(self, node: Node) -> _Outcome:
+        otherwise: _Outcome = "traps" if self._policy.traps else "raises"
         if not self._policy.early or not isinstance(node, Computed):
             return otherwise
         checks = [check for check in _checks_of(node) if self._ranges.of(check.valid, *check.path) != TRUE]
@@ -237,7 +238,7 @@ def plan_checks(
         decided |= dict.fromkeys(planner.early, "raises")
     steps = list(program.steps)
     for n, launch in launches.items():
-        found = (max(map(decided.__getitem__, each), key=_WORSE.index, default="raises") for each in launch.checked)
+        found = (max(map(decided.__getitem__, each), key=_WORSE.index, default=_WORSE[-1]) for each in launch.checked)
         pairs = zip(launch.failures, found, strict=True)
         steps[n] = replace(launch, failures=tuple(replace(failure, on_gpu=outcome) for failure, outcome in pairs))
     return replace(program, steps=(*first, *steps))
