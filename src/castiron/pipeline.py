@@ -3,10 +3,11 @@
 from collections.abc import Container, Mapping
 
 from castiron.ir.graph import Graph
-from castiron.ir.program import Program
+from castiron.ir.program import Launch, Program
 from castiron.ir.target import Target
 from castiron.kernels.grouped.weights import arrange_scales
 from castiron.kernels.products.cpu_weights import prepare_weights
+from castiron.kernels.routine import Routine
 from castiron.options import Options
 from castiron.passes.attention import plan_attention
 from castiron.passes.channels import pad_channels
@@ -75,10 +76,19 @@ def write_program(
     """The part of the compiler that makes no more choices about what is computed."""
     graph = split_reductions(graph, targets)
     placement = Placement(graph, targets)
-    program = ProgramWriter(
-        graph, placement, targets, options, lambda body: compile_graph(body, options, targets, made), made
-    ).write()
+    gpus = [device for device, target in targets.items() if target.is_gpu and checks]
+
+    def compile_body(body: Graph) -> Program:
+        return compile_graph(body, options, targets, made)
+
+    def made_for_good(routine: Routine, device: str) -> None:
+        if made and not (routine.failures and device in gpus):  # planning the checks changes the others
+            made(routine, device)
+
+    program = ProgramWriter(graph, placement, targets, options, compile_body, made_for_good).write()
     if checks:
-        gpus = [device for device, target in targets.items() if target.is_gpu]
-        program = plan_checks(graph, program, checks, gpus, lambda early: compile_graph(early, options, targets, made))
+        program = plan_checks(graph, program, checks, gpus, compile_body)
+        planned = (x for x in program.steps if isinstance(x, Launch) and x.failures and x.device in gpus)
+        for variants, device in dict.fromkeys((launch.variants, launch.device) for launch in planned):
+            made_for_good(Routine((variants,)), device)
     return plan_memory(program)

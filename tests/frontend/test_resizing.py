@@ -12,7 +12,7 @@ import castiron
 def test_a_blend_with_an_infinity(agrees, mode, shape, dynamic):
     x = torch.randn(1, 2, *shape)
     x.view(-1)[::7] = -torch.inf
-    agrees(lambda x: F.interpolate(x, size=[2 * n - 1 + n % 2 * 4 for n in shape], mode=mode), (x,), dynamic=dynamic)
+    agrees(lambda x: F.interpolate(x, size=[9, 7, 13][: x.ndim - 2], mode=mode), (x,), dynamic=dynamic)
 
 
 @pytest.mark.parametrize("device", ["cpu"])

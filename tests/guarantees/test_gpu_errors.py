@@ -64,7 +64,7 @@ def fails(call, *args):
 @pytest.mark.parametrize("name", FROM_INPUTS)
 def test_the_checks_that_go_first_fail_just_when_eager_does(name):
     compiled, early, others = planned(FROM_INPUTS[name])
-    assert early and others <= {"ruled out"}
+    assert early and not others
     alone = replace(compiled.programs[0], steps=(early,), returns=())
     targets, x, seen = {"cpu": named_target("sm_90", processors=4)}, torch.randn(ROWS, 5), set()
     for place in (0, 3, ROWS - 1):
@@ -79,14 +79,14 @@ def test_the_checks_that_go_first_fail_just_when_eager_does(name):
 @pytest.mark.parametrize("name", FROM_INPUTS)
 def test_checks_go_first_with_dynamic_sizes(name):
     _, early, others = planned(FROM_INPUTS[name], dynamic=True)
-    assert early and others <= {"ruled out"}
+    assert early and not others
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", PROVED)
 def test_an_index_that_is_proved_needs_no_check(name, dynamic):
     _, early, others = planned(PROVED[name], dynamic)
-    assert not early and others <= {"ruled out"}
+    assert not early and not others
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_written_source_runs_alone_and_edits_count(tmp_path, capsys, device):
     x, rows = torch.ones(50, device=device), torch.tensor([7, 49, 3], device=device)
     (folder,) = castiron.explain(lambda x, rows: x[rows] * 0 + 1234.5 + rows, x, rows).save_source(tmp_path)
     assert "aten.index" in (folder / "aten.py").read_text() and "launch fused_" in (folder / "program.txt").read_text()
-    (kernel, *_) = sorted((folder / "kernels").iterdir())
+    kernel = min(file for file in (folder / "kernels").iterdir() if "1234.5" in file.read_text())
 
     def output():
         runpy.run_path(str(folder / "run.py"))

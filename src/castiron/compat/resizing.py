@@ -70,7 +70,7 @@ def _nearest(x: Tensor, sides: Sequence[_Side], aligned: bool, exact: bool = Fal
             general = side.centres(wide).clamp(min=0).double() + 0.5
         else:
             general = at.to(wide) * side.step(wide)
-            plain = torch.where(side.new == 2 * side.old, side.places // 2, plain)
+            plain = torch.where(side.new == 2 * side.old, side.places >> 1, plain)
             plain = torch.where(side.new == side.old, side.places, plain)
         return torch.where(_is_vectorized(x, sides), plain, general.float().long())
 
@@ -78,7 +78,7 @@ def _nearest(x: Tensor, sides: Sequence[_Side], aligned: bool, exact: bool = Fal
         size = x.shape[side.dim]
         times = side.factor or (side.count / size if isinstance(size, int) and isinstance(side.count, int) else 0)
         is_exact = times in (1, 2, 4, 8, 16) and statically_known_true(size * int(times) == side.count)
-        return side.places // int(times) if is_exact else None
+        return side.places >> int(times).bit_length() - 1 if is_exact else None
 
     return _gathered(x, sides, [side.inside(source(side)) if (y := repeated(side)) is None else y for side in sides])
 

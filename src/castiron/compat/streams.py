@@ -28,9 +28,30 @@ def uses_streams(gm: GraphModule) -> bool:
     )
 
 
+def _object(number: int) -> Any:
+    """Dynamo's current stream is a plain torch.Stream, and one of those doesn't wait for a torch.cuda.Event."""
+    found = get_external_object_by_index(number)
+    if type(found) is torch.Stream and found.device.type == "cuda":
+        return torch.cuda.Stream(
+            stream_id=found.stream_id, device_index=found.device_index, device_type=found.device_type
+        )
+    return found
+
+
+def _record(event: int, stream: int) -> None:
+    _object(stream).record_event(_object(event))
+
+
+def _wait(event: int, stream: int) -> None:
+    _object(stream).wait_event(_object(event))
+
+
+_MENDED = {"get_external_object_by_index": _object, "record_event": _record, "wait_event": _wait}
+
+
 def _switch(entered: ExitStack, number: int | None, *held: Any) -> None:
     entered.close()
-    if number is not None and (stream := get_external_object_by_index(number)).device.type == "cuda":
+    if number is not None and (stream := _object(number)).device.type == "cuda":
         entered.enter_context(torch.cuda.stream(stream))
 
 
@@ -38,10 +59,13 @@ def _insert_switches(gm: GraphModule, outer: int | None) -> None:
     """`outer` is the stream on which the graph is called."""
     graph, calls = gm.graph, [node for node in gm.graph.nodes if node.op.startswith("call")]
     for node in calls:
+        if node.op == "call_function":
+            node.target = _MENDED.get(name_of(node).partition(".")[0], node.target)
         for body in (getattr(gm, x.target, None) for x in node.all_input_nodes if x.op == "get_attr"):
             if isinstance(body, GraphModule):
                 _insert_switches(body, _stream_of(node))
     if all(_stream_of(node) == outer for node in calls):
+        gm.recompile()
         return
     with graph.inserting_before(calls[0]):
         entered = graph.call_function(ExitStack)

@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch.fx import GraphModule
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from castiron.compat.tensors import storage_address
 
@@ -50,8 +52,27 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
 is_marked: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
+@functools.cache
+def _watch_optimizers() -> None:
+    """A GPU's fused optimizers write through pointers that they asked to read, so each step asks again, to write."""
+
+    def unmark(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
+            for weight in group["params"]:
+                if (
+                    type(weight) in (torch.Tensor, torch.nn.Parameter)
+                    and weight.layout is torch.strided
+                    and is_marked(weight)
+                ):
+                    weight.untyped_storage().data_ptr()
+
+    register_optimizer_step_post_hook(unmark)
+
+
 def mark(tensor: torch.Tensor, forget: Callable[[], object]) -> bool:
     """Whether PyTorch owns the memory, and so could mark it. `forget` is called when a lost mark is next renewed."""
+    if tensor.is_cuda:
+        _watch_optimizers()
     watchers = vars(tensor.untyped_storage()).setdefault("castiron_watchers", set())
     while watchers and not is_marked(tensor):
         watchers.pop()()

@@ -10,8 +10,8 @@ Registers and variables are visible from their definition to the end of the bloc
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from castiron.ir.dtype import DType
@@ -332,3 +332,8 @@ def statements(body: Iterable[Statement]) -> Iterator[Statement]:
 
 def can_fail(kernel: Kernel) -> bool:
     return any(isinstance(statement, Fail) for statement in statements(kernel.body))
+
+
+def without_fails(body: Iterable[Statement], codes: Container[int]) -> tuple[Statement, ...]:
+    kept = (x for x in body if not (isinstance(x, Fail) and x.code in codes))
+    return tuple(replace(x, body=without_fails(x.body, codes)) if isinstance(x, For | If) else x for x in kept)

@@ -26,7 +26,7 @@ class Region:
     integer that bodies[0] returns is not zero; the results of each round are the first operands of the next. Either
     way a body takes the call's operands and then its sizes, and returns whole outputs of its own.
 
-    "checks" is a branch that only checks a program's inputs ahead of its kernels. A CUDA graph may leave it out.
+    "checks" is a branch that only checks a program's inputs ahead of its kernels.
     """
 
     kind: Literal["branch", "loop", "checks"]

@@ -1,12 +1,12 @@
 """Decides how a check that fails on a GPU reaches the caller, without making the host wait for the whole program.
 
-A check that is proved needs nothing. One that depends only on the program's inputs is made a second time, by a small
+A check that is proved needs nothing. One that depends only on the program's inputs is made by a small
 program that goes first, and the host waits for that once all the rest is queued. Any other traps, as PyTorch's do.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from itertools import chain
 from typing import Literal, get_args
 
@@ -28,13 +28,14 @@ from castiron.ir.graph import (
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, estimate, leaves, maximum, product
 from castiron.ir.jagged import Segments
+from castiron.ir.kernel import without_fails
 from castiron.ir.layout import Shape, axes, unflatten
 from castiron.ir.operators import Region
 from castiron.ir.program import NOTHING, Failure, Invoke, Launch, Program, ReadBack, Step, View
 from castiron.ir.scalar import Ensure, Guard, Holds, Load, Position, Scalar, guard, holds, position, rewrite, walk
 from castiron.plan.value_ranges import TRUE, ValueRanges
 
-# Checking more elements twice takes longer than a GPU would idle while the host begins its next call, some 20 us.
+# Checking more elements apart takes longer than a GPU would idle while the host begins its next call, some 20 us.
 _MOST_ELEMENTS = 8 << 20
 _Outcome = Literal["ruled out", "traps", "raises"]
 _WORSE: tuple[_Outcome, ...] = get_args(_Outcome)  # a failure that may be any of several checks goes by the last
@@ -183,7 +184,8 @@ class _EarlyChecks:
         for node in self._nodes:
             builder.origin = self._graph.origins.get(node)
             moved[node] = moved.get(node) or builder.add(with_sources(node, moved))
-        builder.origin = next(iter(self._distinct.values())).origin
+        origin = next(iter(self._distinct.values())).origin
+        builder.origin = origin and replace(origin, operator="castiron.checks")
         devices = dict.fromkeys(device for device, *_ in self._distinct)
         effects = tuple(builder.add(with_sources(self._all_on(device), moved)) for device in devices)
         first = len(self.inputs) + 1
@@ -237,8 +239,12 @@ def plan_checks(
     else:
         decided |= dict.fromkeys(planner.early, "raises")
     steps = list(program.steps)
+    unchecked = cache(lambda kernel, codes: replace(kernel, body=without_fails(kernel.body, codes)))
     for n, launch in launches.items():
         found = (max(map(decided.__getitem__, each), key=_WORSE.index, default=_WORSE[-1]) for each in launch.checked)
         pairs = zip(launch.failures, found, strict=True)
-        steps[n] = replace(launch, failures=tuple(replace(failure, on_gpu=outcome) for failure, outcome in pairs))
+        failures = tuple(replace(failure, on_gpu=outcome) for failure, outcome in pairs)
+        needless = frozenset(code for code, failure in enumerate(failures) if failure.on_gpu == "ruled out")
+        variants = tuple(replace(x, kernel=unchecked(x.kernel, needless)) for x in launch.variants)
+        steps[n] = replace(launch, variants=variants, failures=failures)
     return replace(program, steps=(*first, *steps))

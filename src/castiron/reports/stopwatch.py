@@ -110,6 +110,8 @@ class Stopwatch:
             elif isinstance(step, Launch | Invoke):
                 timed = Timed(program, step, place, {})
                 start, stop = self._around(timed, timed.device)
+                if isinstance(step, Launch):  # or the host would wait for it before it reads the clock
+                    step = replace(step, failures=tuple(replace(x, on_gpu="traps") for x in step.failures))
                 steps += start, step, *noting(getattr(step, "defines", ())), stop
             else:
                 steps += step, *noting(step.symbols if isinstance(step, ReadBack) else ())

@@ -297,9 +297,6 @@ int ci_steps(ci_run *run, const int32_t *next) {
         case CI_PIECE: TRY(run->host->piece(run, (const ci_piece *)field)); break;
         case CI_MARK: TRY(mark(run, field[0])); break;
         case CI_SETTLE: TRY(ci_settle(run)); break;
-        case CI_SKIP:
-            if (run->is_captured) next = run->program->code + field[0];
-            break;
         case CI_RETURN:
             run->returns = (const ci_item *)field;
             run->return_count = (int32_t)(next - field) / WORDS(ci_item);

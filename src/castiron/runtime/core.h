@@ -26,8 +26,7 @@ enum {
     CI_RETURN,   /* a ci_item for each */
     CI_PIECE,    /* a ci_piece */
     CI_MARK,     /* device. The host is to learn what its kernels so far have found before any result leaves the run */
-    CI_SETTLE,   /* waits for the mark */
-    CI_SKIP      /* where to go if the run is being captured */
+    CI_SETTLE    /* waits for the mark */
 };
 
 /* `extents` are the registers of the shape, then of the strides. */

@@ -32,7 +32,7 @@ from castiron.runtime.piece import Piece
 
 Op = IntEnum(
     "Op",
-    "ADD MUL DIV MOD MIN MAX JUMP REQUIRE ALLOCATE RELEASE MOVE COPY READ LAUNCH INVOKE RETURN PIECE MARK SETTLE SKIP",
+    "ADD MUL DIV MOD MIN MAX JUMP REQUIRE ALLOCATE RELEASE MOVE COPY READ LAUNCH INVOKE RETURN PIECE MARK SETTLE",
     start=0,
 )
 Kind = IntEnum("Kind", "NONE INTEGER VIEW WHOLE", start=0)
@@ -404,11 +404,8 @@ class _Encoder:
 
     def checks(self, scope: _Scope, step: Invoke, region: Region) -> None:
         starts = [self.start(scope, view) for view in step.operands]
-        self.emit(Op.SKIP, 0)
-        end = len(self.tables.code) - 1
         with self.body(scope, step, region.bodies[0], starts):
             pass
-        self.land(end)
 
     def branch(self, scope: _Scope, step: Invoke, region: Region) -> None:
         starts = [self.start(scope, view) for view in step.operands]
