@@ -15,6 +15,7 @@ _SMALL = 3  # the least size that suits nearly every operator, `cross` and most 
 # Zeros can be what these refuse, and on a GPU that would stop the context.
 _BY_VALUE = ("assert", "attention", "grouped_mm", "jagged", "padded_dense", "repeat_interleave")
 _ANY_DTYPE = ("_to_copy", "clone", "copy", "cat", "stack", "lift_fresh_copy", "_local_scalar_dense")
+_BEYOND_CUBLAS = ("_int_mm",)  # eager refuses sizes that its library lacks, which is no mistake of the user's
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float16)
 
 
@@ -52,7 +53,7 @@ class Probe:
 
     def _is_worth_asking(self, op: Any, leaves: Sequence[Any], results: Sequence[Any]) -> bool:
         namespace, _, name = operators.qualified_name(op).partition(".")[0].partition("::")
-        if namespace != "aten" or name in _ANY_DTYPE or any(word in name for word in _BY_VALUE):
+        if namespace != "aten" or name in (*_ANY_DTYPE, *_BEYOND_CUBLAS) or any(word in name for word in _BY_VALUE):
             return False
         if operators.returns_view(op) or operators.is_random(op) or operators.writes_arguments(op):
             return False

@@ -195,12 +195,12 @@ class _EarlyChecks:
     def _all_on(self, device: str) -> Map:
         ours = {n: key[1:] for n, key in enumerate(self._distinct) if key[0] == device}
         shape = (reduce(maximum, (product(extents) for extents, _, _ in ours.values())),)
-        (flat,), parts = axes(shape), []
+        (flat,), passed = axes(shape), {}
         for n, (extents, reached, valid) in ours.items():
-            check = rewrite(
-                guard(reached, Ensure(valid, valid, str(n)), True), bind_axes(extents, unflatten(flat, extents))
-            )
-            parts.append(guard(holds(product(extents) - 1 - flat), check, True))
+            check = rewrite(guard(reached, valid, True), bind_axes(extents, unflatten(flat, extents)))
+            passed[str(n)] = guard(holds(product(extents) - 1 - flat), check, True)
+        # No read moves past a report, so all of them come first, to be in flight together.
+        parts = [*passed.values(), *(Ensure(each, each, message) for message, each in passed.items())]
         while len(parts) > 1:  # in pairs, since expressions are walked by recursion
             parts = [reduce(Scalar.__and__, parts[n : n + 2]) for n in range(0, len(parts), 2)]
         return Map(shape, parts[0].dtype, device, parts[0])
