@@ -23,10 +23,10 @@ def _may_overflow(number: Any, dtype: torch.dtype) -> bool:
     return isinstance(number, complex) or (isinstance(number, int | float) and abs(number) > torch.finfo(dtype).max)
 
 
-def _is_plain(tensors: Sequence[torch.Tensor], leaves: Sequence[Any], on_gpu: bool) -> bool:
-    """Whether all is in one dtype that every kernel takes."""
+def _is_plain(tensors: Sequence[torch.Tensor], leaves: Sequence[Any], has_half: bool) -> bool:
+    """Whether all is in one dtype that the kernel surely takes."""
     dtype, *others = {x.dtype for x in tensors}
-    is_common = dtype.is_floating_point and dtype.itemsize >= (2 if on_gpu else 4)
+    is_common = dtype.is_floating_point and dtype.itemsize >= (2 if has_half else 4)
     return is_common and not others and not any(_may_overflow(x, dtype) for x in leaves)
 
 
@@ -61,7 +61,11 @@ class Probe:
         tensors = given or made
         sizes = [size for x in tensors for size in x.shape]
         on_gpu = any(tracing.device_of(x).type != "cpu" for x in (*given, *made))
-        if not tensors or _is_plain(tensors, leaves, on_gpu) or (on_gpu and not torch.cuda.is_available()):
+        if (
+            not tensors
+            or _is_plain(tensors, leaves, on_gpu and torch.Tag.core in op.tags)
+            or (on_gpu and not torch.cuda.is_available())
+        ):
             return False
         if "backward" in name and tensors[0].is_floating_point():
             return False
