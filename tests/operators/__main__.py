@@ -76,6 +76,8 @@ def main() -> int:
             try:
                 name = pending.get_nowait()
                 cases = worker.call(run_operator, name, options)
+                if any("ends the process" in case for case in cases):
+                    worker.close()
             except queue.Empty:
                 return
             except Exception as error:

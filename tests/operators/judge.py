@@ -171,6 +171,16 @@ def _judge_refusal(case: Case, refusal: Exception, compiles: bool) -> dict:
     return {"verdict": "right" if error else "skipped"}
 
 
+def is_gpu_lost() -> bool:
+    """Eager refuses some calls by an assertion on the card, after which this process can't use it."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 def judge(case: Case, interpret: bool, emulator=None) -> dict:
     """The verdict is "right", "wrong", "crash", or "skipped" where PyTorch's own aot_eager doesn't match eager."""
     build = partial(_interpreted, emulator=emulator) if interpret or emulator else _compiled
@@ -181,7 +191,11 @@ def judge(case: Case, interpret: bool, emulator=None) -> dict:
             want = observe(case.function, case)
             with randomness:
                 case.function(*(_copy(tensor, case, False) for tensor in case.tensors))
+            if is_gpu_lost():
+                return {"case": case.label, "verdict": "skipped"}
         except Exception as refusal:
+            if is_gpu_lost():
+                return {"case": case.label, "verdict": "skipped"}
             return {"case": case.label, "fallbacks": [], **_judge_refusal(case, refusal, build is _compiled)}
 
         def precise(n: int):

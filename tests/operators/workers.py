@@ -25,7 +25,7 @@ def run_operator(name: str, options: argparse.Namespace) -> list[dict]:
     import torch
     from emulator import shared_emulator
 
-    from .judge import judge
+    from .judge import is_gpu_lost, judge
     from .samples import cases
 
     warnings.simplefilter("ignore")
@@ -37,7 +37,13 @@ def run_operator(name: str, options: argparse.Namespace) -> list[dict]:
     torch.backends.cudnn.set_flags(True, _allow_tf32=False)
     found = (case for dtype in options.dtypes for case in cases(name, dtype, options.device, options.seed))
     emulator = shared_emulator() if options.emulate else None
-    verdicts = [judge(case, options.interpret, emulator) for case in found]
+    verdicts = []
+    for case in found:
+        verdicts.append(verdict := judge(case, options.interpret, emulator))
+        if is_gpu_lost():
+            blamed = {"verdict": "crash", "detail": "Error: the GPU is lost"} if "fallbacks" in verdict else {}
+            verdict |= blamed | {"ends the process": True}
+            break
     signal.setitimer(signal.ITIMER_PROF, 0)
     gc.collect()
     return verdicts
@@ -60,3 +66,4 @@ class Worker:
     def close(self) -> None:
         if self.pool:
             self.pool.shutdown()
+        self.pool = None

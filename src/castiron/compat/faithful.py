@@ -86,7 +86,7 @@ def _may_hide_a_wrong_dtype(node: Node) -> bool:
     name, dtypes = name_of(node), [x.dtype for x in map(example_of, node.all_input_nodes) if x is not None]
     if name in ("aminmax", "complex"):
         return "out" in node.kwargs
-    if name == "multi_margin_loss":
+    if name in ("multi_margin_loss", "multilabel_margin_loss"):
         return dtypes[:2] != [torch.float32, torch.int64]
     return name in ("hardshrink", "max_pool1d") and not all(dtype.is_floating_point for dtype in dtypes)
 
@@ -170,9 +170,23 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return result
 
 
+def _index_fill(input: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
+    if not (isinstance(value, torch.Tensor) and value.requires_grad):
+        return input.index_fill(dim, index, value)
+    named = torch.zeros_like(input, dtype=torch.bool).index_fill(dim, index, True)
+    return input.masked_fill(named, value.to(input.device, input.dtype))
+
+
+def _index_fill_in_place(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return input.copy_(_index_fill(input, *args, **kwargs))
+
+
 _MENDS: dict[object, tuple[Workaround, Callable[..., Any]]] = {
     torch.bincount: (Workaround.BINCOUNT_DTYPE, _bincount),
     "bincount": (Workaround.BINCOUNT_DTYPE, _bincount),
+    torch.index_fill: (Workaround.INDEX_FILL_GRADIENT, _index_fill),
+    "index_fill": (Workaround.INDEX_FILL_GRADIENT, _index_fill),
+    "index_fill_": (Workaround.INDEX_FILL_GRADIENT, _index_fill_in_place),
     F.one_hot: (Workaround.ONE_HOT_RANGE, _one_hot),
 }
 

@@ -24,6 +24,7 @@ class Workaround(Enum):
     ONE_HOT_STRIDES = "one_hot follows the layout of its input"
     ONE_HOT_RANGE = "one_hot gives zeros for a class that is out of range", (2, 11)
     BINCOUNT_DTYPE = "bincount has the dtype of its input", (2, 12)
+    INDEX_FILL_GRADIENT = "the gradient of index_fill's value counts one index", (2, 12)
     VARYING_WINDOWS = "the strides of a 3-D convolution are left to vary"
     FOREACH_ORDER = "a foreach operator doesn't see its own earlier writes"
     IDLE_DROPOUT = "a dropout that is off returns a copy", (2, 13)

@@ -22,7 +22,7 @@ from castiron.frontend.sizes import Sizes
 from castiron.frontend.values import Meta, Misfit, Value, flatten, map_leaves
 from castiron.ir.builder import Builder, defined_symbols, has_effect
 from castiron.ir.graph import Computed, Constant, Graph, Input, Node, Stored, Window
-from castiron.ir.index import Expr, Index, maximum, terms_of
+from castiron.ir.index import Expr, Index, maximum, minimum, terms_of
 from castiron.ir.scalar import Scalar, const, holds, select
 from castiron.options import Options
 
@@ -290,6 +290,8 @@ class Lowerer:
         for size, found in zip(fake.shape, result.shape, strict=False):
             if self.sizes.is_new(size):
                 self.sizes.learn(size, found)
+            elif isinstance(size, int) and self.sizes.was_read(found) and fake.ndim == len(result.shape):
+                self.sizes.require(minimum(found - size, size - found), f"tracing took a size from data to be {size}")
         meta = ctx.out if fake is ctx.fake else self.sizes.meta(fake)
         node = result.node
         if node.shape != meta.node_shape or node.dtype is not meta.dtype:

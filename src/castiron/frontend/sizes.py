@@ -226,6 +226,9 @@ class Sizes:
             self.builder.add(Size((), DType.I64, node.device, self._read[node], node))
         return self._read[node]
 
+    def was_read(self, size: Index) -> bool:
+        return isinstance(size, Symbol) and size in self._read.values()
+
     def require(self, condition: Index, message: str, trust_ranges: bool = True) -> None:
         """An error at run time unless condition >= 0."""
         if not ((trust_ranges or isinstance(condition, int)) and nonnegative(condition)):

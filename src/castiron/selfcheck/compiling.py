@@ -57,6 +57,11 @@ REPRODUCERS |= {
     W.STRIDES_AFTER_A_WRITE: partial(agrees, lambda x: x.t().clone().cumsum_(1).as_strided((5,), (3,)) + 0),
     W.ONE_HOT_STRIDES: partial(agrees, lambda x: F.one_hot((x.t() > 0).long(), 2)),
     W.BINCOUNT_DTYPE: _DATA_SIZES(lambda: agrees(lambda x: x.flatten().gt(0).int().bincount(x.flatten()) * 1)),
+    W.INDEX_FILL_GRADIENT: _DATA_SIZES(
+        lambda: agrees(
+            lambda x, at: x.index_fill(1, at, x.sum()), lambda x: (x, torch.tensor([3, 1, 3])), gradient=True
+        )
+    ),
     W.FOREACH_ORDER: partial(agrees, _in_turn, lambda x: (x, x + 1)),
     W.IDLE_DROPOUT: partial(agrees, lambda x: F.dropout(x, training=False).add_(1)),
     W.UNIQUE: _DATA_SIZES(lambda: agrees(lambda x: x.gt(1).float().unique(dim=-1) * 2)),

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import re
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from typing import Any
 from castiron.errors import RefusedError, SetupError
 from castiron.targets.cuda import errata
 
-_VERSIONS = ((3, 6), (3, 9))
+_OLDEST, _NEWEST = (3, 6), (3, 9)  # of those tested
+_TRIAL = "import triton\nimport triton.language as tl\n@triton.jit\ndef trial(x):\n    tl.store(x, 1)\n"
 _PORTABLE_PTX = 80  # version 8.0, which every driver for CUDA 12 compiles
 # These name the temporary file, which would make every cubin differ.
 _DEBUGGING = re.compile(
@@ -61,11 +63,31 @@ def triton_version() -> str:
     except ImportError as error:
         raise SetupError(f"castiron needs Triton for NVIDIA GPUs, and can't import it ({error}). {advice}") from error
     version: str = triton.__version__
-    if not _VERSIONS[0] <= tuple(int(part) for part in version.split(".")[:2]) <= _VERSIONS[1]:
-        raise SetupError(f"castiron needs Triton 3.6 to 3.9 for NVIDIA GPUs, and found {version}. {advice}")
+    release = tuple(int(part) for part in version.split(".")[:2])
+    if release < _OLDEST:
+        raise SetupError(f"castiron needs Triton 3.6 or later for NVIDIA GPUs, and found {version}. {advice}")
     if triton.knobs.runtime.interpret:
         raise SetupError("Triton can't compile while TRITON_INTERPRET is set. Unset it.")
+    if release > _NEWEST and (problem := _trouble_with_a_trial()):
+        raise SetupError(
+            f"castiron was tested with Triton 3.6 to 3.9, and {version} fails its self-check: {problem}. Upgrade "
+            "castiron, or install a PyTorch that comes with one of those."
+        )
     return version
+
+
+@functools.cache
+def _trouble_with_a_trial() -> str | None:
+    """Whether the stages still work, and give a kernel that takes what the runtime passes."""
+    job = Job(_TRIAL, "trial", ("*i32",), (), 80, 1, 1)
+    with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+        try:
+            parsed = parse(job, path := Path(folder, "trial.py"))
+            to_cubin(job, ptx := to_ptx(job, parsed), path)
+            facts = [parsed.metadata[name] for name in ("num_warps", "shared", "global_scratch_size")]
+        except Exception as error:
+            return repr(error)
+    return None if ptx.count(".param .u64") == 3 and facts[0] == 1 else "its kernels take other parameters"
 
 
 def parse(job: Job, path: Path) -> Parsed:
