@@ -102,10 +102,17 @@ def _divides_by_zero(case: Case) -> bool:
     return False
 
 
+def _falls_back(operator, origin) -> bool:
+    """Eager has taken the call, so one that castiron expects it to refuse counts too."""
+    return operator.kind == "fallback" or bool(origin and origin.refusal)
+
+
 def _compiled(case: Case, fallbacks: set[str] | None):
     def watch(role, gm, code, run):
-        calls = [step.operator for step in all_steps(code.program) if isinstance(step, Invoke)] if code else []
-        fallbacks.update([call.name for call in calls if call.kind == "fallback"] if code else [WHOLE_GRAPH])
+        calls = [step for step in all_steps(code.program) if isinstance(step, Invoke)] if code else []
+        fallbacks.update(
+            [x.operator.name for x in calls if _falls_back(x.operator, x.origin)] if code else [WHOLE_GRAPH]
+        )
         return run
 
     torch.compiler.reset()
@@ -128,7 +135,8 @@ def _interpreted(case: Case, fallbacks: set[str] | None, emulator=None):
             fallbacks.add(WHOLE_GRAPH)
             return make_boxed_func(gm)
         verify_graph(graph)
-        fallbacks.update(x.operator.name for x in graph.nodes if isinstance(x, Call) and x.operator.kind == "fallback")
+        calls = (node for node in graph.nodes if isinstance(node, Call))
+        fallbacks.update(x.operator.name for x in calls if _falls_back(x.operator, graph.origins.get(x)))
         run = partial(run_graph, graph)
         if emulator:
             run = emulator.in_use()(partial(run_program, compile_graph(graph, options, targets), targets=targets))

@@ -86,6 +86,8 @@ def _may_hide_a_wrong_dtype(node: Node) -> bool:
     name, dtypes = name_of(node), [x.dtype for x in map(example_of, node.all_input_nodes) if x is not None]
     if name in ("aminmax", "complex"):
         return "out" in node.kwargs
+    if name == "multinomial":
+        return "out" in node.kwargs and dtypes[-1] is not torch.int64
     if name in ("multi_margin_loss", "multilabel_margin_loss"):
         return dtypes[:2] != [torch.float32, torch.int64]
     return name in ("hardshrink", "max_pool1d") and not all(dtype.is_floating_point for dtype in dtypes)

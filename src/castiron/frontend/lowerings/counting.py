@@ -21,6 +21,8 @@ def _not_negative(count: Scalar, message: str) -> Scalar:
 
 @lowers("repeat_interleave.Tensor")
 def repeat_interleave(ctx: Context, repeats: Value, output_size: Index | None = None) -> Value:
+    if repeats.dtype not in (DType.I32, DType.I64):
+        raise Misfit
     length = repeats.node.numel
     counts = reshaped(ctx, repeats, [length])
 

@@ -8,7 +8,7 @@ from castiron.frontend.fallback import call_eager
 from castiron.frontend.lowerings.assembly import inside
 from castiron.frontend.lowerings.views import permuted, reinterpreted, reshaped, with_copies
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Value
+from castiron.frontend.values import At, Misfit, Value
 from castiron.ir.index import Index, estimate, nonnegative
 from castiron.ir.layout import is_dense, offset, span, stride_order
 from castiron.ir.scalar import Scalar, position
@@ -79,5 +79,8 @@ def as_strided(ctx: Context, x: Value, sizes: Sequence[Index], steps: Sequence[I
 def as_strided_scatter(ctx: Context, x: Value, part: Value, sizes: Any, steps: Any, start: Any = None) -> Value:
     if 0 in part.shape or 0 in x.shape:
         return x
+    room, reach = x.eager.fake.untyped_storage().nbytes() // x.eager.fake.itemsize, (start or 0) + span(sizes, steps)
+    if isinstance(room, int) and isinstance(reach, int) and reach > room:
+        raise Misfit
     written = _written(ctx, _memory(ctx, x), ctx.here(part), *_window(ctx, x, steps, start))
     return ctx.map(x.shape, lambda at: written[[ctx.lowerer.start_of(x) + offset(at, x.eager.node_strides)]])
