@@ -6,6 +6,7 @@ import os
 import platform
 import shutil
 import threading
+import time
 import weakref
 import zipfile
 import zlib
@@ -13,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from io import BufferedRandom
 from pathlib import Path
-from queue import SimpleQueue
 from typing import IO, Any
 
 from castiron.errors import CastironError
@@ -147,11 +147,10 @@ class _Sessions:
     """As many as there are threads calling at once; or with state, one. A fork waits until none is in use."""
 
     def __init__(self, library: Library, flags: int, has_state: bool) -> None:
-        self._library, self._flags, self._has_state = library, flags, has_state
-        self._idle: SimpleQueue[Session] = SimpleQueue()
-        self._idle.put(Session(library, flags))
-        self._count = 1
-        self._door = threading.Lock()  # shut by a fork, so that a thread which calls in a loop can't keep it waiting
+        self._library, self._flags = library, flags
+        self._idle, self._count = [Session(library, flags)], 1
+        self._turn = threading.Lock() if has_state else None
+        self._door, self._is_shut = threading.Lock(), False  # or a thread calling in a loop would keep a fork waiting
         self.swapping = threading.Lock()
         self._held: list[Session] = []
         hold, release = weakref.WeakMethod(self._hold), weakref.WeakMethod(self._release)
@@ -162,23 +161,38 @@ class _Sessions:
         os.register_at_fork(before=lambda: (hold() or int)(), after_in_parent=after, after_in_child=after)
 
     def take(self) -> Session:
-        with self._door:
-            if self._has_state or not self._idle.empty():
-                return self._idle.get()
-            session = Session(self._library, self._flags)
-            self._count += 1
-            return session
+        if self._is_shut:
+            with self._door:
+                pass
+        if self._turn:
+            self._turn.acquire()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            with self._door:
+                session = Session(self._library, self._flags)
+                self._count += 1
+                return session
 
     def give(self, session: Session) -> None:
-        self._idle.put(session)
+        self._idle.append(session)
+        if self._turn:
+            self._turn.release()
 
     def _hold(self) -> None:
         self._door.acquire()
+        self._is_shut = True
         self.swapping.acquire()
-        self._held += (self._idle.get() for _ in range(self._count))
+        if self._turn:
+            self._turn.acquire()
+        while len(self._held) < self._count:
+            try:
+                self._held.append(self._idle.pop())
+            except IndexError:
+                time.sleep(0.001)
 
     def _release(self) -> None:
-        while self._held:
-            self._idle.put(self._held.pop())
-        self.swapping.release()
-        self._door.release()
+        self._idle += self._held
+        self._held, self._is_shut = [], False
+        for lock in filter(None, (self._turn, self.swapping, self._door)):
+            lock.release()
