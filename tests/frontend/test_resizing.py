@@ -16,6 +16,14 @@ def test_a_blend_with_an_infinity(agrees, mode, shape, dynamic):
 
 
 @pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_centre_that_falls_on_an_element_has_eagers_neighbours(agrees, layout):
+    x = torch.randn(1, 5, 3, 4).contiguous(memory_format=layout)
+    x[:, :, 1] = -torch.inf
+    agrees(lambda x: [F.interpolate(x, (9, width), mode="bilinear") for width in (7, 150)], (x,))
+
+
+@pytest.mark.parametrize("device", ["cpu"])
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_bytes_are_rounded_as_in_eager(agrees, mode):
     def fn(x):
@@ -23,7 +31,8 @@ def test_bytes_are_rounded_as_in_eager(agrees, mode):
         return [F.interpolate(x, size, mode=mode, align_corners=size[0] > 20) for size in sizes]
 
     image = torch.randint(256, (1, 3, 14, 13), dtype=torch.uint8)
-    agrees(fn, (image,), (image.contiguous(memory_format=torch.channels_last),), tolerance=0)
+    last = image.contiguous(memory_format=torch.channels_last)
+    agrees(fn, (image,), (last,), (last[0][None],), tolerance=0)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

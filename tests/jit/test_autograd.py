@@ -99,8 +99,8 @@ def test_forward_mode_is_left_to_pytorch():
     fast, x, dual = torch.compile(lambda x: x * 2, backend="castiron"), torch.ones(3), torch.autograd.forward_ad
     fast(x)
     with dual.dual_level(), pytest.warns(RuntimeWarning, match="forward-mode"):
+        fast(x)  # first, since from 2.16 on Dynamo itself gives up on a function once it sees a tangent
         assert_close(dual.unpack_dual(fast(dual.make_dual(x, x))).tangent, x * 2)
-        fast(x)  # from 2.16 on, Dynamo itself leaves a call with a tangent to PyTorch
 
 
 def relatives(x):

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from castiron.compat.operators import find_operator
 from castiron.compat.tracing import on_blanks
+from castiron.compat.workarounds import release
 
 _KEYS = -0.75  # the parameter of the cubic kernel
 
@@ -35,9 +36,10 @@ class _Side:
             return self.old.new_full((), 1 / self.factor, dtype=dtype)
         return self.old.to(dtype) / self.new.to(dtype)
 
-    def centres(self, dtype: torch.dtype) -> Tensor:
-        """Eager rounds these once, by a fused multiply-add, and that decides which neighbours a tie has."""
-        return (self.step(dtype).double() * (self.places.double() + 0.5) - 0.5).to(dtype)
+    def centres(self, dtype: torch.dtype, fused: Tensor | None = None) -> Tensor:
+        """Eager mostly rounds these once, by a fused multiply-add, and that decides which neighbours a tie has."""
+        once = (self.step(dtype).double() * (self.places.double() + 0.5) - 0.5).to(dtype)
+        return once if fused is None else once.where(fused, self.step(dtype) * (self.places.to(dtype) + 0.5) - 0.5)
 
     def inside(self, places: Tensor) -> Tensor:
         return places.minimum(self.old - 1).clamp(min=0)
@@ -83,9 +85,11 @@ def _nearest(x: Tensor, sides: Sequence[_Side], aligned: bool, exact: bool = Fal
     return _gathered(x, sides, [side.inside(source(side)) if (y := repeated(side)) is None else y for side in sides])
 
 
-def _taps(side: _Side, dtype: torch.dtype, aligned: bool, cubic: bool) -> list[tuple[Tensor, Tensor]]:
+def _taps(
+    side: _Side, dtype: torch.dtype, aligned: bool, cubic: bool, fused: Tensor | None = None
+) -> list[tuple[Tensor, Tensor]]:
     """The neighbours of each result, with their weights."""
-    centre = side.step(dtype, aligned) * side.places.to(dtype) if aligned else side.centres(dtype)
+    centre = side.step(dtype, aligned) * side.places.to(dtype) if aligned else side.centres(dtype, fused)
     left = (centre if cubic else centre.clamp(min=0)).floor().long().minimum(side.old - 1)
     t = (centre - left).clamp(0, 1)
     if not cubic:
@@ -99,7 +103,8 @@ def _blended(x: Tensor, sides: Sequence[_Side], aligned: bool, cubic: bool = Fal
     if x.dtype is torch.uint8:
         return functools.reduce(lambda y, side: _bytes_blended(y, side, aligned, cubic), reversed(sides), x)
     wide = torch.promote_types(x.dtype, torch.float32)
-    source, taps = x.to(wide), [_taps(side, wide, aligned, cubic) for side in sides]
+    fused = _is_vectorized(x, sides) if x.is_cpu and not cubic and release() >= (2, 15) else None
+    source, taps = x.to(wide), [_taps(side, wide, aligned, cubic, fused) for side in sides]
     if x.is_cpu and not cubic:  # a side that keeps its size reads each element twice, whatever its factor
         for side, each in zip(sides, taps, strict=True):
             same = side.old == side.new
@@ -133,6 +138,15 @@ def _bytes_blended(x: Tensor, side: _Side, aligned: bool, cubic: bool) -> Tensor
     return x.index_select(side.dim, side.inside(side.places)).where(side.old == side.new, blended)
 
 
+def _layout(op: Any, x: Tensor) -> torch.memory_format:
+    """From 2.16 on, eager blends one image of bytes as channels last whatever its batch stride."""
+    blends_bytes = x.dtype is torch.uint8 and x.is_cpu and "nearest" not in op.name()
+    if blends_bytes and statically_known_true(x.shape[0] == 1) and release() >= (2, 16):
+        x = x[0].movedim(0, -1)[None].movedim(-1, 1)
+    layout: torch.memory_format = suggest_memory_format(x)
+    return layout
+
+
 def _resize(op: Any, method: Callable[..., Tensor], x: Tensor, sizes: Any, *rest: Any, **named: Any) -> Tensor:
     names = [argument.name for argument in op._schema.arguments[2:]]
     given = dict.fromkeys(names) | dict(zip(names, rest, strict=False)) | named
@@ -143,7 +157,7 @@ def _resize(op: Any, method: Callable[..., Tensor], x: Tensor, sizes: Any, *rest
         sizes = upsample_compute_output_size(x.shape, sizes, given["scale_factors"])
         given = dict(enumerate(given["scale_factors"] or [None] * len(sizes)))
     sides = [_Side(x, dim, *pair) for dim, pair in enumerate(zip(sizes, given.values(), strict=True), 2)]
-    return method(x, sides, aligned).contiguous(memory_format=suggest_memory_format(x))
+    return method(x, sides, aligned).contiguous(memory_format=_layout(op, x))
 
 
 _METHODS: dict[str, Callable[..., Tensor]] = {

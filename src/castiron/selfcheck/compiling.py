@@ -70,7 +70,7 @@ REPRODUCERS |= {
     W.RESIZING: partial(agrees, lambda x: F.interpolate(x.relu().log()[None, None], (7, 9), mode="bilinear")),
     W.DETACHED_VIEWS: partial(agrees, lambda x: ((y := x * 2).t(), y.t().detach(), x * 3), gradient=True),
     W.VIEWS_OF_ARGUMENTS: lambda: assert_close(
-        compiled(lambda x: x.mul_(2)[: len(x) - 1], dynamic=True, strict=True)(torch.ones(6, 8)[1:]),
+        compiled(lambda z: z.mul_(2)[: len(z) - 1].imag, dynamic=True, strict=True)(torch.full((6, 8), 1j)[1:]),
         torch.full((4, 8), 2.0),
     ),
     W.OVERLAPPING_CONJUGATE: partial(agrees, _write_one, lambda z: (z[1:], z.conj()), _COMPLEX, dynamic=True),
