@@ -64,7 +64,7 @@ def test_a_size_that_takes_another_branch_is_refused(kind, form, tmp_path):
 
 @FORMS
 @pytest.mark.parametrize("kind", [Plain, Clamps])
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:The given buffer is not writable")  # 2.11's and 2.12's load
 def test_any_other_takes_a_size_of_one(kind, form, tmp_path):
     model, x = kind().eval(), torch.randn(1, 2)
     assert_close(exported(tmp_path, *as_given(model, form, tmp_path))(x), model(x))
