@@ -291,3 +291,10 @@ def test_a_python_integer_never_wraps():
     assert fn(torch.ones(1), 3).item() == 2
     with pytest.raises(RuntimeError, match="64 bits"):
         fn(torch.ones(1), 2**40)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x.t(), lambda x: x[:, :5]], ids=["dense", "turned", "gaps"])
+def test_the_gradient_of_a_fill_in_place_counts_every_index(agrees, part):
+    x, at = torch.randn(6, 8, requires_grad=True), torch.tensor([3, 1, 3])
+    agrees(lambda x, at: part(x * 1).index_fill_(1, at, x.sum()) * 2, (x, at))

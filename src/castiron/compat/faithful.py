@@ -223,7 +223,7 @@ def _stand_in(node: Node) -> Callable[..., Any] | None:
     if callable(call) and _members_interfere(node) and Workaround.FOREACH_ORDER.is_on:
         return _one_by_one(call)
     if _may_lose_strides(node) and Workaround.STRIDES_AFTER_A_WRITE.is_on:
-        return _keeping_strides(call)
+        return _keeping_strides(mended or call)
     return mended
 
 
