@@ -152,7 +152,8 @@ def test_a_foreach_operator_sees_its_own_earlier_writes(agrees):
 def test_views_of_complex_numbers_at_places_that_come_from_data(agrees):
     def fn(z, places):
         start, end = places.tolist()
-        return z[start:], z[..., start:end] * 2, z.select(-1, end), z.narrow(0, start, 2), *z.tensor_split([start, end])
+        parts = z.tensor_split(places if places.is_cpu else [start, end])  # eager takes no indices on a GPU
+        return z[start:], z[..., start:end] * 2, z.select(-1, end), z.narrow(0, start, 2), *parts
 
     z = torch.randn(6, 5, dtype=torch.complex64)
     agrees(fn, (z, torch.tensor([1, 3])), (z, torch.tensor([2, 4])))

@@ -1,7 +1,11 @@
 """Results that are views of arguments, and arguments that share memory. AOTAutograd alone gets these wrong."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
+
+from castiron.compat.workarounds import Workaround, release
 
 PICKS = {"size": lambda x, _: x[1 : len(x) - 1], "data": lambda x, place: x[place.item()]}
 
@@ -153,6 +157,7 @@ def test_the_rest_is_left_to_pytorch(fn, arguments, dtype, gradient, cause):
         check(fn, arguments, dtype, gradient, strict=False)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # whether it is left to PyTorch depends on the release
 def test_a_view_of_a_written_argument_that_is_transposed_in_place():
-    check(transposed_in_place, lambda x: [x[1:]], torch.float32, False, strict=False)
+    cause = "argument that is written" if Workaround.VIEW_OF_WRITTEN.is_on else "not tracked"  # 2.15 on can't trace it
+    with nullcontext() if release() == (2, 14) else pytest.warns(RuntimeWarning, match=cause):
+        check(transposed_in_place, lambda x: [x[1:]], strict=release() == (2, 14))
