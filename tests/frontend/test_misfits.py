@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from exporting_cases import module
 
 import castiron
 
@@ -92,6 +93,6 @@ def test_a_fill_that_varies_must_fit():
 
 
 def test_an_export_gives_eagers_error(tmp_path):
-    model = type("Counts", (torch.nn.Module,), {"forward": lambda self, x: x.softmax(1)})()
+    model = module(lambda self, x: x.softmax(1))
     with pytest.raises(RuntimeError, match=r"not implemented for 'Long'.*softmax"):
         castiron.export(model, (torch.ones(2, 3, dtype=torch.long),), tmp_path / "out")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from exporting_cases import module
 
 import castiron
 
@@ -49,7 +50,7 @@ def test_gradients(agrees, mode):
 
 
 def test_an_export_resizes_images_of_any_size(tmp_path):
-    model = type("Resize", (torch.nn.Module,), {"forward": lambda self, x: F.interpolate(x, 16, mode="bilinear")})()
+    model = module(lambda self, x: F.interpolate(x, 16, mode="bilinear"))
     images = [torch.randint(256, (1, 3, *sides), dtype=torch.uint8) for sides in ((20, 30), (16, 9), (16, 16))]
     sizes = {2: torch.export.Dim("height", min=2), 3: torch.export.Dim("width", min=2)}
     run = castiron.load(castiron.export(model, (images[0],), tmp_path / "out", (sizes,)))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from castiron.compat.workarounds import Workaround, release
+from castiron.selfcheck.compiling import Reversed, detach_and_write, write_one, write_without_gradient
 
 PICKS = {"size": lambda x, _: x[1 : len(x) - 1], "data": lambda x, place: x[place.item()]}
 
@@ -103,30 +104,8 @@ def test_a_hook_on_a_returned_view():
     check(fn, lambda memory: [memory], gradient=True, strict=False)
 
 
-def write_one(x, y):
-    x.mul_(2)
-    return (y * 2,)
-
-
 def transposed_in_place(x):
     return (x.mul_(2)[: len(x) - 1].t_(),)
-
-
-def write_without_gradient(x, y):
-    with torch.no_grad():
-        x.add_(1)
-    return (y[1:],)
-
-
-def detach_and_write(state, x):
-    state = state.detach()
-    state[0] = x[0] * 2
-    return state, x * 3
-
-
-class Reversed(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x)
-    backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
 def write_and_return_relatives(x, y):

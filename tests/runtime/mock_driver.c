@@ -21,7 +21,7 @@ static __thread int depth;
 static launch queue[1024];
 static int queued;
 static char scratch[1 << 24] __attribute__((aligned(64)));
-int mock_waits, mock_event_waits, mock_allocations, mock_replays, mock_captures, mock_at_once;
+int mock_waits, mock_allocations, mock_replays, mock_captures, mock_at_once;
 typedef struct { int count; launch launches[256]; } graph;
 static graph *capturing;
 static int spoiled;
@@ -66,7 +66,6 @@ int cuEventSynchronize(int *event) {
     queued = before;
     mock_finish();
     memmove(queue, queue + before, sizeof *queue * (queued = rest));
-    mock_event_waits++;
     return *event = 0;
 }
 int mock_queued(void) { return queued; }

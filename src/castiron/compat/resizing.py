@@ -13,7 +13,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from castiron.compat.operators import find_operator
+from castiron.compat.operators import argument_names, find_operator
 from castiron.compat.tracing import on_blanks
 from castiron.compat.workarounds import release
 
@@ -148,8 +148,8 @@ def _layout(op: Any, x: Tensor) -> torch.memory_format:
 
 
 def _resize(op: Any, method: Callable[..., Tensor], x: Tensor, sizes: Any, *rest: Any, **named: Any) -> Tensor:
-    names = [argument.name for argument in op._schema.arguments[2:]]
-    given = dict.fromkeys(names) | dict(zip(names, rest, strict=False)) | named
+    names = argument_names(op)[2:]
+    given: dict[Any, Any] = dict.fromkeys(names) | dict(zip(names, rest, strict=False)) | named
     aligned = given.pop("align_corners", False)
     if not x.is_floating_point():  # for eager's error
         on_blanks(op, [x, sizes, *rest], named)

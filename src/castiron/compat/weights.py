@@ -12,6 +12,8 @@ from torch.fx import GraphModule
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from castiron.compat.tensors import storage_address
+from castiron.ir.index import estimate
+from castiron.ir.layout import span
 
 _SAMPLES = 16
 _WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
@@ -85,7 +87,7 @@ def mark(tensor: torch.Tensor, forget: Callable[[], object]) -> bool:
 def samples(tensor: torch.Tensor) -> memoryview:
     """A few of a CPU tensor's words, spread over all of it. Read them only while it keeps its memory."""
     size = min(tensor.itemsize, 8)
-    length = 1 + sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    length = estimate(span(tensor.shape, tensor.stride()))
     start = storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
     memory = memoryview((ctypes.c_char * (length * tensor.itemsize)).from_address(start)).cast("B")
     words = memory.cast(_WORDS[size])

@@ -10,7 +10,7 @@ import time
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from io import BufferedRandom
 from pathlib import Path
@@ -143,6 +143,17 @@ class Model:
             self._sessions.give(session)
 
 
+def _while_alive(method: Callable[[], None]) -> Callable[[], None]:
+    """A hook for forks can't be removed, so it must not keep the model."""
+    weak = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if alive := weak():
+            alive()
+
+    return call
+
+
 class _Sessions:
     """As many as there are threads calling at once; or with state, one. A fork waits until none is in use."""
 
@@ -153,12 +164,8 @@ class _Sessions:
         self._door, self._is_shut = threading.Lock(), False  # or a thread calling in a loop would keep a fork waiting
         self.swapping = threading.Lock()
         self._held: list[Session] = []
-        hold, release = weakref.WeakMethod(self._hold), weakref.WeakMethod(self._release)
-
-        def after() -> None:
-            (release() or int)()
-
-        os.register_at_fork(before=lambda: (hold() or int)(), after_in_parent=after, after_in_child=after)
+        release = _while_alive(self._release)
+        os.register_at_fork(before=_while_alive(self._hold), after_in_parent=release, after_in_child=release)
 
     def take(self) -> Session:
         if self._is_shut:

@@ -61,14 +61,17 @@ def _require_own_archive(path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             own = "model/extra/" * is_package + manifest.NAME
             checksums = manifest.parse(archive.open(own).read(manifest.LARGEST), path)["files"]
-            for name in archive.namelist():
-                if name != own and not (is_package and _PACKAGING.fullmatch(name)):
-                    label = name.removeprefix("model/data/aotinductor/model/" * is_package)
-                    if hashlib.file_digest(archive.open(name), "sha256").hexdigest() != checksums.get(label):  # type: ignore[call-overload]
-                        raise CastironError(f"its {name} was added or changed")
-    except (CastironError, KeyError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        cause = error if str(error).startswith("its ") else "it is not an export of castiron's"
-        raise CastironError(f"castiron won't replace {path}: {cause}. Delete it, or export to another path.") from None
+            listed = (x for x in archive.namelist() if x != own and not (is_package and _PACKAGING.fullmatch(x)))
+            for name in listed:
+                label = name.removeprefix("model/data/aotinductor/model/" * is_package)
+                if hashlib.file_digest(archive.open(name), "sha256").hexdigest() != checksums.get(label):  # type: ignore[call-overload]
+                    cause = f"its {name} was added or changed"
+                    break
+            else:
+                return
+    except (CastironError, KeyError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        cause = "it is not an export of castiron's"
+    raise CastironError(f"castiron won't replace {path}: {cause}. Delete it, or export to another path.")
 
 
 def move_into_place(folder: Path, files: Mapping[str, Path], path: Path) -> None:

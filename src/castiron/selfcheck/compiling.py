@@ -20,9 +20,9 @@ def _in_turn(x: Tensor, y: Tensor) -> Tensor:
     return x + y
 
 
-def _write_one(x: Tensor, y: Tensor) -> Tensor:
+def write_one(x: Tensor, y: Tensor) -> Any:
     x.mul_(2)
-    return y * 2
+    return (y * 2,)
 
 
 def _write_and_view(x: Tensor, y: Tensor) -> Any:
@@ -30,19 +30,19 @@ def _write_and_view(x: Tensor, y: Tensor) -> Any:
     return y[1:].t_(), y * 3
 
 
-def _write_quietly(x: Tensor, y: Tensor) -> Tensor:
+def write_without_gradient(x: Tensor, y: Tensor) -> Any:
     with torch.no_grad():
         x.add_(1)
-    return y[1:]
+    return (y[1:],)
 
 
-def _detach_and_write(state: Tensor, x: Tensor) -> Any:
+def detach_and_write(state: Tensor, x: Tensor) -> Any:
     state = state.detach()
     state[0] = x[0] * 2
     return state, x * 3
 
 
-class _Reversed(torch.autograd.Function):
+class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x)
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
@@ -73,16 +73,18 @@ REPRODUCERS |= {
         compiled(lambda z: z.mul_(2)[: len(z) - 1].imag, dynamic=True, strict=True)(torch.full((6, 8), 1j)[1:]),
         torch.full((4, 8), 2.0),
     ),
-    W.OVERLAPPING_CONJUGATE: partial(agrees, _write_one, lambda z: (z[1:], z.conj()), _COMPLEX, dynamic=True),
-    W.OVERLAPPING_NO_GRAD: partial(agrees, _write_quietly, lambda x: (x[1:], x[2:]), gradient=True, dynamic=True),
-    W.SLICES_OF_A_MATRIX: partial(agrees, _write_one, lambda x: (x[:, :4], x[2:]), gradient=True, dynamic=True),
+    W.OVERLAPPING_CONJUGATE: partial(agrees, write_one, lambda z: (z[1:], z.conj()), _COMPLEX, dynamic=True),
+    W.OVERLAPPING_NO_GRAD: partial(
+        agrees, write_without_gradient, lambda x: (x[1:], x[2:]), gradient=True, dynamic=True
+    ),
+    W.SLICES_OF_A_MATRIX: partial(agrees, write_one, lambda x: (x[:, :4], x[2:]), gradient=True, dynamic=True),
     W.VIEW_BESIDE_OVERLAP: partial(agrees, _write_and_view, lambda x: (x[1:], x[2:])),
     W.VIEW_OF_WRITTEN: partial(agrees, lambda x: x.mul_(2)[: len(x) - 1].t_(), lambda x: [x[1:]], dynamic=True),
     W.REINTERPRETED_VIEW: partial(
         agrees, lambda z: ((y := z * 2)[1:], y[: len(z) - 1].conj().imag), dtype=_COMPLEX, gradient=True, dynamic=True
     ),
-    W.DETACHED_AND_WRITTEN: partial(agrees, _detach_and_write, lambda x: (x, x * 1), gradient=True, dynamic=True),
-    W.VIEW_WITH_BACKWARD: partial(agrees, lambda x: _Reversed.apply(x)[1:], gradient=True),
+    W.DETACHED_AND_WRITTEN: partial(agrees, detach_and_write, lambda x: (x, x * 1), gradient=True, dynamic=True),
+    W.VIEW_WITH_BACKWARD: partial(agrees, lambda x: Reversed.apply(x)[1:], gradient=True),
     W.ONEDNN_LAYOUT: partial(
         agrees, lambda x: (x.to_mkldnn().relu().to_dense() + 1) if torch.backends.mkldnn.is_available() else x + 1
     ),
