@@ -1,5 +1,6 @@
 """Arguments that eager refuses and PyTorch's tracing lets pass."""
 
+import operator
 import re
 
 import pytest
@@ -39,6 +40,13 @@ PROGRAMS = {
     "a blend of labels": lambda x: F.interpolate(x.long()[None, None], size=9, mode="bilinear"),
     "hardshrink of integers": lambda x: F.hardshrink(x.long()),
     "a wider out": lambda x: torch.complex(x, x, out=torch.empty(4, 3, dtype=torch.complex128)),
+    "an out that must match": lambda x: torch.amax(x, 0, out=torch.empty(3, dtype=torch.float64)),
+    "bytes scaled in place": lambda x: x.byte().mul_(0.5),
+    "integers divided in place": lambda x: operator.itruediv(x.long(), 2),
+    "a list of integers scaled in place": lambda x: (torch._foreach_mul_([y := x.long()], 0.5), y)[1],
+    "a complex number added in place": lambda x: x.clone().add_(1j),
+    "a mask summed in place": lambda x: (x > 0).cumsum_(0),
+    "dropout of bytes": lambda x: F.dropout1d(x.byte()),
 }
 
 
@@ -46,13 +54,48 @@ PROGRAMS = {
 @pytest.mark.filterwarnings("ignore:.*PyTorch runs this graph")
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_the_error_is_eagers(name):
-    if torch.__version__ < "2.13" and name in ("diagonal_scatter", "no such dimension"):
-        pytest.skip("Dynamo refuses it, in its own words")
     x = torch.randn(4, 3)
+    with pytest.raises((RuntimeError, IndexError)) as dynamos:
+        torch.compile(PROGRAMS[name], backend="eager", fullgraph=True)(x)
+    if isinstance(dynamos.value, torch._dynamo.exc.TorchDynamoException):
+        pytest.skip("this release's Dynamo refuses it, in its own words")
+    torch.compiler.reset()
     with pytest.raises((RuntimeError, IndexError)) as eagers:
         PROGRAMS[name](x)
     with pytest.raises(eagers.type, match=re.escape(str(eagers.value))):
         torch.compile(PROGRAMS[name], backend="castiron", fullgraph=True)(x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_that_eager_can_cast_is_compiled(dynamic, device):
+    def fn(low, wide, counts, divisors):
+        low += wide
+        counts %= divisors
+        counts += len(wide)
+        return torch.add(low, 1, out=torch.empty_like(wide)), low, counts, wide.gt_(0)
+
+    def args():
+        values = torch.arange(1, 6, device=device)
+        return values.half(), values.float(), values.int() + 7, values
+
+    compiled = torch.compile(fn, backend="castiron", fullgraph=True, dynamic=dynamic, options={"strict": True})
+    torch.testing.assert_close(compiled(*args()), fn(*args()))
+
+
+GPU_PROGRAMS = {
+    "distances in half precision": lambda x: torch.cdist(x.half(), x.half(), 1),
+    "too many dimensions": lambda x: x.view(*[1] * 25, 4, 3).median(0).values,
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", GPU_PROGRAMS)
+def test_what_eager_refuses_on_a_gpu_is_refused(name):
+    x = torch.randn(4, 3, device="cuda")
+    with pytest.raises(RuntimeError) as eagers:
+        GPU_PROGRAMS[name](x)
+    with pytest.raises(eagers.type, match=re.escape(str(eagers.value))):
+        torch.compile(GPU_PROGRAMS[name], backend="castiron", fullgraph=True)(x)
 
 
 def test_sizes_that_vary_are_checked_at_each_call():

@@ -27,9 +27,9 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument(
         "--dtypes",
-        default="float32,bfloat16,int64,bool,mixed,errors",
+        default="float32,bfloat16,int64,bool,mixed,writes,errors",
         type=lambda text: text.split(","),
-        help="'mixed' gives one tensor another dtype, and 'errors' are calls that eager refuses",
+        help="'mixed' gives one tensor another dtype, 'writes' the result, and 'errors' are calls that eager refuses",
     )
     parser.add_argument("--seed", default=0, type=int, help="picks the operators, the samples and how each is run")
     parser.add_argument("--share", default=1.0, type=float, help="run only this fraction of the operators")

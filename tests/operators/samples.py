@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 SAMPLES = 3
 _PICK_AMONG_EQUALS = ("kthvalue", "median", "mode", "msort", "nanmedian", "sort", "topk")
-_REFUSED = torch.bool, torch.int64, torch.uint8, torch.float16, torch.complex64
+_REFUSED = torch.bool, torch.int64, torch.uint8, torch.float16, torch.complex64, torch.bfloat16
 # The dtype of a sample's floats, and that of one of its tensors.
 _MIXES = (
     (torch.bfloat16, torch.float32),
@@ -60,14 +60,14 @@ class _Name(str):
     __repr__ = str.__str__
 
 
-def _case(op, sample, label: str, strided: bool, dynamic: bool, gradient: bool) -> Case:
+def _case(op, sample, label: str, strided: bool, dynamic: bool, gradient: bool, operator=None) -> Case:
     if strided and "as_strided" not in op.name:  # its samples count on the layout that they were made with
         sample = sample.noncontiguous()
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs), lambda x: isinstance(x, torch.Size))
     places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     # The samples of random operators call them through a wrapper that resets the seed, which can't be traced.
     seeded = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
-    operator = _unseeded(op.op) if seeded else op.op
+    operator = operator or (_unseeded(op.op) if seeded else op.op)
     # Spelled out, since Dynamo is slow to trace the rebuilding of a tree.
     names = [_Name(f"x{n}" if n in places else f"constants[{n}]") for n in range(len(leaves))]
     first, args, kwargs = tree_unflatten(names, structure)
@@ -134,6 +134,21 @@ def mixed_cases(name: str, device: str, seed: int) -> Iterator[Case]:
         yield _case(op, mixed, f"{rest} with tensor {place} as {one} #{n}", False, False, gradient)
 
 
+def writing_cases(name: str, device: str, seed: int) -> Iterator[Case]:
+    """Samples that write their result, in place or to `out`, in another dtype. Eager casts some, and refuses others."""
+    op = OPERATORS[name]
+    for n, sample in _float_samples(op, device, seed, 1)[:1]:
+        if op.inplace_variant and torch.is_tensor(sample.input) and hasattr(torch.Tensor, method := f"{op.name}_"):
+            for dtype in (torch.int64, torch.bool, torch.bfloat16):
+                written, label = _converted(sample, [0], dtype), f"in place to {dtype} #{n}"
+                yield _case(op, written, label, False, False, False, getattr(torch.Tensor, method))
+        if op.supports_out and torch.is_tensor(result := op(sample.input, *sample.args, **sample.kwargs)):
+            for dtype in (torch.int64, torch.float64) if result.layout is torch.strided else ():
+                out = torch.zeros(result.shape, dtype=dtype, device=device)
+                written = opinfo.SampleInput(sample.input, args=sample.args, kwargs={**sample.kwargs, "out": out})
+                yield _case(op, written, f"out to {dtype} #{n}", False, False, False)
+
+
 def _float_samples(op, device: str, seed: int, fewest_tensors: int) -> list[tuple[int, Any]]:
     """With their numbers, in an order that the seed picks. Eager lets much pass if a tensor is empty."""
     if torch.float32 not in op.supported_dtypes(device) or "jiterator" in op.name:
@@ -148,8 +163,8 @@ def _float_samples(op, device: str, seed: int, fewest_tensors: int) -> list[tupl
 
 
 def cases(name: str, dtype_name: str, device: str, seed: int) -> Iterator[Case]:
-    if dtype_name in ("errors", "mixed"):
-        yield from (error_cases if dtype_name == "errors" else mixed_cases)(name, device, seed)
+    if special := {"errors": error_cases, "mixed": mixed_cases, "writes": writing_cases}.get(dtype_name):
+        yield from special(name, device, seed)
         return
     op, dtype = OPERATORS[name], getattr(torch, dtype_name)
     if dtype not in op.supported_dtypes(device) or "jiterator" in name:

@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from castiron.compat.dynamo import example_of, memory_of, name_of
+from castiron.compat.hidden_errors import ASSIGNING, tried_first
 from castiron.compat.resizing import RESIZES
-from castiron.compat.tracing import on_blanks
 from castiron.compat.workarounds import Workaround
 
 _DROPOUTS = (
@@ -29,7 +29,6 @@ _DROPOUTS = (
 )
 # Common, and their functional forms lay a dense tensor out as it was.
 _HARMLESS = ("add_", "iadd", "sub_", "isub", "mul_", "imul", "relu", "relu_", "silu", "hardtanh", "hardswish")
-_ASSIGNING = {getattr(operator, f"i{name}") for name in "add sub mul truediv floordiv mod pow and or xor".split()}
 
 
 class _KeepingStrides(TorchDispatchMode):
@@ -47,10 +46,17 @@ class _KeepingStrides(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-def _keeping_strides(call: Callable[..., Any] | str) -> Callable[..., Any]:
+def _method(name: str) -> Callable[..., Any]:
+    def method(x: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(x, name)(*args, **kwargs)
+
+    return method
+
+
+def _keeping_strides(call: Callable[..., Any]) -> Callable[..., Any]:
     def in_place(*args: Any, **kwargs: Any) -> Any:
         with _KeepingStrides():
-            return getattr(args[0], call)(*args[1:], **kwargs) if isinstance(call, str) else call(*args, **kwargs)
+            return call(*args, **kwargs)
 
     in_place.__name__ = getattr(call, "__name__", in_place.__name__)
     return in_place
@@ -71,26 +77,6 @@ def _with_fixed_window(call: Callable[..., Any]) -> Callable[..., Any]:
         return call(*args, **kwargs)
 
     return fixed
-
-
-def _tried_first(call: Callable[..., Any]) -> Callable[..., Any]:
-    def tried(*args: Any, **kwargs: Any) -> Any:
-        on_blanks(call, args, kwargs)  # an error leaves the graph to PyTorch, which raises it again
-        return call(*args, **kwargs)
-
-    return tried
-
-
-def _may_hide_a_wrong_dtype(node: Node) -> bool:
-    """These are taken apart, or lose their `out`, before anything has looked at their dtypes."""
-    name, dtypes = name_of(node), [x.dtype for x in map(example_of, node.all_input_nodes) if x is not None]
-    if name in ("aminmax", "complex"):
-        return "out" in node.kwargs
-    if name == "multinomial":
-        return "out" in node.kwargs and dtypes[-1] is not torch.int64
-    if name in ("multi_margin_loss", "multilabel_margin_loss"):
-        return dtypes[:2] != [torch.float32, torch.int64]
-    return name in ("hardshrink", "max_pool1d") and not all(dtype.is_floating_point for dtype in dtypes)
 
 
 def _one_by_one(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -123,7 +109,7 @@ def _may_lose_strides(node: Node) -> bool:
         operands = map(example_of, node.all_input_nodes)
         same_shape = result is not None and str(result.shape) == str(out.shape) and "0" not in map(str, out.shape)
         return same_shape and not all(x is None or is_contiguous(x) for x in operands)
-    if first is None or not (node.target in _ASSIGNING or node.target is operator.setitem or result is first):
+    if first is None or not (node.target in ASSIGNING or node.target is operator.setitem or result is first):
         return False
     return not is_contiguous(first) and not (name_of(node) in _HARMLESS and _is_dense(first))
 
@@ -209,22 +195,23 @@ def _should_be_contiguous(node: Node) -> bool:
 
 
 def _stand_in(node: Node) -> Callable[..., Any] | None:
-    call: Any = node.target
-    workaround, mended = _MENDS.get(call, (None, None))
-    mended = mended if workaround and workaround.is_on else None
+    target: Any = node.target
+    call = original = _method(target) if isinstance(target, str) else target
     if _drops_nothing(node) and Workaround.IDLE_DROPOUT.is_on:
         return _itself
+    if target in _MENDS and _MENDS[target][0].is_on:
+        call = _MENDS[target][1]
     if _should_be_contiguous(node) and Workaround.ONE_HOT_STRIDES.is_on:
-        return _made_contiguous(mended or call)
-    if call in (torch.conv3d, torch.conv_transpose3d) and Workaround.VARYING_WINDOWS.is_on:
-        return _with_fixed_window(call)
-    if callable(call) and _may_hide_a_wrong_dtype(node) and Workaround.HIDDEN_DTYPE_ERRORS.is_on:
-        return _tried_first(call)
-    if callable(call) and _members_interfere(node) and Workaround.FOREACH_ORDER.is_on:
-        return _one_by_one(call)
-    if _may_lose_strides(node) and Workaround.STRIDES_AFTER_A_WRITE.is_on:
-        return _keeping_strides(mended or call)
-    return mended
+        call = _made_contiguous(call)
+    elif target in (torch.conv3d, torch.conv_transpose3d) and Workaround.VARYING_WINDOWS.is_on:
+        call = _with_fixed_window(call)
+    elif callable(target) and _members_interfere(node) and Workaround.FOREACH_ORDER.is_on:
+        call = _one_by_one(call)
+    elif _may_lose_strides(node) and Workaround.STRIDES_AFTER_A_WRITE.is_on:
+        call = _keeping_strides(call)
+    if Workaround.HIDDEN_DTYPE_ERRORS.is_on:
+        call = tried_first(node, call)
+    return None if call is original else call
 
 
 def _fresh_with_gaps(traced: Any, n: int, x: Any, meta: Any) -> Any:

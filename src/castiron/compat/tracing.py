@@ -1,5 +1,7 @@
 """Fake tensors, and the tracing of a small function into ATen operators."""
 
+import functools
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -36,17 +38,20 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
     return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or FakeTensorMode()
 
 
-def on_blanks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: int = 0, largest: int | None = None) -> Any:
+def on_blanks(
+    op: Any, args: Sequence[Any], kwargs: Any, value: int = 0, largest: int | None = None, device: str | None = None
+) -> Any:
     """An operator's result for real tensors like the traced ones, all full of `value`, with no size above `largest`."""
 
     def real(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x.node.pytype(x.node.hint) if isinstance(x, SYMBOLIC) else x
         shape, strides = ([typical(size) for size in sizes] for sizes in (x.shape, x.stride()))
+        full = functools.partial(torch.full, fill_value=value, dtype=x.dtype, device=device or device_of(x))
         if largest:
-            return torch.full([min(size, largest) for size in shape], value, dtype=x.dtype, device=device_of(x))
+            return full([min(size, largest) for size in shape])
         reach = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-        return torch.full([reach], value, dtype=x.dtype, device=device_of(x)).as_strided(shape, strides)
+        return full([reach]).as_strided(shape, strides)
 
     with _disable_current_modes(), no_python_dispatcher(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -54,6 +59,19 @@ def on_blanks(op: Any, args: Sequence[Any], kwargs: dict[str, Any], value: int =
 
 
 without_autocast = torch._C._DisableAutocast
+
+
+def refusal(op: Any, args: Any, kwargs: Any, largest: int | None = None) -> str | None:
+    """The first line of eager's error for zeros like the traced tensors, with no size above `largest`."""
+    try:
+        with without_autocast():
+            on_blanks(op, args, kwargs, 0, largest)
+    except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
+        # The zeros are at fault, or eager has no kernel at all on this device, as for `out_dtype` on a CPU.
+        is_excused = isinstance(error, torch.OutOfMemoryError | torch.linalg.LinAlgError)
+        if not is_excused and not re.match("ZeroDivision|Could not run", str(error)):
+            return str(error).partition("\n")[0]
+    return None
 
 
 def autograd_is_running() -> bool:

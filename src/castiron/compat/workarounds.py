@@ -19,7 +19,7 @@ def release() -> Release:
 class Workaround(Enum):
     """What goes wrong, then the last release in which it does, unless that is the newest, then the first."""
 
-    # faithful.py and resizing.py
+    # faithful.py, hidden_errors.py and resizing.py
     STRIDES_AFTER_A_WRITE = "a write in place changes a tensor's strides"
     ONE_HOT_STRIDES = "one_hot follows the layout of its input"
     ONE_HOT_RANGE = "one_hot gives zeros for a class that is out of range", (2, 11)
@@ -28,7 +28,7 @@ class Workaround(Enum):
     VARYING_WINDOWS = "the strides of a 3-D convolution are left to vary"
     FOREACH_ORDER = "a foreach operator doesn't see its own earlier writes"
     IDLE_DROPOUT = "a dropout that is off returns a copy", (2, 13)
-    HIDDEN_DTYPE_ERRORS = "an operator is taken apart before its dtypes are checked"
+    HIDDEN_DTYPE_ERRORS = "an operator is taken apart, or loses its write, before its dtypes are checked"
     UNIQUE = "unique along a dimension has the wrong shape or layout"
     CLOSED_GAPS = "a written argument loses the gaps between its rows"
     LSTM_WORKSPACE = "an LSTM is traced to a kernel that can't be differentiated"

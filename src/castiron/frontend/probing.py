@@ -1,6 +1,5 @@
 """Finds the calls that eager's kernel refuses although its fake version takes them, by running that kernel on zeros."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,8 @@ _SMALL = 3  # the least size that suits nearly every operator, `cross` and most 
 _BY_VALUE = ("assert", "attention", "grouped_mm", "jagged", "padded_dense", "repeat_interleave")
 _ANY_DTYPE = ("_to_copy", "clone", "copy", "cat", "stack", "lift_fresh_copy", "_local_scalar_dense")
 _BEYOND_CUBLAS = ("_int_mm",)  # eager refuses sizes that its library lacks, which is no mistake of the user's
+_CORE_WITHOUT_HALF = ("_cdist_forward", "_pdist_forward")  # a GPU has half precision for other core operators
+_MOST_DIMENSIONS = 25  # that all of eager's GPU kernels take
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float16)
 
 
@@ -24,10 +25,11 @@ def _may_overflow(number: Any, dtype: torch.dtype) -> bool:
 
 
 def _is_plain(tensors: Sequence[torch.Tensor], leaves: Sequence[Any], has_half: bool) -> bool:
-    """Whether all is in one dtype that the kernel surely takes."""
+    """Whether all is in one dtype, and the kernel surely takes it."""
     dtype, *others = {x.dtype for x in tensors}
     is_common = dtype.is_floating_point and dtype.itemsize >= (2 if has_half else 4)
-    return is_common and not others and not any(_may_overflow(x, dtype) for x in leaves)
+    fits = is_common and not others and all(x.ndim <= _MOST_DIMENSIONS for x in tensors)
+    return fits and not any(_may_overflow(x, dtype) for x in leaves)
 
 
 def _kind(leaf: Any) -> object:
@@ -47,8 +49,8 @@ class Probe:
         key = op, repr(map_leaves(_kind, (sizes_aside, kwargs)))
         if key not in self._found:
             # A backward's kernel trusts its sizes to fit, so it never gets small ones.
-            suspect = "backward" in str(op) or _error(op, args, kwargs, _SMALL)
-            self._found[key] = _error(op, args, kwargs, None) if suspect else None
+            suspect = "backward" in str(op) or tracing.refusal(op, args, kwargs, _SMALL)
+            self._found[key] = tracing.refusal(op, args, kwargs) if suspect else None
         return self._found[key]
 
     def _is_worth_asking(self, op: Any, leaves: Sequence[Any], results: Sequence[Any]) -> bool:
@@ -63,7 +65,7 @@ class Probe:
         on_gpu = any(tracing.device_of(x).type != "cpu" for x in (*given, *made))
         if (
             not tensors
-            or _is_plain(tensors, leaves, on_gpu and torch.Tag.core in op.tags)
+            or _is_plain(tensors, leaves, on_gpu and torch.Tag.core in op.tags and name not in _CORE_WITHOUT_HALF)
             or (on_gpu and not torch.cuda.is_available())
         ):
             return False
@@ -73,17 +75,6 @@ class Probe:
         if any(x.is_floating_point() and x.itemsize <= 1 + (self._for_gpu and not on_gpu) for x in tensors):
             return False
         return all(map(symbolic.has_example, (*leaves, *sizes))) and 0 not in map(symbolic.hint, sizes)
-
-
-def _error(op: Any, args: Any, kwargs: Any, largest: int | None) -> str | None:
-    try:
-        with tracing.without_autocast():
-            tracing.on_blanks(op, args, kwargs, 0, largest)
-    except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
-        # The zeros are at fault, or eager has no kernel at all on this device, as for `out_dtype` on a CPU.
-        if not isinstance(error, torch.OutOfMemoryError) and not re.match("ZeroDivision|Could not run", str(error)):
-            return str(error).partition("\n")[0]
-    return None
 
 
 def require_fill_to_fit(ctx: Context) -> None:

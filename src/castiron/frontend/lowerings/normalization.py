@@ -201,6 +201,8 @@ def batch_norm(
     if training:
         if running[0] is not None and len(ctx.outs) < 5:
             return NotImplemented  # it would change the running statistics in place
+        if running[0] is not None and running[0].dtype is not running[1].dtype:
+            raise Misfit  # eager's GPU kernel writes both in the dtype of the first
         mean, scale, squares = _statistics(ctx, x, dims, eps)
         y = ctx.result(lambda at: _affine(_standardised(x, mean, scale)(at), at, weight, bias))
         unbiased = ctx.map(squares.shape, lambda at: squares[at] / (count_of(x.shape, dims, wide) - 1))
