@@ -116,3 +116,11 @@ def test_the_documented_custom_operator_is_fused_both_ways():
     values = torch.randn(9, 64, requires_grad=True)
     check(fn, (values, OFFSETS), machine="cpu", strict=True)
     assert castiron.explain(fn, values.detach(), OFFSETS).launches == 1
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_more_bags_than_a_gpu_holds_at_once(machine, mode):
+    bags = 70 if machine == "interpreted-gpu" else 5000
+    offsets = F.pad(torch.randint(40, (bags,)).cumsum(0), (1, 0))
+    args = torch.randint(50, (int(offsets[-1]),)), torch.randn(50, 48), offsets[:-1]
+    check(lambda ids, table, offsets: F.embedding_bag(ids, table, offsets, mode=mode), args, machine=machine)

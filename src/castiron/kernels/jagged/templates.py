@@ -21,6 +21,7 @@ from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job
 
 _TASK_STEPS = 1 << 14  # of a loop on a CPU; fewer aren't worth waking a thread for
+_RESIDENT_WARPS = 64  # on one multiprocessor
 
 
 def build(job: Job, target: Target, name: str) -> Routine | None:
@@ -31,8 +32,11 @@ def build(job: Job, target: Target, name: str) -> Routine | None:
         if isinstance(node, Search | Segments):
             failures: list[tuple[Node, Failure]] = []
             emitter = Emitter(job, Writer(), failures, gpu=target.is_gpu)
-            task = _search(emitter, node, target) if isinstance(node, Search) else _segments(emitter, node, target)
-            kernel = emitter.writer.finish(name, task)
+            if isinstance(node, Search):
+                kernel = emitter.writer.finish(name, _search(emitter, node, target))
+            else:
+                warps = _warps(node, target)
+                kernel = emitter.writer.finish(name, _segments(emitter, node, target, warps), warps=warps)
             return Routine(((Variant(kernel, kernel.sizes),),), tuple(failures))
     return None
 
@@ -80,14 +84,19 @@ def _search(emitter: Emitter, node: Search, target: Target) -> Var:
     return matrix.task
 
 
-def _segments(emitter: Emitter, node: Segments, target: Target) -> Var:
+def _warps(node: Segments, target: Target) -> int:
+    """A row waits for its limits, then its ids, then their data. Smaller blocks let more rows wait at once."""
+    return 1 if target.is_gpu and 4 * estimate(node.shape[0]) > _RESIDENT_WARPS * target.processors else 4
+
+
+def _segments(emitter: Emitter, node: Segments, target: Target, warps: int) -> Var:
     writer, (rows, columns), length = emitter.writer, node.shape, node.length
     typical = estimate(length) // max(estimate(rows), 1) + 1
     width = (
         1 if columns == 1 else min(power_of_two(estimate(columns)), 256 if target.is_gpu else target.vector_bytes // 4)
     )
     # A GPU takes several items at once, to keep enough reads in flight. A CPU keeps several totals, for whole lines.
-    depth = min(power_of_two(typical), 1024 // width) if target.is_gpu else 1
+    depth = min(power_of_two(typical), max(256 * warps, 512) // width) if target.is_gpu else 1
     item_lane, lane = writer.lane("item", depth) if depth > 1 else None, writer.lane("lane", width)
     copies = 1 if target.is_gpu else min(estimate(ceildiv(columns, width)), 8) or 1
     matrix, item = _Matrix(node.shape, 1, lane, copies, typical, target.is_gpu), axes(node.space)[-1:]
