@@ -84,7 +84,7 @@ def test_a_write_that_eager_can_cast_is_compiled(dynamic, device):
 
 GPU_PROGRAMS = {
     "distances in half precision": lambda x: torch.cdist(x.half(), x.half(), 1),
-    "too many dimensions": lambda x: x.view(*[1] * 25, 4, 3).median(0).values,
+    "too many dimensions": lambda x: x.view(*[1] * 23, 4, 3).median(-1).values,
 }
 
 

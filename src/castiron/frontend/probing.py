@@ -16,7 +16,7 @@ _BY_VALUE = ("assert", "attention", "grouped_mm", "jagged", "padded_dense", "rep
 _ANY_DTYPE = ("_to_copy", "clone", "copy", "cat", "stack", "lift_fresh_copy", "_local_scalar_dense")
 _BEYOND_CUBLAS = ("_int_mm",)  # eager refuses sizes that its library lacks, which is no mistake of the user's
 _CORE_WITHOUT_HALF = ("_cdist_forward", "_pdist_forward")  # a GPU has half precision for other core operators
-_MOST_DIMENSIONS = 25  # that all of eager's GPU kernels take
+_MOST_DIMENSIONS = 24  # that all of eager's GPU kernels take
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float16)
 
 

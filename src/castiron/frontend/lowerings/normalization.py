@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from castiron.frontend.context import Context
+from castiron.frontend.lower import UnsupportedGraph
 from castiron.frontend.lowerings.reductions import count_of, dims_of, mean_of, moments
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
@@ -202,7 +203,8 @@ def batch_norm(
         if running[0] is not None and len(ctx.outs) < 5:
             return NotImplemented  # it would change the running statistics in place
         if running[0] is not None and running[0].dtype is not running[1].dtype:
-            raise Misfit  # eager's GPU kernel writes both in the dtype of the first
+            # Eager's GPU kernel writes both in the dtype of the first, and the traced dtypes don't say so.
+            raise UnsupportedGraph(f"the running mean and variance of {ctx.builder.origin} differ in dtype")
         mean, scale, squares = _statistics(ctx, x, dims, eps)
         y = ctx.result(lambda at: _affine(_standardised(x, mean, scale)(at), at, weight, bias))
         unbiased = ctx.map(squares.shape, lambda at: squares[at] / (count_of(x.shape, dims, wide) - 1))
