@@ -35,8 +35,8 @@ def build(job: Job, target: Target, name: str) -> Routine | None:
             if isinstance(node, Search):
                 kernel = emitter.writer.finish(name, _search(emitter, node, target))
             else:
-                warps = _warps(node, target)
-                kernel = emitter.writer.finish(name, _segments(emitter, node, target, warps), warps=warps)
+                task, warps = _segments(emitter, node, target)
+                kernel = emitter.writer.finish(name, task, warps=warps)
             return Routine(((Variant(kernel, kernel.sizes),),), tuple(failures))
     return None
 
@@ -84,20 +84,28 @@ def _search(emitter: Emitter, node: Search, target: Target) -> Var:
     return matrix.task
 
 
-def _warps(node: Segments, target: Target) -> int:
-    """A row waits for its limits, then its ids, then their data. Smaller blocks let more rows wait at once."""
-    return 1 if target.is_gpu and 4 * estimate(node.shape[0]) > _RESIDENT_WARPS * target.processors else 4
+def _depth_and_warps(rows: int, typical: int, width: int, processors: int) -> tuple[int, int]:
+    """How many items a block takes at once, to keep enough reads in flight, and how many warps it has.
+
+    A row waits for its limits, then its ids, then their data. Where the rows outnumber the blocks that a card holds,
+    blocks of one warp let more of them wait together.
+    """
+    items = power_of_two(typical)
+    if 4 * rows <= _RESIDENT_WARPS * processors or width > 128:
+        return min(items, 1024 // width), 4
+    least = 32 if items >= 32 and width <= 64 else 1  # an id for each thread, if their rows fit in registers
+    return max(min(items, 512 // width), least), 1
 
 
-def _segments(emitter: Emitter, node: Segments, target: Target, warps: int) -> Var:
+def _segments(emitter: Emitter, node: Segments, target: Target) -> tuple[Var, int]:
     writer, (rows, columns), length = emitter.writer, node.shape, node.length
     typical = estimate(length) // max(estimate(rows), 1) + 1
     width = (
         1 if columns == 1 else min(power_of_two(estimate(columns)), 256 if target.is_gpu else target.vector_bytes // 4)
     )
-    # A GPU takes several items at once, to keep enough reads in flight. A CPU keeps several totals, for whole lines.
-    depth = min(power_of_two(typical), max(256 * warps, 512) // width) if target.is_gpu else 1
+    depth, warps = _depth_and_warps(estimate(rows), typical, width, target.processors) if target.is_gpu else (1, 4)
     item_lane, lane = writer.lane("item", depth) if depth > 1 else None, writer.lane("lane", width)
+    # A CPU keeps several totals, for whole lines.
     copies = 1 if target.is_gpu else min(estimate(ceildiv(columns, width)), 8) or 1
     matrix, item = _Matrix(node.shape, 1, lane, copies, typical, target.is_gpu), axes(node.space)[-1:]
     position = (*matrix.position, *item)
@@ -118,4 +126,4 @@ def _segments(emitter: Emitter, node: Segments, target: Target, warps: int) -> V
                 writer.assign(total, writer.compute(node.op, total, value))
         for total, point in zip(totals, points, strict=True):
             emitter.finish(matrix.position, writer.fold(node.op, total, item_lane) if item_lane else total, point)
-    return matrix.task
+    return matrix.task, warps
