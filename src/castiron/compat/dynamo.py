@@ -31,8 +31,8 @@ def compiling_ahead_of_time() -> bool:
 
 
 def example_of(node: Any) -> torch.Tensor | None:
-    """The fake tensor of a node in Dynamo's graph, if it is a plain one."""
-    value = node.meta.get("example_value") if isinstance(node, Node) else None
+    """The fake tensor of a node in Dynamo's graph or torch.export's, if it is a plain one."""
+    value = node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else None
     return value if isinstance(value, torch._subclasses.FakeTensor) and value.layout is torch.strided else None
 
 
@@ -62,6 +62,13 @@ def all_calls(gm: GraphModule) -> list[Node]:
 
 def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def pytorchs_name(node: Node) -> str:
+    """The same for a method, a function and an overload of ATen's. It is empty for what isn't PyTorch's own."""
+    module = "torch" if isinstance(node.target, str) else getattr(node.target, "__module__", None) or ""
+    is_own = module == "torch._ops.aten" or (module.partition(".")[0] == "torch" and "._ops." not in module)
+    return name_of(node).partition(".")[0] if is_own else ""
 
 
 def guard_offsets(gm: GraphModule) -> None:

@@ -22,7 +22,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from castiron.compat import symbolic
-from castiron.compat.faithful import mended_operators
+from castiron.compat.faithful import traced_faithfully
 from castiron.compat.operators import is_composite
 from castiron.compat.resizing import RESIZES
 from castiron.compat.workarounds import Workaround
@@ -133,8 +133,10 @@ def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) 
                     known = shape_env.var_to_range[symbol]
                     shape_env.var_to_range[symbol] = ValueRanges(min(max(known.lower, 2), known.upper), known.upper)
         vars(shape_env).setdefault("as_exported", (len(shape_env.guards), set(shape_env.var_to_range)))
-    with quietly(), mended_operators():
-        program = _with_each_buffer_once(program).run_decompositions(decompositions)
+    with quietly():
+        program = _with_each_buffer_once(program)
+        with traced_faithfully(program.graph_module):
+            program = program.run_decompositions(decompositions)
         return program if all(tensor.is_cpu for tensor in traced_tensors(program)) else on_device(program, "cpu")
 
 

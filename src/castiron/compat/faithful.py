@@ -1,4 +1,4 @@
-"""Calls in a Dynamo graph that AOTAutograd would trace into something that a program can tell from eager."""
+"""Calls in Dynamo's graph or torch.export's that AOTAutograd would trace into something other than eager does."""
 
 import contextlib
 import functools
@@ -18,17 +18,15 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from castiron.compat.dynamo import example_of, memory_of, name_of
+from castiron.compat.dynamo import all_calls, example_of, memory_of, name_of, pytorchs_name
 from castiron.compat.hidden_errors import ASSIGNING, tried_first
+from castiron.compat.operators import writes_arguments
 from castiron.compat.resizing import RESIZES
 from castiron.compat.workarounds import Workaround
 
-_DROPOUTS = (
-    *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
-    *(torch.dropout, torch.feature_dropout, torch.alpha_dropout, torch.feature_alpha_dropout),
-)
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout".split()
 # Common, and their functional forms lay a dense tensor out as it was.
-_HARMLESS = ("add_", "iadd", "sub_", "isub", "mul_", "imul", "relu", "relu_", "silu", "hardtanh", "hardswish")
+_HARMLESS = "add_ iadd sub_ isub mul_ imul relu relu_ silu silu_ hardtanh hardtanh_ hardswish hardswish_".split()
 
 
 class _KeepingStrides(TorchDispatchMode):
@@ -91,7 +89,7 @@ def _one_by_one(call: Callable[..., Any]) -> Callable[..., Any]:
 def _members_interfere(node: Node) -> bool:
     """Made functional, a write to a list reads all its operands first. In eager, a member sees the earlier writes."""
     lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
-    if not (name_of(node).startswith("_foreach_") and name_of(node).endswith("_") and lists):
+    if not ((name := pytorchs_name(node)).startswith("_foreach_") and name.endswith("_") and lists):
         return False
     if any((x := example_of(arg)) is not None and x.ndim for arg in node.args):
         return False  # a tensor of scalars, one for each member
@@ -109,9 +107,10 @@ def _may_lose_strides(node: Node) -> bool:
         operands = map(example_of, node.all_input_nodes)
         same_shape = result is not None and str(result.shape) == str(out.shape) and "0" not in map(str, out.shape)
         return same_shape and not all(x is None or is_contiguous(x) for x in operands)
-    if first is None or not (node.target in ASSIGNING or node.target is operator.setitem or result is first):
+    writes = node.target in ASSIGNING or node.target is operator.setitem or result is first
+    if first is None or not (writes or (pytorchs_name(node) and writes_arguments(node.target))):
         return False
-    return not is_contiguous(first) and not (name_of(node) in _HARMLESS and _is_dense(first))
+    return not is_contiguous(first) and not (name_of(node).partition(".")[0] in _HARMLESS and _is_dense(first))
 
 
 def is_contiguous(x: torch.Tensor) -> bool:
@@ -135,7 +134,11 @@ def _follows(x: torch.Tensor, order: Any) -> bool:
 def _drops_nothing(node: Node) -> bool:
     given: dict[str, Any] = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
     is_off = given.get("training", given.get("train")) is False or given.get("p") == 0
-    return node.target in _DROPOUTS and bool(node.args) and is_off
+    return pytorchs_name(node) in _DROPOUTS and bool(node.args) and is_off
+
+
+def _is_returned(node: Node) -> bool:
+    return memory_of(node) in map(memory_of, node.graph.output_node().all_input_nodes)
 
 
 def _itself(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -169,13 +172,11 @@ def _index_fill_in_place(input: torch.Tensor, *args: Any, **kwargs: Any) -> torc
     return input.copy_(_index_fill(input, *args, **kwargs))
 
 
-_MENDS: dict[object, tuple[Workaround, Callable[..., Any]]] = {
-    torch.bincount: (Workaround.BINCOUNT_DTYPE, _bincount),
+_MENDS: dict[str, tuple[Workaround, Callable[..., Any]]] = {
     "bincount": (Workaround.BINCOUNT_DTYPE, _bincount),
-    torch.index_fill: (Workaround.INDEX_FILL_GRADIENT, _index_fill),
     "index_fill": (Workaround.INDEX_FILL_GRADIENT, _index_fill),
     "index_fill_": (Workaround.INDEX_FILL_GRADIENT, _index_fill_in_place),
-    F.one_hot: (Workaround.ONE_HOT_RANGE, _one_hot),
+    "one_hot": (Workaround.ONE_HOT_RANGE, _one_hot),
 }
 
 
@@ -191,21 +192,22 @@ def _fake_unique(traced: Any, mode: Any, op: Any, x: torch.Tensor, dim: int | No
 
 def _should_be_contiguous(node: Node) -> bool:
     """Eager's result is contiguous, where the traced one follows the input."""
-    return node.target is F.one_hot and (result := example_of(node)) is not None and not is_contiguous(result)
+    return pytorchs_name(node) == "one_hot" and (result := example_of(node)) is not None and not is_contiguous(result)
 
 
-def _stand_in(node: Node) -> Callable[..., Any] | None:
+def _stand_in(node: Node, in_a_body: bool) -> Callable[..., Any] | None:
     target: Any = node.target
+    name = pytorchs_name(node)
     call = original = _method(target) if isinstance(target, str) else target
     if _drops_nothing(node) and Workaround.IDLE_DROPOUT.is_on:
-        return _itself
-    if target in _MENDS and _MENDS[target][0].is_on:
-        call = _MENDS[target][1]
+        return None if in_a_body and _is_returned(node) else _itself  # a branch may not return an alias
+    if name in _MENDS and _MENDS[name][0].is_on and "out" not in node.kwargs:
+        call = _MENDS[name][1]
     if _should_be_contiguous(node) and Workaround.ONE_HOT_STRIDES.is_on:
         call = _made_contiguous(call)
-    elif target in (torch.conv3d, torch.conv_transpose3d) and Workaround.VARYING_WINDOWS.is_on:
+    elif name in ("conv3d", "conv_transpose3d") and Workaround.VARYING_WINDOWS.is_on:
         call = _with_fixed_window(call)
-    elif callable(target) and _members_interfere(node) and Workaround.FOREACH_ORDER.is_on:
+    elif _members_interfere(node) and Workaround.FOREACH_ORDER.is_on:
         call = _one_by_one(call)
     elif _may_lose_strides(node) and Workaround.STRIDES_AFTER_A_WRITE.is_on:
         call = _keeping_strides(call)
@@ -253,21 +255,22 @@ def mended_operators() -> Iterator[None]:
         yield
 
 
+def _retarget(calls: dict[Node, tuple[str, Any]]) -> None:
+    for node, (op, target) in calls.items():
+        node.op, node.target = op, target
+    for module in filter(None, {node.graph.owning_module for node in calls}):
+        module.recompile()
+
+
 @contextlib.contextmanager
 def traced_faithfully(gm: GraphModule) -> Iterator[None]:
-    """Meanwhile, each such call is replaced by one that traces to what eager does."""
-    changed: list[tuple[Node, str, Any]] = []
-    for node in gm.graph.nodes:
-        if node.op in ("call_function", "call_method") and (stand_in := _stand_in(node)):
-            changed.append((node, node.op, node.target))
-            node.op, node.target = "call_function", stand_in
+    """Meanwhile, each such call, in the body of a checkpoint or a branch too, traces to what eager does."""
+    stand_ins = {x: _stand_in(x, x.graph is not gm.graph) for x in all_calls(gm) if x.op != "call_module"}
+    changed = {node: ("call_function", stand_in) for node, stand_in in stand_ins.items() if stand_in}
+    originals = {node: (node.op, node.target) for node in changed}
     try:
-        if changed:
-            gm.recompile()
+        _retarget(changed)
         with mended_operators():
             yield
     finally:
-        for node, op, target in changed:
-            node.op, node.target = op, target
-        if changed:
-            gm.recompile()
+        _retarget(originals)

@@ -1,6 +1,6 @@
 """Calls whose dtypes eager refuses, and which tracing takes apart, or makes functional, before anything has looked.
 
-Each is tried on eager's kernel first. An error leaves the graph to PyTorch, which raises it again.
+Each is tried on eager's kernel first. An error ends an export, or leaves the graph to PyTorch, which raises it again.
 """
 
 import operator
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from castiron.compat.dynamo import example_of, name_of, tensors_in
+from castiron.compat.dynamo import example_of, pytorchs_name, tensors_in
 from castiron.compat.tracing import on_blanks, refusal
 
 Call = Callable[..., Any]
@@ -22,25 +22,19 @@ ASSIGNING = {
 }
 
 
-def _is_pytorchs(target: Any) -> bool:
-    module = "torch" if isinstance(target, str) else getattr(target, "__module__", None) or ""
-    return module == "torch._ops.aten" or (module.partition(".")[0] == "torch" and "._ops." not in module)
-
-
 def _without_the_write(node: Node, call: Call) -> Call | None:
-    name = name_of(node).partition(".")[0]
-    if not _is_pytorchs(node.target):
+    if not (name := pytorchs_name(node)):
         return ASSIGNING.get(node.target)
     if node.kwargs.get("out") is not None:
-        return lambda *args, out, **kwargs: call(*args, **kwargs)
+        every_overload = getattr(node.target, "overloadpacket", call)
+        return lambda *args, out, **kwargs: every_overload(*args, **kwargs)
     return getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") and not name.endswith("__") else None
 
 
-def _is_taken_apart(node: Node, dtypes: list[torch.dtype]) -> bool:
-    name = name_of(node)
+def _is_taken_apart(name: str, dtypes: list[torch.dtype]) -> bool:
     if name in ("multi_margin_loss", "multilabel_margin_loss"):
         return dtypes[:2] != [torch.float32, torch.int64]
-    is_for_floats = name in ("hardshrink", "max_pool1d") or ("dropout" in name and _is_pytorchs(node.target))
+    is_for_floats = name in ("hardshrink", "max_pool1d") or "dropout" in name
     return is_for_floats and not all(dtype.is_floating_point for dtype in dtypes[:1])
 
 
@@ -54,10 +48,13 @@ def _casts(functional: Call, args: Any, kwargs: Any) -> bool:
 
 def tried_first(node: Node, call: Call) -> Call:
     """`call`, which does what the node does, or one that gives eager's error before it."""
-    dtypes = [x.dtype for x in map(example_of, node.all_input_nodes) if x is not None]
+    examples = [x for x in map(example_of, node.all_input_nodes) if x is not None]
+    if any(x.is_cuda for x in examples) and not torch.cuda.is_available():
+        return call
+    dtypes = [x.dtype for x in examples]
     is_plain = len(set(dtypes)) == 1 and dtypes[0].is_floating_point and complex not in map(type, node.args)
     functional = None if is_plain and "out" not in node.kwargs else _without_the_write(node, call)
-    if not (functional or _is_taken_apart(node, dtypes)):
+    if not (functional or _is_taken_apart(pytorchs_name(node), dtypes)):
         return call
 
     def tried(*args: Any, **kwargs: Any) -> Any:
