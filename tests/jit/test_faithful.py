@@ -68,6 +68,7 @@ def test_the_error_is_eagers(name, run):
         run(fn, torch.arange(6.0).view(2, 3))
 
 
+@pytest.mark.parametrize("run", ["cond", "export"], indirect=True)
 def test_a_branch_may_be_an_idle_dropout(run):
     def fn(x):
         return torch.cond(x.sum() > 0, lambda x: F.dropout(x, training=False), lambda x: x + 1, (x,))
@@ -75,6 +76,16 @@ def test_a_branch_may_be_an_idle_dropout(run):
     if not Workaround.IDLE_DROPOUT.is_on:
         pytest.skip("PyTorch refuses it")
     assert run(fn, torch.ones(3)).tolist() == [1, 1, 1]
+
+
+def test_as_strided_in_a_body_reads_by_each_calls_offset():
+    def window(x):
+        return x.as_strided((2, 2), (1, 2), 3) + 0
+
+    compiled = torch.compile(lambda x: checkpoint(window, x, use_reentrant=False), backend="castiron")
+    memory = torch.arange(20.0)
+    for x in (memory[2:12], memory[:10]):
+        torch.testing.assert_close(compiled(x), window(x))
 
 
 def test_an_exported_program_is_left_as_it_was(tmp_path):

@@ -75,7 +75,7 @@ def guard_offsets(gm: GraphModule) -> None:
     """`as_strided` counts from the start of a tensor's memory, and Dynamo doesn't guard an argument's place in it."""
     if not Workaround.UNGUARDED_OFFSET.is_on:
         return
-    strided = (node for node in gm.graph.nodes if name_of(node).startswith("as_strided"))
+    strided = (node for node in all_calls(gm) if name_of(node).startswith("as_strided"))
     seen = {memory_of(source) for node in strided for source in node.all_input_nodes}
     for node in gm.graph.find_nodes(op="placeholder") if seen and TracingContext.try_get() else ():
         x, source = example_of(node), getattr(node, "_dynamo_source", None)
