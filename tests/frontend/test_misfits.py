@@ -38,6 +38,7 @@ PROGRAMS = {
     "a norm of mixed dtypes": lambda x: F.layer_norm(x, [3], x[0].double()),
     "a batch norm of bytes": lambda x: F.batch_norm(x.byte(), x[0], x[1].abs()),
     "a blend of labels": lambda x: F.interpolate(x.long()[None, None], size=9, mode="bilinear"),
+    "antialiasing in half precision": lambda x: F.interpolate(x.half()[None, None], 3, mode="bilinear", antialias=True),
     "hardshrink of integers": lambda x: F.hardshrink(x.long()),
     "a wider out": lambda x: torch.complex(x, x, out=torch.empty(4, 3, dtype=torch.complex128)),
     "an out that must match": lambda x: torch.amax(x, 0, out=torch.empty(3, dtype=torch.float64)),

@@ -10,7 +10,8 @@ from castiron.frontend.context import Context
 from castiron.frontend.values import flatten, map_leaves
 from castiron.ir.index import minimum
 
-_SMALL = 3  # the least size that suits nearly every operator, `cross` and most windows among them
+# Sizes that suit nearly every operator. There are two, since a kernel may skip a resize to the size that it has.
+_SMALL = (3, 4)
 # Zeros can be what these refuse, and on a GPU that would stop the context.
 _BY_VALUE = ("assert", "attention", "grouped_mm", "jagged", "padded_dense", "repeat_interleave")
 _ANY_DTYPE = ("_to_copy", "clone", "copy", "cat", "stack", "lift_fresh_copy", "_local_scalar_dense")
@@ -49,7 +50,7 @@ class Probe:
         key = op, repr(map_leaves(_kind, (sizes_aside, kwargs)))
         if key not in self._found:
             # A backward's kernel trusts its sizes to fit, so it never gets small ones.
-            suspect = "backward" in str(op) or tracing.refusal(op, args, kwargs, _SMALL)
+            suspect = "backward" in str(op) or any(tracing.refusal(op, args, kwargs, size) for size in _SMALL)
             self._found[key] = tracing.refusal(op, args, kwargs) if suspect else None
         return self._found[key]
 
