@@ -93,10 +93,11 @@ def test_any_layout(machine):
     agree(Compiled(castiron.mxfp4_experts, machine, strict=True), x.T.contiguous().T, experts, shares, *weights)
 
 
-@pytest.mark.parametrize("exponent", [-80, 40])
-def test_far_scales(machine, exponent):
-    x, experts, shares = tokens(2, hidden=32)
-    blocks, scales, *rest = layer(hidden=32, inner=32)
+@pytest.mark.parametrize("exponent", [-115, -80, 40, 115])
+@pytest.mark.parametrize("hidden", [32, 96])  # a GPU decodes whole words only for the larger
+def test_far_scales(machine, exponent, hidden):
+    x, experts, shares = tokens(2, hidden=hidden)
+    blocks, scales, *rest = layer(hidden=hidden, inner=32)
     scales = (scales.int() + exponent + 3).to(torch.uint8)
     agree(Compiled(castiron.mxfp4_experts, machine), x * 2.0**-exponent, experts, shares, blocks, scales, *rest)
 

@@ -49,9 +49,9 @@ def _mulhi(a: Tensor, b: Tensor) -> Tensor:
     return ((a.long() & 0xFFFFFFFF) * (b.long() & 0xFFFFFFFF) >> 32).int()
 
 
-def _tiny_e2m1(code: Tensor) -> Tensor:
-    """The four-bit float in the lowest bits, times 2**-126."""
-    return ((code & 8) << 28 | (code & 7) << 22).view(torch.float32)
+def _e2m1(code: Tensor) -> Tensor:
+    """The four-bit float in the lowest bits."""
+    return ((code & 8) << 28 | (code & 7) << 22).view(torch.float32) * 2.0**126
 
 
 # Every other operation is the function of the same name in PyTorch.
@@ -65,8 +65,8 @@ _FUNCTIONS: Mapping[str, Callable[..., Tensor]] = {
     "dot2_bf16": lambda a, b, c: sum(
         (x.view(torch.float32) * y.view(torch.float32) for x, y in ((a & ~0xFFFF, b & ~0xFFFF), (a << 16, b << 16))), c
     ),
-    "e2m1": lambda word, scale, n: (_tiny_e2m1(word.int() >> 4 * n) * scale.float()).bfloat16(),
-    "e2m1_bits": lambda code: bits(_tiny_e2m1(code) * 2.0**126),
+    "e2m1": lambda word, scale, n: (_e2m1(word.int() >> 4 * n) * scale.float()).bfloat16(),
+    "e2m1_bits": lambda code: bits(_e2m1(code)),
     "max": torch.maximum,
     "min": torch.minimum,
     "and": operator.and_,

@@ -77,7 +77,7 @@ def result_dtype(op: str, operands: tuple[DType, ...], target: DType | None = No
         if operands == (DType.I32,):
             return DType.I32
     elif op == "e2m1":
-        # For GPU kernels. (word, scale, n) gives the word's nth four-bit float times 2**-126 times scale. n is a Const.
+        # For GPU kernels. (word, scale, n) gives the word's nth four-bit float times scale. n is a Const.
         if operands == (DType.I16, DType.BF16, DType.I32):
             return DType.BF16
     elif (signature := OPERATIONS.get(op)) and operands == operands[:1] * signature.arity:

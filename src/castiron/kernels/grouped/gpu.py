@@ -24,8 +24,6 @@ from castiron.kernels.writer import Writer
 
 DEALT = 2  # a temporary: the left operand, with each row as its planes
 PLANES = 4
-# Decoded weights are this many powers of two too small, which lets one bfloat16 both scale and normalise them.
-_SHRINK = 48
 _LEAST_DEPTH = 16 * PLANES  # a Dot sums at least 16 terms
 
 
@@ -55,9 +53,8 @@ def _deal(writer: Writer, value: Value, lane: Var, part: Var, in_runs: bool = Fa
 
 
 def _scale(byte: Scalar) -> Scalar:
-    """What makes a weight of the result of "e2m1". It is infinite where it would overflow."""
-    exponent = apply("min", byte.to(DType.I32), 129 + _SHRINK) + (126 - _SHRINK)
-    return bitcast(apply("shl", exponent, 7).to(DType.I16), DType.BF16)
+    """The byte is a bfloat16's exponent, so 0 gives zero and 255 infinity."""
+    return bitcast(apply("shl", byte.to(DType.I16), 7), DType.BF16)
 
 
 def deal_rows(operands: Operands) -> Var:
@@ -118,7 +115,7 @@ class Product:
             total = self._sum(group, row, below(strip * self._width + self._stacked % self._width, node.space[3]), rows)
             if isinstance(self._routing, Alone):
                 total = self._add_slices(total, rows)
-            value = writer.compute("fma", total, writer.constant(2.0 ** (_SHRINK * self._planes), DType.F32), bias)
+            value = writer.compute("add", total, bias)
             sums = _deal(writer, value, self._columns, self._results) if node.gate else (value,)
             operands.finish(row, below(strip * self._results.extent + self._results, node.shape[1]), *sums)
         return task

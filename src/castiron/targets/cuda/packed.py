@@ -10,12 +10,14 @@ from castiron.targets.cuda.indices import shape
 def e2m1(words: str, scales: str, number: int) -> str:
     """Decodes two words at once. The assembler shares the first steps between neighbouring codes.
 
-    Those put a byte's two signs and two magnitudes as far apart as they are in a bfloat16.
+    Those put a byte's two signs and two magnitudes as far apart as they are in a bfloat16, which is then 2**126
+    too small. That factor has a product of its own, since beside a large scale it would overflow.
     """
     apart = "shl.b32 s, $1, 8; shl.b32 t, $1, 2;" if number < 2 else "mov.b32 s, $1; shr.u32 t, $1, 6;"
     code = (
-        f"{{ .reg .b32 s, t; {apart} lop3.b32 t, s, t, 0x88008800, 0xe4; shl.b32 t, t, {4 - number % 2 * 4}; "
-        "and.b32 t, t, 0x81c081c0; mov.b32 s, 0x80008000; fma.rn.bf16x2 $0, t, $2, s; }"
+        f"{{ .reg .b32 s, t, u; {apart} lop3.b32 t, s, t, 0x88008800, 0xe4; shl.b32 t, t, {4 - number % 2 * 4}; "
+        "and.b32 t, t, 0x81c081c0; mov.b32 s, 0x80008000; mov.b32 u, 0x7e807e80; "
+        "fma.rn.bf16x2 t, t, u, s; fma.rn.bf16x2 $0, t, $2, s; }"
     )
     return f'tl.inline_asm_elementwise("{code}", "=r,r,r", [{words}, {scales}], tl.bfloat16, True, 2)'
 
