@@ -47,7 +47,7 @@ STAGES = {
     "experts": Stage("third", 80, "benchmarks/experts.py --device {device} --tokens 1,2,4,8,16,4096"),
     "gpt_oss": Stage("third", 200, "benchmarks/gpt_oss.py --device {device} --with castiron,inductor-grouped"),
     "serving": Stage("third", 50, "benchmarks/serving.py --device {device} --with castiron"),
-    "costs": Stage("third", 60, "benchmarks/fit_products.py measure {out}/products.json --left-out"),
+    "costs": Stage("third", 60, "benchmarks/fit_matmul.py measure {out}/products.json --left-out"),
     "attention": Stage("third", 30, "benchmarks/attention.py"),
 }
 

@@ -5,13 +5,13 @@ from collections.abc import Container, Mapping
 from castiron.ir.graph import Graph
 from castiron.ir.program import Launch, Program
 from castiron.ir.target import Target
-from castiron.kernels.grouped.weights import arrange_scales
-from castiron.kernels.products.cpu_weights import prepare_weights
 from castiron.kernels.routine import Routine
 from castiron.options import Options
 from castiron.passes.attention import plan_attention
 from castiron.passes.channels import pad_channels
 from castiron.passes.ordering import prepare_sorts_and_scans
+from castiron.passes.prepack_scales import arrange_scales
+from castiron.passes.prepack_weights import prepare_weights
 from castiron.passes.read_backs import batch_read_backs
 from castiron.passes.recognition import recognise_attention
 from castiron.passes.simplify import simplify

@@ -17,7 +17,7 @@ from castiron.ir.index import Symbol
 from castiron.ir.layout import axes, dense_strides
 from castiron.ir.scalar import apply, guard, holds
 from castiron.ir.verify import verify_program
-from castiron.kernels.products import cpu
+from castiron.kernels.matmul import cpu
 from castiron.options import Options
 from castiron.pipeline import compile_graph
 from castiron.runtime.executable import Executable

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from scheduling import check
 
-from castiron.kernels import row_groups
+from castiron.kernels.rows import row_groups
 
 
 @pytest.fixture

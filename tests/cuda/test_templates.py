@@ -72,7 +72,7 @@ def resident(monkeypatch):
     usual = products.by_model
 
     def by_model(site):
-        plans = (plan for _, plan in candidates(site) if plan.tiling and plan.tiling.resident)
+        plans = (plan for _, plan in candidates(site) if plan.tiling and plan.tiling.persistent)
         return next(plans, usual(site)) if site.problem.rows > 200 and site.problem.depth > 100 else usual(site)
 
     monkeypatch.setattr(products, "by_model", by_model)
@@ -86,7 +86,9 @@ def test_every_template_assembles_and_fits(arch, resident):
         kernels += likely(program_of(*examples(name), arch))
     general = next(x for x in program_of(*examples("int8"), arch).steps if isinstance(x, Launch)).variants[-1].kernel
     binaries = compile_kernels([*kernels, general], target)
-    assert all(binary.image.startswith(b"\x7fELF") and binary.shared_bytes <= target.near_bytes for binary in binaries)
+    assert all(
+        binary.image.startswith(b"\x7fELF") and binary.shared_bytes <= target.shared_bytes for binary in binaries
+    )
     assert ("make_tensor_descriptor" in binaries[0].source) == ("tma" in target.features)
     assert all(("_grid(" in binary.source) == ("overlap" in target.features) for binary in binaries)
 

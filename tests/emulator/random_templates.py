@@ -117,7 +117,7 @@ def _random_plan(pick):
     def choose(site):
         kinds, own = {}, random.Random(f"{salt} {site.name}")
         for _, plan in candidates(site):
-            kinds.setdefault((plan.kind, plan.splits > 1, plan.tiling and plan.tiling.resident), []).append(plan)
+            kinds.setdefault((plan.kind, plan.splits > 1, plan.tiling and plan.tiling.persistent), []).append(plan)
         return own.choice(own.choice(list(kinds.values())))
 
     salt = pick.random()

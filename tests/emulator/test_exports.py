@@ -49,7 +49,7 @@ def test_a_product_whose_tensor_maps_need_memory_from_the_runtime(tmp_path, emul
     usual = products.by_model
 
     def with_tma(site):
-        return next((plan for _, plan in candidates(site) if plan.tiling and plan.tiling.resident), usual(site))
+        return next((plan for _, plan in candidates(site) if plan.tiling and plan.tiling.persistent), usual(site))
 
     monkeypatch.setattr(products, "by_model", with_tma)
     model, x = nn.Sequential(nn.Linear(128, 256), nn.GELU()).bfloat16(), torch.randn(520, 128).bfloat16()

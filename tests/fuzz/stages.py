@@ -69,7 +69,7 @@ class Traced:
         processors = (1, 2, 16, 132)[choice // 5 % 4]
         self.native = {name: replace(target_for(name), processors=processors) for name in {"cpu", device}}
         if choice % 11 < 4:  # so that small tensors are prefetched and streamed too
-            self.native["cpu"] = replace(self.native["cpu"], far_bytes=64)
+            self.native["cpu"] = replace(self.native["cpu"], llc_bytes=64)
         self.gpu = {"cpu": named_target(("sm_80", "sm_120", "sm_90", "sm_90")[choice // 77 % 4], processors)}
         function = case.function(device)
         if recorded:

@@ -57,7 +57,7 @@ tile, single, ONE = k.Register(0, F32, (lane,)), k.Register(1, F32), Const(1.0, 
 )
 def test_kernels(body, rule):
     with pytest.raises(Malformed, match=rule + r"(.|\n)*in kernel test"):
-        verify_kernel(kernel_of(task, (lane,), *body), Target("cuda", "sm_90", frozenset(), 1, 16, 1, 1))
+        verify_kernel(kernel_of(task, (lane,), *body), Target("cuda", "sm_90", frozenset(), 1, 16, 1))
 
 
 def launch(buffer, *body, when=()):

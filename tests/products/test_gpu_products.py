@@ -7,7 +7,7 @@ from scheduling import Compiled, check
 
 from castiron.ir import kernel as ir
 from castiron.ir.dtype import DType
-from castiron.ir.products import BoxRead, BoxWrite
+from castiron.ir.matmul import TmaLoad, TmaStore
 from castiron.ir.program import Invoke, Launch
 from castiron.tune import products
 from castiron.tune.models import candidates
@@ -191,9 +191,9 @@ def test_an_infinite_pixel_stays_within_its_windows(machine):
 
 @pytest.mark.parametrize("resident", [1, 2])
 def test_resident_tasks_copy_boxes(machine, forced, resident):
-    forced(lambda plan: plan.tiling and plan.tiling.resident == resident)
+    forced(lambda plan: plan.tiling and plan.tiling.persistent == resident)
     rows = 20000 if machine == "cuda" else 600
     args = whole(rows, 136), whole(328, 136), whole(328)
     compiled = check(lambda a, b, bias: (F.linear(a, b, bias).relu(), a.t() @ a), args, machine=machine, tolerance=1e-2)
     boxes = [type(s) for kernel in likely(compiled) for s in ir.statements(kernel.body) if hasattr(s, "box")]
-    assert boxes == [BoxRead, BoxRead, *[BoxWrite] * (resident == 1)] * 2
+    assert boxes == [TmaLoad, TmaLoad, *[TmaStore] * (resident == 1)] * 2

@@ -152,7 +152,7 @@ def test_a_long_sum_down_columns_is_accurate():
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("widths", [(48, 80), (4099, 5003)], ids=str)
 def test_results_of_several_widths_stream_past_a_small_cache(widths, dynamic, monkeypatch):
-    small = replace(scheduling.target_for("cpu"), near_bytes=1 << 12, far_bytes=1 << 12)
+    small = replace(scheduling.target_for("cpu"), l2_bytes=1 << 12, llc_bytes=1 << 12)
     monkeypatch.setattr(scheduling, "target_for", lambda device: small)
 
     def fn(x, y):

@@ -5,7 +5,7 @@ from castiron.ir.index import estimate, nonnegative
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, View
 from castiron.options import Options
-from castiron.passes.library import Matmul
+from castiron.passes.library import LibraryMatmul
 
 _TYPES = {DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.BF16: 14}  # cudaDataType
 _FLOAT32, _FLOAT64, _TF32 = 68, 70, 77  # cublasComputeType_t
@@ -19,7 +19,7 @@ def _runs_along(view: View, dim: int) -> bool:
 
 
 def can_multiply(step: Invoke) -> bool:
-    if not isinstance(step.operator, Host) or not isinstance(step.operator.function, Matmul):
+    if not isinstance(step.operator, Host) or not isinstance(step.operator.function, LibraryMatmul):
         return False
     left, right, *addends = step.operands
     return (
@@ -31,7 +31,7 @@ def can_multiply(step: Invoke) -> bool:
 
 def product_of(step: Invoke, options: Options) -> tuple[int, ...]:
     """The fields of a ci_product."""
-    assert isinstance(step.operator, Host) and isinstance(step.operator.function, Matmul)
+    assert isinstance(step.operator, Host) and isinstance(step.operator.function, LibraryMatmul)
     operand = step.operands[0].dtype
     result = operand.widened if step.operator.function.widen else operand
     is_inexact = operand is DType.F32 and options.tf32_matmul

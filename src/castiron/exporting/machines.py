@@ -116,7 +116,7 @@ def _gpu_archs(names: Sequence[str] | None) -> tuple[Arch, ...]:
         names = ["sm_{}{}".format(*torch.cuda.get_device_capability(n)) for n in present] or ["sm_89", "sm_90"]
     targets = {cuda.capability(name): cuda.named_target(name) for name in names}
     oldest = cuda.named_target("sm_80")
-    portable = replace(oldest, features=oldest.features | {"ptx"}, near_bytes=cuda.named_target("sm_86").near_bytes)
+    portable = replace(oldest, features=oldest.features | {"ptx"}, shared_bytes=cuda.named_target("sm_86").shared_bytes)
     cubins = (Arch(target.arch, target, gpus=(number, number)) for number, target in targets.items())
     return (*cubins, Arch("compute_80", portable, gpus=(80, 1 << 30)))
 

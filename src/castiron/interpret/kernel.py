@@ -143,7 +143,7 @@ class _Run:
                     registers[result] = from_bits(column, result.dtype)
             case ir.MultiplyTiles():
                 self._multiply_tiles(s, active)
-            case ir.Deal():
+            case ir.Deinterleave():
                 dim, whole, count = self._dim(s.lane), self._along(s.value, s.lane), len(s.results)
                 hands = whole.chunk(count, dim) if s.in_runs else whole.unflatten(dim, (-1, count)).unbind(dim + 1)
                 for result, hand in zip(s.results, hands, strict=True):

@@ -126,7 +126,7 @@ class Attention(Template):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rivals(Map):
+class AttentionCandidates(Map):
     """An attention that was lowered both ways, until the tuner keeps one. `body` loads the `default`."""
 
     library: Node

@@ -233,7 +233,7 @@ class MultiplyTiles:
 
 
 @dataclass(frozen=True)
-class Deal:
+class Deinterleave:
     """GPU only: results[j] has the lane `part` in place of `lane`, and at i it is the value at i * len(results) + j."""
 
     results: tuple[Register, ...]
@@ -299,7 +299,7 @@ Statement: TypeAlias = (
     | Fold
     | Transpose
     | MultiplyTiles
-    | Deal
+    | Deinterleave
     | Dot
     | For
     | If

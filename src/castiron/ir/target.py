@@ -11,8 +11,11 @@ class Target:
     features: frozenset[str]
     processors: int  # threads or multiprocessors to fill; never affects whether code is right
     vector_bytes: int  # one SIMD register, or the widest load of one GPU thread
-    near_bytes: int  # fast memory of one processor: its L2 cache, or the shared memory that a block may use
-    far_bytes: int  # the last cache, which all processors share
+    llc_bytes: int  # the last-level cache, which all processors share: a CPU's L3, a GPU's L2
+    l1_bytes: int = 0  # CPU: one core's L1 data cache
+    l2_bytes: int = 0  # CPU: one core's L2 cache
+    shared_bytes: int = 0  # GPU: the shared memory that a thread block may use
+    vector_registers: int = 0  # CPU: SIMD registers
 
     @property
     def is_gpu(self) -> bool:

@@ -253,7 +253,7 @@ def show_statement(s: k.Statement) -> str:
         case k.MultiplyTiles():
             sums, left, right = (f"{x.memory}[{x.offset}, pitch {x.pitch}]" for x in (s.sums, s.left, s.right))
             return f"{sums} = tiles({left}, {right}) of {s.depth} words and {s.columns} columns, adding{_mask(s.adds)}"
-        case k.Deal():
+        case k.Deinterleave():
             return f"{_commas(map(_typed, s.results))} = deal {s.value} along {s.lane}{' in runs' * s.in_runs}"
         case k.Dot():
             return (

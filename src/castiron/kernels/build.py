@@ -2,16 +2,16 @@
 
 from castiron.ir.graph import Contract
 from castiron.ir.target import Target
+from castiron.kernels import segments as jagged
 from castiron.kernels.attention import build as attention
 from castiron.kernels.grouped import build as grouped
-from castiron.kernels.jagged import templates as jagged
-from castiron.kernels.jagged.sweeps import SWEEPS
-from castiron.kernels.products import cpu as cpu_products
-from castiron.kernels.products import gpu_variants
+from castiron.kernels.matmul import cpu as cpu_products
+from castiron.kernels.matmul import gpu_variants
 from castiron.kernels.routine import Routine
-from castiron.kernels.row_groups import cpu_rows
-from castiron.kernels.rows import Shared
-from castiron.kernels.rows_gpu import gpu_rows
+from castiron.kernels.rows.gpu import gpu_rows
+from castiron.kernels.rows.kernel import Shared
+from castiron.kernels.rows.row_groups import cpu_rows
+from castiron.kernels.rows.scan_sort import SWEEPS
 from castiron.options import Options
 from castiron.schedule.jobs import Job
 

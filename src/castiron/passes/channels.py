@@ -6,11 +6,11 @@ An image of three colours must be copied to put them innermost anyway, and that 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from castiron.ir.arranged import Arranged
 from castiron.ir.builder import Builder, bind_axes, transform, with_sources
 from castiron.ir.graph import Graph, Node
 from castiron.ir.layout import axes
-from castiron.ir.products import Convolution
+from castiron.ir.layout_constraint import LayoutConstraint
+from castiron.ir.matmul import Convolution
 from castiron.ir.scalar import guard, holds, rewrite
 from castiron.ir.target import Target
 
@@ -19,14 +19,14 @@ def _wanted(node: Node, targets: Mapping[str, Target]) -> int | None:
     if not isinstance(node, Convolution) or not targets[node.device].is_gpu or node.shape[1] != 1:
         return None
     count = node.extents[-1]
-    if not isinstance(count, int) or count == 1 or [type(source) for source in node.sources] != [Arranged] * 2:
+    if not isinstance(count, int) or count == 1 or [type(source) for source in node.sources] != [LayoutConstraint] * 2:
         return None
     padded = 4 if count <= 4 else count + -count % 8
     return None if padded == count else padded
 
 
 def _padded(builder: Builder, node: Node, count: int) -> Node:
-    assert isinstance(node, Arranged)
+    assert isinstance(node, LayoutConstraint)
     shape = (node.shape[0], count, *node.shape[2:])
     at = axes(shape)
     body = guard(holds(node.shape[1] - 1 - at[1]), rewrite(node.body, bind_axes(node.shape, at)), 0)

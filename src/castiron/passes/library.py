@@ -18,7 +18,7 @@ _FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)
 
 
 @dataclass(frozen=True)
-class Matmul:
+class LibraryMatmul:
     """left @ right, plus a bias if there is a third operand. With `widen`, 16-bit operands give float32."""
 
     widen: bool = False
@@ -154,7 +154,9 @@ class Library:
             )
         dtype, builder = (reader or node).dtype, self._builder
         name = "aten.bmm.default" if batch else "aten.mm.default" if bias is None else "aten.addmm.default"
-        host = Host(name, "library", UsersMatmul(function) if function else Matmul(widen=dtype is not node.left.dtype))
+        host = Host(
+            name, "library", UsersMatmul(function) if function else LibraryMatmul(widen=dtype is not node.left.dtype)
+        )
         call = builder.add(Call((), DType.BOOL, node.device, host, tuple(operands), (), 1))
         result = builder.add(Result(sizes[:-1], dtype, node.device, call, 0, dense_strides(sizes[:-1])))
         return builder.map(node.shape, lambda at: load(result, at))

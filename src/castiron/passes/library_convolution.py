@@ -8,8 +8,8 @@ from castiron.ir.builder import Builder, load
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Call, Map, Node, Result, Stored
 from castiron.ir.layout import Shape, axes, dense_strides
+from castiron.ir.matmul import Convolution
 from castiron.ir.operators import Host
-from castiron.ir.products import Convolution
 from castiron.ir.scalar import Load, Scalar, walk
 
 

@@ -10,7 +10,7 @@ from castiron.ir.index import estimate
 from castiron.ir.program import Launch
 from castiron.ir.target import Target
 from castiron.kernels.build import build_routine
-from castiron.kernels.packed import packed_routine
+from castiron.kernels.multi_tensor import multi_tensor_routine
 from castiron.kernels.routine import Routine
 from castiron.options import Options
 from castiron.plan.packing import FEWEST, Work, packs
@@ -92,7 +92,9 @@ class Launcher:
             job, origins = self._flat[pack[0].job], tuple(dict.fromkeys(pack[0].origins.values()))
             device, lengths = job.members[0].node.device, tuple(estimate(r.job.members[0].points) for r in pack)
             if (job, lengths) not in self._routines:
-                self._routines[job, lengths] = packed_routine(job, lengths, self._targets[device], kernel_name(origins))
+                self._routines[job, lengths] = multi_tensor_routine(
+                    job, lengths, self._targets[device], kernel_name(origins)
+                )
                 self._made(self._routines[job, lengths], device)
             (variants,) = self._routines[job, lengths].launches
             yield Launch(device, variants, sum((request.buffers for request in pack), ()), (), origins, tuple(pack))

@@ -1,4 +1,4 @@
-"""Grants the wishes of Arranged nodes with few copies.
+"""Grants the wishes of LayoutConstraint nodes with few copies.
 
 Whatever is computed from such a node keeps its layout, in place of eager's. So the channels stay innermost from a
 network's first convolution to its last, and only its input and its weights are copied.
@@ -6,17 +6,17 @@ network's first convolution to its last, and only its input and its weights are 
 
 from dataclasses import replace
 
-from castiron.ir.arranged import Arranged
 from castiron.ir.builder import Builder, transform
 from castiron.ir.graph import Computed, Graph, Map, Node, Reduce, Update
 from castiron.ir.index import estimate
 from castiron.ir.layout import Shape, axes, dense_strides, offset, stride_order
+from castiron.ir.layout_constraint import LayoutConstraint
 from castiron.ir.scalar import Load
 from castiron.schedule.layouts import preferred_strides, reading_order, steps
 
 
 def arrange_layouts(graph: Graph) -> Graph:
-    if not any(isinstance(node, Arranged) for node in graph.nodes):
+    if not any(isinstance(node, LayoutConstraint) for node in graph.nodes):
         return graph
     strides = preferred_strides(graph)
     promised = {output.node: output.strides for output in graph.outputs if output.strides is not None}
@@ -25,7 +25,7 @@ def arrange_layouts(graph: Graph) -> Graph:
     needless: set[Node] = set()
     kept: list[Node] = []
     for node in graph.nodes:
-        if isinstance(node, Arranged):
+        if isinstance(node, LayoutConstraint):
             strides[node] = dense_strides(node.shape, node.order)
             source = node.body.node if isinstance(node.body, Load) and not node.body.children else None
             if source and _lies_in_order(node, promised.get(source) or strides[source]):
@@ -50,7 +50,7 @@ def arrange_layouts(graph: Graph) -> Graph:
     return transform(replace(graph, layouts=layouts, effects=effects), drop)
 
 
-def _lies_in_order(node: Arranged, strides: Shape) -> bool:
+def _lies_in_order(node: LayoutConstraint, strides: Shape) -> bool:
     """Whether the node only looks at memory that is as it wishes, given that memory's strides."""
     assert isinstance(node.body, Load)
     at = offset(node.body.indices, strides)
@@ -78,5 +78,5 @@ def _follow(node: Node, strides: dict[Node, Shape], moved: set[Node]) -> None:
                 strides[node] = dense_strides(node.shape, order)
                 moved.add(node)
                 node = node.base
-    elif not isinstance(node, Computed) or any(isinstance(source, Arranged) for source in node.sources):
+    elif not isinstance(node, Computed) or any(isinstance(source, LayoutConstraint) for source in node.sources):
         moved.add(node)  # a convolution, whose lowering has laid it out

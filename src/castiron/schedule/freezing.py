@@ -3,10 +3,10 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from castiron.ir.arranged import Arranged
 from castiron.ir.builder import Builder, symbols_in, transform
 from castiron.ir.graph import Call, Computed, Constant, Empty, Graph, Input, Map, Node, Result, Stored, Window
 from castiron.ir.layout import Shape
+from castiron.ir.layout_constraint import LayoutConstraint
 from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.layouts import preferred_strides
 
@@ -38,7 +38,7 @@ def _worth_storing(graph: Graph, constant: set[Node]) -> list[Node]:
             read[node] = sources if isinstance(node, Map) else frozenset((node,))
 
     def is_stored(node: Node) -> bool:
-        if not isinstance(node, Map) or (isinstance(node, Arranged) and read[node]):
+        if not isinstance(node, Map) or (isinstance(node, LayoutConstraint) and read[node]):
             return isinstance(node, Computed | Result)
         compact = size_in_bytes(node) <= max(sum(map(size_in_bytes, read[node])), _SMALL)
         return compact and bool(read[node]) and not node.is_view

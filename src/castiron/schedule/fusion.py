@@ -6,7 +6,7 @@ from dataclasses import replace
 from castiron.ir.graph import Map, Node, Update
 from castiron.ir.index import Index, Var, estimate, exact_quotient, floordiv, leaves
 from castiron.ir.layout import axes
-from castiron.ir.products import Product
+from castiron.ir.matmul import Matmul
 from castiron.ir.target import Target
 from castiron.schedule.layouts import steps
 from castiron.schedule.members import Member, Role
@@ -26,7 +26,7 @@ def _same_element(reader: Member, access: Access, writer: Member) -> bool:
 
 def _one_template(members: Sequence[Member]) -> bool:
     match [member for member in members if member.role is Role.TEMPLATE]:
-        case [Member(node=Product() as first, order=order), second]:
+        case [Member(node=Matmul() as first, order=order), second]:
             return first.pairs_with(second.node) and order == second.order
         case found:
             return len(found) < 2

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from castiron.ir.attention import Rivals
+from castiron.ir.attention import AttentionCandidates
 from castiron.ir.builder import transform
 from castiron.ir.graph import Graph, Map, Node, Result
 from castiron.ir.program import Program
@@ -17,7 +17,7 @@ from castiron.tune.trials import Trial, alone
 _UNMODELLED = {"library": math.inf, "generated": math.inf}
 
 
-def _parts(node: Rivals) -> set[Node]:
+def _parts(node: AttentionCandidates) -> set[Node]:
     """What computes it either way, from the memory of its operands."""
     assert isinstance(node.library, Result)
     operands = list(node.library.call.sources)
@@ -32,14 +32,16 @@ def _parts(node: Rivals) -> set[Node]:
 
 def _with_plans(graph: Graph, plans: Mapping[str, str]) -> Graph:
     """`plans` has one for the label of each attention."""
-    return transform(graph, lambda _, node: getattr(node, plans[node.label]) if isinstance(node, Rivals) else None)
+    return transform(
+        graph, lambda _, node: getattr(node, plans[node.label]) if isinstance(node, AttentionCandidates) else None
+    )
 
 
 def choose_attention(
     graph: Graph, options: Options, targets: Mapping[str, Target], finish: Callable[[Graph], Program]
 ) -> Graph:
     """`finish` is the rest of the compiler, with which plans are tried."""
-    nodes = [node for node in graph.nodes if isinstance(node, Rivals)]
+    nodes = [node for node in graph.nodes if isinstance(node, AttentionCandidates)]
     if not nodes:
         return graph
     sites = {f"{targets[node.device].arch} {node.label}": node for node in nodes}

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from castiron.ir.index import estimate, interval, product
-from castiron.kernels.products import gpu_costs as costs
-from castiron.kernels.products.contraction import sort_axes
+from castiron.kernels.matmul import gpu_costs as costs
+from castiron.kernels.matmul.contraction import sort_axes
 from castiron.passes.library import is_plain, padded_size
 from castiron.tune.plans import MOST_UNROLLED, Plan
 from castiron.tune.sites import Site

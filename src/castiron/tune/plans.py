@@ -9,7 +9,7 @@ from castiron.ir.builder import Builder, bind_axes, load, transform
 from castiron.ir.graph import Contract, Graph, Node
 from castiron.ir.index import ceildiv
 from castiron.ir.layout import axes, dense_strides
-from castiron.ir.products import Convolution, Product, Tiling
+from castiron.ir.matmul import Convolution, Matmul, MatmulConfig
 from castiron.ir.scalar import guard, holds, rewrite
 from castiron.passes.library import Library
 from castiron.passes.library_bytes import call_in_bytes
@@ -22,7 +22,7 @@ MOST_UNROLLED = 8  # so few parts of a sum are added element by element, in wide
 @dataclass(frozen=True)
 class Plan:
     kind: Literal["library", "padded library", "reduction", "tiled"]
-    tiling: Tiling | None = None
+    tiling: MatmulConfig | None = None
     splits: int = 1  # the sum is cut into so many parts, which another kernel adds up
     function: str = ""  # a user's, in the place of the library
 
@@ -34,9 +34,9 @@ class Plan:
         """Part of the format of pinned choices."""
         if (tiling := self.tiling) is None:
             return self.function or self.kind
-        tile = f"{tiling.rows}x{tiling.columns}x{tiling.depth}"
+        tile = f"{tiling.block_m}x{tiling.block_n}x{tiling.block_k}"
         return (
-            f"tile={tile} warps={tiling.warps} stages={tiling.stages} splits={self.splits} resident={tiling.resident}"
+            f"tile={tile} warps={tiling.warps} stages={tiling.stages} splits={self.splits} resident={tiling.persistent}"
         )
 
 
@@ -47,14 +47,14 @@ def _generated(builder: Builder, node: Contract, site: Site, plan: Plan) -> Node
         return builder.reduce("add", node.shape, node.extents, lambda at, k: left * right)
     if plan.splits == 1:
         fields = node.shape, node.dtype, node.device, node.extents, node.left, node.right
-        return builder.add(Product(*fields, exact, plan.tiling, site.problem.paired))
+        return builder.add(Matmul(*fields, exact, plan.tiling, site.problem.paired))
     *outer, depth = node.extents
-    length = ceildiv(depth, plan.splits * plan.tiling.depth) * plan.tiling.depth
+    length = ceildiv(depth, plan.splits * plan.tiling.block_k) * plan.tiling.block_k
     shape = (plan.splits, *node.shape)
     part, *kept, k = axes((*shape, *outer, length))
     moved = bind_axes(node.space, (*kept, part * length + k))
     left, right = (guard(holds(depth - 1 - part * length - k), rewrite(scalar, moved), 0) for scalar in node.scalars)
-    parts = builder.add(Product(shape, node.dtype, node.device, (*outer, length), left, right, exact, plan.tiling))
+    parts = builder.add(Matmul(shape, node.dtype, node.device, (*outer, length), left, right, exact, plan.tiling))
     builder.layouts[parts] = dense_strides(shape, (0, *(1 + dim for dim in site.order)))
     if plan.splits <= MOST_UNROLLED:
         terms = [load(parts, (which, *axes(node.shape))) for which in range(plan.splits)]

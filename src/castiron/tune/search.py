@@ -43,7 +43,7 @@ def _as_they_are(kernels: Sequence[Kernel], target: Target, store: Store) -> lis
 
 @real_tensors()
 def _time(trial: Trial, programs: Mapping[str, Program], store: Store) -> Times:
-    bench, times = Bench(trial.graph, trial.target.far_bytes), {}
+    bench, times = Bench(trial.graph, trial.target.llc_bytes), {}
     for plan, program in programs.items():
         try:
             run = Executable(program, lambda kernels, _: _as_they_are(kernels, trial.target, store), store).run

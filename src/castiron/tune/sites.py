@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from castiron.ir.graph import Constant, Contract, Graph, Input, Map, Node, Reduce
 from castiron.ir.index import estimate, terms_of
 from castiron.ir.layout import Shape, stride_order
-from castiron.ir.products import Convolution, Product
+from castiron.ir.matmul import Convolution, Matmul
 from castiron.ir.scalar import OPERATIONS, Apply, Guard, Holds, Load, Scalar, walk
 from castiron.ir.target import Target
-from castiron.kernels.products.contraction import memory_steps, sort_axes
-from castiron.kernels.products.gpu_costs import Problem
-from castiron.kernels.products.operands import dot_dtype, operands_of
+from castiron.kernels.matmul.contraction import memory_steps, sort_axes
+from castiron.kernels.matmul.gpu_costs import Problem
+from castiron.kernels.matmul.operands import dot_dtype, operands_of
 from castiron.options import Options
 from castiron.passes.library import ending, is_plain
 from castiron.passes.library_bytes import is_integer_product, scaled_ending
@@ -187,7 +187,7 @@ def sites_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> I
         left, right = (operand.core for operand in operands)
         dtype = dot_dtype(left.dtype, right.dtype, node.dtype)
         batch, rows, columns, depth = map(estimate, sort_axes(node).sizes)
-        exact = node.exact if isinstance(node, Product) else node.left.dtype.size < 4 or not options.tf32_matmul
+        exact = node.exact if isinstance(node, Matmul) else node.left.dtype.size < 4 or not options.tf32_matmul
         chain = epilogue_of(node, readers)
         problem = Problem(
             batch,

@@ -22,7 +22,7 @@ class Trial:
     @property
     def key(self) -> str:
         """The same on every rank, and in every process on such a card."""
-        return repr((self.site, *self.facts, self.target.processors, self.target.far_bytes))
+        return repr((self.site, *self.facts, self.target.processors, self.target.llc_bytes))
 
 
 def alone(

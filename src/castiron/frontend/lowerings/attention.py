@@ -12,7 +12,7 @@ from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Meta, Misfit, Operand, Value, element
-from castiron.ir.attention import Attention, Rivals, Score, mentions
+from castiron.ir.attention import Attention, AttentionCandidates, Score, mentions
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, estimate
 from castiron.ir.layout import Shape, axes, dense_strides, stride_order
@@ -237,7 +237,9 @@ def _both_ways(ctx: Context, heads: Heads, given: dict[str, Any]) -> Value:
     label = " ".join([heads.query.dtype.label, kind, *tensors, *["causal"] * (heads.diagonal is not None)])
     out, library, generated = ctx.out, *(way.node for way in ways.values())
     body = Load(ways[default].node, axes(out.shape))
-    return Value(ctx.builder.add(Rivals(out.shape, out.dtype, ctx.device, body, library, generated, default, label)))
+    return Value(
+        ctx.builder.add(AttentionCandidates(out.shape, out.dtype, ctx.device, body, library, generated, default, label))
+    )
 
 
 _VARIANTS = [

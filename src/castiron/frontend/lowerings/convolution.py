@@ -9,16 +9,16 @@ import torch
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
 from castiron.frontend.lowerings.assembly import inside
+from castiron.frontend.lowerings.matmul import contract
 from castiron.frontend.lowerings.pooling import over_window
-from castiron.frontend.lowerings.products import contract
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Value, map_leaves
-from castiron.ir.arranged import Arranged
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, fields_of
 from castiron.ir.index import Index, ceildiv
 from castiron.ir.layout import Shape, axes, dense_strides
-from castiron.ir.products import Convolution
+from castiron.ir.layout_constraint import LayoutConstraint
+from castiron.ir.matmul import Convolution
 from castiron.ir.scalar import Scalar, guard, holds
 
 _HALVES = (DType.F16, DType.BF16)
@@ -39,7 +39,7 @@ def channels_last(rank: int) -> tuple[int, ...]:
 
 def _arranged(ctx: Context, shape: Shape, order: Sequence[int], body: Callable[[Shape], Scalar]) -> Value:
     element = body(axes(shape))
-    return Value(ctx.builder.add(Arranged(shape, element.dtype, ctx.device, element, tuple(order))))
+    return Value(ctx.builder.add(LayoutConstraint(shape, element.dtype, ctx.device, element, tuple(order))))
 
 
 def _with_channels_last(ctx: Context, x: Value) -> Value:

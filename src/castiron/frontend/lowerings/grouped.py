@@ -6,7 +6,7 @@ from typing import Any
 
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
-from castiron.frontend.lowerings.products import contract, matmul
+from castiron.frontend.lowerings.matmul import contract, matmul
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import Value
 from castiron.ir.dtype import DType

@@ -144,7 +144,7 @@ class _Scope:
                 require(s.columns in (ir.TILE // 2, ir.TILE), "tiles don't have that many columns")
                 require(s.left.memory.dtype is s.right.memory.dtype is DType.I32, "the operands aren't words")
                 require(s.sums.memory.dtype in (DType.F32, DType.I32), "the sums aren't float32 or int32")
-            case ir.Deal():
+            case ir.Deinterleave():
                 self.only_for("cuda")
                 lanes = self.values(s.value)
                 require(s.lane in lanes and s.part not in lanes, "the value's lanes don't fit")

@@ -12,8 +12,8 @@ from castiron.ir.target import Target
 from castiron.kernels.attention.parts import Parts
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.gpu_parts import spread
-from castiron.kernels.products.contraction import inlined
-from castiron.kernels.products.operands import take_apart
+from castiron.kernels.matmul.contraction import inlined
+from castiron.kernels.matmul.operands import take_apart
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def choose_tiles(node: Attention, target: Target) -> Tiles:
     warps = 8 if tall * width > 8192 else 4
     for keys, stages in ((64, 3), (64, 2), (32, 2)):
         # Each stage may also hold a tile of a mask.
-        if 2 * (stages * keys * (depth + width + tall) + tall * (depth + keys)) <= target.near_bytes:
+        if 2 * (stages * keys * (depth + width + tall) + tall * (depth + keys)) <= target.shared_bytes:
             return Tiles(tall, keys, warps, stages if interval(node.length)[1] > keys else 1)
     return Tiles(min(tall, 32), 16, 4, 1)
 

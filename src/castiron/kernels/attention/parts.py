@@ -11,8 +11,8 @@ from castiron.ir.kernel import Register, Value
 from castiron.ir.layout import Shape, axes, unflatten
 from castiron.ir.scalar import Load, Scalar
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.products.contraction import inlined
-from castiron.kernels.products.operands import take_apart
+from castiron.kernels.matmul.contraction import inlined
+from castiron.kernels.matmul.operands import take_apart
 
 
 def _placed(variables: Sequence[Index], indices: Sequence[Index]) -> dict[Atom, Index]:

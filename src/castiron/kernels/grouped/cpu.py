@@ -16,8 +16,8 @@ from castiron.ir.scalar import apply
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.grouped.operands import At, Operands, below
-from castiron.kernels.jagged.loops import tiles, variable
-from castiron.kernels.products.contraction import memory_steps
+from castiron.kernels.loops import tiles, variable
+from castiron.kernels.matmul.contraction import memory_steps
 from castiron.kernels.routine import Routine
 from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job, Slot

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from castiron.ir.dtype import DType
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, ceildiv
-from castiron.ir.kernel import Deal, Dot, Register, Value
+from castiron.ir.kernel import Deinterleave, Dot, Register, Value
 from castiron.ir.scalar import Scalar, apply, bitcast
 from castiron.kernels.gpu_parts import spread
-from castiron.kernels.gpu_tiling import power_of_two
 from castiron.kernels.grouped.operands import At, Operands, below
 from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, only_above
-from castiron.kernels.jagged.loops import variable
+from castiron.kernels.loops import variable
+from castiron.kernels.rows.gpu_tiling import power_of_two
 from castiron.kernels.writer import Writer
 
 DEALT = 2  # a temporary: the left operand, with each row as its planes
@@ -48,7 +48,7 @@ def _deal(writer: Writer, value: Value, lane: Var, part: Var, in_runs: bool = Fa
     assert isinstance(value, Register) and isinstance(lane.extent, int) and isinstance(part.extent, int)
     lanes = [part if each == lane else each for each in value.lanes]
     results = tuple(writer.register(value.dtype, lanes) for _ in range(lane.extent // part.extent))
-    writer.append(Deal(results, value, lane, part, in_runs))
+    writer.append(Deinterleave(results, value, lane, part, in_runs))
     return results
 
 

@@ -10,7 +10,7 @@ from castiron.ir.index import Index, Var, exact_quotient, leaves
 from castiron.ir.kernel import Argument, Value
 from castiron.ir.scalar import Load, Scalar, walk
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.products.contraction import inlined, plain_memory
+from castiron.kernels.matmul.contraction import inlined, plain_memory
 
 
 @dataclass(frozen=True)

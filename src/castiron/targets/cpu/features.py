@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -26,7 +27,7 @@ _EXTENSIONS = {
         "amx": ("amx_tile", "-mamx-tile"),
     },
 }
-_FAR_SHARE = 8 << 20  # bytes for each core; a virtual machine is told of the whole last cache, which others fill too
+_LLC_SHARE = 8 << 20  # bytes for each core; a virtual machine is told of the whole last cache, which others fill too
 _V3_FLAGS = frozenset("avx avx2 bmi1 bmi2 f16c fma abm movbe popcnt sse4_2 ssse3".split())
 _V4_FLAGS = _V3_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
@@ -37,18 +38,18 @@ def named_target(arch: str) -> Target:
     if base not in _ARCHS or not set(extensions) <= set(_EXTENSIONS.get(base, ())):
         known = (name + "".join(f"[+{extension}]" for extension in _EXTENSIONS.get(name, ())) for name in _ARCHS)
         raise ValueError(f"castiron has no CPU architecture {arch!r}. All of them: {', '.join(known)}.")
-    features, vector_bytes, near_bytes = _ARCHS[base]
-    return Target("cpu", base, features.union(extensions), 8, vector_bytes, near_bytes, 16 << 20)
+    features, vector_bytes, l2_bytes = _ARCHS[base]
+    registers = 32 if features & {"avx512", "neon"} else 16
+    return Target("cpu", base, features.union(extensions), 8, vector_bytes, 16 << 20, 32 << 10, l2_bytes, 0, registers)
 
 
 def host_target() -> Target:
     """The best architecture that this machine runs, with its own caches and the cores that the process may use."""
     typical = named_target(_host_arch())
     caches = _cache_sizes()
-    near = caches.get(2, typical.near_bytes)
-    cores = available_cores()
-    far = min(caches[max(caches)] if caches else typical.far_bytes, cores * _FAR_SHARE)
-    return Target("cpu", typical.arch, typical.features, cores, typical.vector_bytes, near, max(near, far))
+    l2, cores = caches.get(2, typical.l2_bytes), available_cores()
+    llc = min(caches[max(caches)] if caches else typical.llc_bytes, cores * _LLC_SHARE)
+    return replace(typical, processors=cores, l2_bytes=l2, llc_bytes=max(l2, llc))
 
 
 def available_cores() -> int:

@@ -32,7 +32,7 @@ def capability(arch: str) -> int:
     return int(found[1])
 
 
-def named_target(arch: str, processors: int | None = None, far_bytes: int | None = None) -> Target:
+def named_target(arch: str, processors: int | None = None, llc_bytes: int | None = None) -> Target:
     """The target for an architecture. What isn't given is that of a typical card."""
     number = capability(arch)
     if number < 80:
@@ -46,6 +46,6 @@ def named_target(arch: str, processors: int | None = None, far_bytes: int | None
         features=frozenset(name for name, has in present.items() if has),
         processors=processors or typical_processors,
         vector_bytes=16,
-        near_bytes=shared << 10,
-        far_bytes=far_bytes or cache << 20,
+        shared_bytes=shared << 10,
+        llc_bytes=llc_bytes or cache << 20,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from castiron.ir.index import Var
-from castiron.ir.kernel import Deal
+from castiron.ir.kernel import Deinterleave
 from castiron.targets.cuda.indices import shape
 
 
@@ -22,7 +22,7 @@ def e2m1(words: str, scales: str, number: int) -> str:
     return f'tl.inline_asm_elementwise("{code}", "=r,r,r", [{words}, {scales}], tl.bfloat16, True, 2)'
 
 
-def deal(statement: Deal) -> Iterator[str]:
+def deal(statement: Deinterleave) -> Iterator[str]:
     """Triton only splits a last dimension of two, so the count becomes several of those."""
     value, results, part = statement.value, statement.results, statement.part
     place, halves = value.lanes.index(statement.lane), [Var(f"/{n}", 2) for n in range(len(results).bit_length() - 1)]

@@ -3,7 +3,19 @@
 from collections import defaultdict
 
 from castiron.ir.dtype import DType
-from castiron.ir.kernel import Assign, Compute, Deal, Declare, Dot, Fold, Kernel, Register, Value, Write, statements
+from castiron.ir.kernel import (
+    Assign,
+    Compute,
+    Declare,
+    Deinterleave,
+    Dot,
+    Fold,
+    Kernel,
+    Register,
+    Value,
+    Write,
+    statements,
+)
 
 # A small error in an operand of these stays a small error. Through a comparison or a floor, it would not.
 _SMOOTH = frozenset("add sub mul div fma neg abs max min select exp exp2 sqrt rsqrt tanh erf".split())
@@ -21,7 +33,7 @@ def exact_registers(kernel: Kernel) -> set[Value]:
                 (feeds[result] if op in _SMOOTH else pending).extend(operands)
             case Declare(result, value) | Assign(result, value) | Fold(result, _, value):
                 feeds[result].append(value)
-            case Deal(results, value):
+            case Deinterleave(results, value):
                 for result in results:
                     feeds[result].append(value)
             case Dot(result, left, right, total):

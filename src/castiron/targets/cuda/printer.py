@@ -12,13 +12,13 @@ from castiron.errors import InternalError
 from castiron.ir import kernel as ir
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var
-from castiron.ir.products import BoxRead, BoxWrite
+from castiron.ir.matmul import TmaLoad, TmaStore
 from castiron.ir.scalar import Const
 from castiron.ir.target import Target
 from castiron.targets.cuda import operations, packed
+from castiron.targets.cuda.dependent_launch import opening
 from castiron.targets.cuda.idioms import idioms
 from castiron.targets.cuda.indices import Indices, Lanes, expand, fits_int32, shape
-from castiron.targets.cuda.overlap import opening
 from castiron.targets.cuda.precision import exact_registers
 from castiron.targets.cuda.repeats import Repeats, repeating_reads
 
@@ -118,7 +118,7 @@ class _Printer:
         """A descriptor is costly to make, so each is made once, before any loop."""
         text = self.indices.text
         for access in ir.statements(self.kernel.body):
-            if isinstance(access, BoxRead | BoxWrite):
+            if isinstance(access, TmaLoad | TmaStore):
                 box = access.box
                 self.descriptors[access] = name = self.indices.fresh(f"{access.memory}_tiles")
                 sizes, tile = (
@@ -181,7 +181,7 @@ class _Printer:
                 self.line(f"{result} = {options[0]}")
                 for number, option in enumerate(options[1:], 1):
                     self.line(f"{result} = tl.where({which} == {number}, {option}, {result})")
-            case BoxRead() | BoxWrite():
+            case TmaLoad() | TmaStore():
                 self.copy_tile(statement)
             case ir.Read() if statement in self.repeats:
                 self.read_runs(statement, self.repeats[statement])
@@ -198,7 +198,7 @@ class _Printer:
             case ir.Fold(result, op, value, lane, running):
                 axis = value.lanes.index(lane)
                 self.line(f"{result} = {operations.fold(op, value.dtype, repr(value), axis, running, self.target)}")
-            case ir.Deal():
+            case ir.Deinterleave():
                 for line in packed.deal(statement):
                     self.line(line)
             case ir.Dot():
@@ -248,7 +248,7 @@ class _Printer:
         indices = self.indices
         limits = ", ".join(indices.text(limit) for limit in (loop.start, loop.stop))
         values = f"tl.range({limits}, num_stages={loop.stages})" if self.pipelined else f"range({limits})"
-        if any(isinstance(statement, BoxWrite) for statement in loop.body):
+        if any(isinstance(statement, TmaStore) for statement in loop.body):
             values = f"tl.range({limits}, flatten=True)"  # the next tile's reads then start before this one is stored
         # Triton takes the counter's type from the limits, and a Python number is an int32.
         typed = indices.is_long(loop.start, loop.stop) == indices.wide and not (
@@ -304,12 +304,12 @@ class _Printer:
             text = f"tl.where({self.mask(read.mask, result.lanes)}, {text}, {self.value(Const(0, result.dtype), ())})"
         self.line(f"{result} = {text}")
 
-    def copy_tile(self, access: BoxRead | BoxWrite) -> None:
+    def copy_tile(self, access: TmaLoad | TmaStore) -> None:
         outer, inner = access.box.outer, access.box.inner
         lanes = self.indices.lanes_of(outer.lane, inner.lane)
         turned = "" if lanes == (outer.lane, inner.lane) else ".T"
         name, at = self.descriptors[access], f"[{self.indices.text(outer.start)}, {self.indices.text(inner.start)}]"
-        if isinstance(access, BoxRead):
+        if isinstance(access, TmaLoad):
             self.line(f"{access.result} = {name}.load({at}){turned}")
         else:
             self.line(f"{name}.store({at}, {self.whole(access.value, lanes)}{turned})")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from castiron.ir import kernel as ir
-from castiron.ir.products import BoxRead, BoxWrite
+from castiron.ir.matmul import TmaLoad, TmaStore
 from castiron.targets.cuda.printer import most_stages
 
 
@@ -14,15 +14,15 @@ def _rewritten(statement: ir.Statement, stages: int) -> ir.Statement:
             return replace(statement, body=tuple(_rewritten(inner, stages) for inner in body))
         case ir.If(body=body):
             return replace(statement, body=tuple(_rewritten(inner, stages) for inner in body))
-        case BoxRead(result, memory, offset, mask):
+        case TmaLoad(result, memory, offset, mask):
             return ir.Read(result, memory, offset, mask)
-        case BoxWrite(memory, offset, value, mask):
+        case TmaStore(memory, offset, value, mask):
             return ir.Write(memory, offset, value, mask)
     return statement
 
 
 def simpler(kernel: ir.Kernel) -> ir.Kernel | None:
     """First without TMA, and then with fewer and fewer reads in flight, since each takes shared memory."""
-    has_boxes = any(isinstance(statement, BoxRead | BoxWrite) for statement in ir.statements(kernel.body))
+    has_boxes = any(isinstance(statement, TmaLoad | TmaStore) for statement in ir.statements(kernel.body))
     stages = most_stages(kernel) - (not has_boxes)
     return replace(kernel, body=tuple(_rewritten(x, stages) for x in kernel.body)) if stages else None

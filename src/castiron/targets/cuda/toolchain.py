@@ -88,9 +88,9 @@ def _unpack(job: Job, entry: bytes | AssemblyError, target: Target) -> Binary | 
     if isinstance(entry, AssemblyError):
         return entry
     threads, shared, scratch = _HEAD.unpack_from(entry)
-    if shared > target.near_bytes:
+    if shared > target.shared_bytes:
         return TooLargeError(
-            f"kernel {job.symbol} needs {shared} bytes of shared memory, and {target.arch} has {target.near_bytes}"
+            f"kernel {job.symbol} needs {shared} bytes of shared memory, and {target.arch} has {target.shared_bytes}"
         )
     early = job.starts_early and shared <= _LARGE_BLOCK
     return Binary(job.source, entry[_HEAD.size :], job.symbol, threads, shared, scratch, early)

@@ -1,0 +1,212 @@
+"""Fits the GPU's cost model for products to measurements.
+
+    python benchmarks/fit_matmul.py measure times.json    # on the card: times the likeliest plans, and checks
+    python benchmarks/fit_matmul.py fit times.json        # anywhere: prints the constants for gpu_costs.Model
+    python benchmarks/fit_matmul.py check times.json
+
+Some shapes are left out of the fit. For those, `check` says how far the pick of the model as it stands is from the
+fastest plan.
+"""
+
+import argparse
+import json
+import math
+import random
+import statistics
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from castiron.cache.store import open_store
+from castiron.frontend.lower import lower_graph
+from castiron.jit.machine import target_for
+from castiron.kernels.matmul.gpu_costs import MODEL
+from castiron.options import Options
+from castiron.passes.channels import pad_channels
+from castiron.pipeline import write_program
+from castiron.schedule.arranging import arrange_layouts
+from castiron.targets.cuda.features import named_target
+from castiron.tune.models import burden, candidates, expected_time, plans_for
+from castiron.tune.pairing import pair_of
+from castiron.tune.products import shortlist, trial_of
+from castiron.tune.search import measure
+from castiron.tune.sites import readers_in, sites_in
+
+# By their kind. A product has rows, columns and depth. A convolution, which ends in a scale, a shift and a ReLU, has
+# images, their side, channels in and out, the filter's side and the stride.
+FITTED = {
+    "batched": "128x128x128 256x64x1024 512x512x64",
+    "batched input": "1x64x1024",
+    "conv": "1x28x128x128x3x1 4x64x320x320x3x1 8x56x64x64x3x1 32x7x512x512x3x1 32x7x2048x512x1x1 32x14x256x256x3x1"
+    " 32x14x1024x256x1x1 32x28x128x128x3x1 32x28x512x128x1x1 32x56x64x64x3x1 32x56x128x128x3x2"
+    " 32x56x256x64x1x1 32x224x3x64x7x2 64x14x512x512x3x1",
+    "conv residual": "32x7x512x2048x1x1 32x14x256x1024x1x1 32x28x128x512x1x1 32x56x64x256x1x1",
+    "fp8": "16x4096x4096 512x4096x2048 2048x2048x8192 4096x8192x4096",
+    "gated": "1x8192x2048 4x14336x4096 8x11008x4096 32x8192x2048 128x14336x4096 512x8192x2048 4096x5632x2048",
+    "gelu": "16x3072x768 128x3072x768 1576x3072x768 2048x8192x2048 4096x3072x768 8192x3072x768 16384x4096x1024",
+    "input": "1x3072x768 32x32x1048576 64x64x262144 2048x1024x1024 8192x768x3072",
+    "int8": "16x4096x4096 512x8192x2048 2048x11008x4096 4096x4096x4096",
+    "int8 weights": "8x4096x4096 64x8192x2048",
+    "linear": "1x2048x2048 1x2048x8192 2x2304x768 4x4096x14336 4x14336x4096 8x3072x2048 16x1024x1024 32x4096x4096"
+    " 48x6144x4096 64x2048x8192 128x768x768 256x4096x1024 512x1024x4096 1024x1024x1024 2048x4096x4096"
+    " 4096x768x768 4096x2304x768 8192x2304x768",
+    "plain": "1x3072x2048 1x4096x11008 1x5120x2880 1x32000x4096 1x50304x2880",
+    "residual": "8x4096x11008 16x2048x8192 128x4096x4096 1024x1024x4096 2048x2048x2048 4096x768x3072 8192x768x768",
+    "weight": "128x256x65536 768x768x8192 768x3072x8192",
+}
+LEFT_OUT = {
+    "linear": "1x4096x4096 3x5120x5120 12x1536x6144 24x8192x1024 96x3584x3584 384x1280x1280 1500x1280x5120"
+    " 6000x1024x1024",
+    "gelu": "200x4096x1024 3152x4096x1024 12000x1536x384",
+    "gated": "2x18944x3584 20x5632x2048 1024x4864x896",
+    "residual": "6x3584x18944 700x1024x1024 6144x1152x4608",
+    "input": "48x48x500000 4096x2048x512",
+    "weight": "256x512x16384 1024x1024x4096",
+    "batched": "384x384x96",
+    "int8 weights": "4x5120x5120",
+    "int8": "1024x3072x3072",
+    "fp8": "64x8192x3072 3072x3072x3072",
+    "conv": "16x40x192x192x3x1 2x32x640x640x3x1 8x80x96x96x3x2 24x20x768x192x1x1 1x112x64x128x3x1",
+    "conv residual": "16x40x96x384x1x1",
+}
+EIGHT_BITS = {"int8": [torch.int8] * 2, "fp8": [torch.float8_e4m3fn] * 2, "int8 weights": [torch.bfloat16, torch.int8]}
+KINDS = {
+    "linear": lambda a, b, bias, more: F.linear(a, b, bias),
+    "gelu": lambda a, b, bias, more: F.gelu(F.linear(a, b, bias)),
+    "gated": lambda a, b, bias, more: F.silu(F.linear(a, b)) * F.linear(a, more),
+    "residual": lambda a, b, bias, more: F.linear(a, b, bias) + more,
+    "input": lambda a, b, bias, more: a @ b.view(b.shape[::-1]),  # the gradient of a linear layer's input
+    "weight": lambda a, b, bias, more: a.view(a.shape[::-1]).t() @ b.view(b.shape[::-1]),
+    "batched": lambda a, b, bias, more: (a @ b.mT).relu(),
+    "batched input": lambda a, b, bias, more: a @ b.view(b.mT.shape),
+    "plain": lambda a, b, bias, more: F.linear(a, b),
+    "int8 weights": lambda a, b, scale, more: torch.ops.aten._weight_int8pack_mm(a, b, scale),
+    "int8": lambda a, b, scale, more: (torch._int_mm(a, b.t()) * scale.float()).bfloat16(),
+    "fp8": lambda a, b, scale, more: F.silu(
+        torch._scaled_mm(a, b.t(), scale[0].float(), scale[4].float(), out_dtype=torch.bfloat16, use_fast_accum=True)
+    ),
+}
+
+
+def _product(kind, device, m, n, k):
+    dtypes, batch = [*EIGHT_BITS.get(kind, [torch.bfloat16] * 2), *[torch.bfloat16] * 2], [48] * ("batched" in kind)
+    sizes = (*batch, m, k), (*batch, n, k), (n,), (n, k) if kind == "gated" else (m, n)
+    return KINDS[kind], [torch.empty(x, dtype=dtype, device=device) for x, dtype in zip(sizes, dtypes, strict=True)]
+
+
+def _convolution(kind, device, batch, side, inputs, outputs, taps, stride):
+    def function(x, weight, more, scale, shift):
+        y = (F.conv2d(x, weight, None, stride, taps // 2).float() * scale + shift).bfloat16()
+        return (y + more if kind == "conv residual" else y).relu()
+
+    sizes = (batch, inputs, side, side), (outputs, inputs, taps, taps), (batch, outputs, *[side // stride] * 2)
+    tensors = [torch.empty(x, dtype=torch.bfloat16, device=device, memory_format=torch.channels_last) for x in sizes]
+    return function, [*tensors, *(torch.empty(outputs, 1, 1, device=device) for _ in range(2))]
+
+
+def shapes_of(table):
+    return [f"{kind} {sizes}" for kind, each in table.items() for sizes in each.split()]
+
+
+def product_of(shape, device, target):
+    kind, sizes = shape.rsplit(" ", 1)
+    function, args = (_product if kind in KINDS else _convolution)(kind, device, *map(int, sizes.split("x")))
+    graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, Options())
+    graph = arrange_layouts(pad_channels(graph, {device: target}))
+    site, *partner = sites_in(graph, Options(), {device: target})
+    return graph, pair_of(site, *partner, readers_in(graph)) if partner else site
+
+
+def plans_to_time(site, count):
+    """The tuner's own, and where the sum can be split some others, so that the model learns what it is wrong about."""
+    chosen = shortlist(site, count)
+    limit = 1.5 * min(expected for expected, _ in chosen)
+    others = [each for each in candidates(site) if each[0] < limit and each not in chosen and each[1].splits > 1]
+    return chosen + random.Random(0).sample(others, min(len(others), count * 3 // 4))
+
+
+def measure_all(shapes, plans):
+    target = target_for("cuda:0")
+    products = [product_of(shape, "cuda:0", target) for shape in shapes]
+    trials = [trial_of(graph, site, plans_to_time(site, plans)) for graph, site in products]
+    found = measure(trials, lambda graph: write_program(graph, Options(), {"cuda:0": target}), open_store())
+    times = [
+        [shape, {plan: round(time, 2) for plan, time in each.items()}]
+        for shape, each in zip(shapes, found, strict=True)
+    ]
+    return {
+        "card": torch.cuda.get_device_name(),
+        "target": [target.arch, target.processors, target.llc_bytes],
+        "times": times,
+    }
+
+
+def sample_of(shape, times, target):
+    site = product_of(shape, "cpu", target)[1]
+    return shape, site, {plan: times[str(plan)] for plan in plans_for(site) if str(plan) in times}
+
+
+def fit(samples):
+    """Changes one constant at a time, for as long as that lessens the error in the logarithms of the times.
+
+    What a choice depends on is the error that plans of one product don't share, so that counts most.
+    """
+
+    def error(model):
+        total = sum(math.log(value / getattr(MODEL, name)) ** 2 for name, value in asdict(model).items()) * 0.01
+        for _, site, times in samples:
+            times = {plan: time for plan, time in times.items() if expected_time(site, plan) < math.inf}
+            best = min(times.values())
+            errors = [(math.log(expected_time(site, x, model) / time), (best / time) ** 2) for x, time in times.items()]
+            shared = sum(each * weight for each, weight in errors) / sum(weight for _, weight in errors)
+            total += sum(weight * (each - 0.5 * shared) ** 2 for each, weight in errors)
+        return total
+
+    best, least = MODEL, error(MODEL)
+    for factor in [1.4] * 4 + [1.15] * 5 + [1.05] * 5 + [1.02] * 3:
+        for name, value in asdict(best).items():
+            for trial in (replace(best, **{name: float(f"{x:.3g}")}) for x in (value * factor, value / factor)):
+                if (found := error(trial)) < least:
+                    best, least = trial, found
+                    break
+    return best
+
+
+def report(label, samples, model):
+    """The model's pick among the plans that were timed, against the fastest of them."""
+    losses = {
+        shape: times[min(times, key=lambda plan: burden((expected_time(site, plan, model), plan)))]
+        / min(times.values())
+        for shape, site, times in samples
+    }
+    worst, mean = max(losses, key=losses.get), statistics.geometric_mean(losses.values())
+    print(
+        f"{label}, {len(losses)} shapes: the pick takes {mean:.3f} of the best, at worst {losses[worst]:.3f} ({worst})"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=["measure", "fit", "check"])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--plans", type=int, default=8, help="how many to time for each shape")
+    parser.add_argument("--left-out", action="store_true", help="measure only the shapes that the fit leaves out")
+    args = parser.parse_args()
+    if args.command == "measure":
+        shapes = ([] if args.left_out else shapes_of(FITTED)) + shapes_of(LEFT_OUT)
+        args.file.write_text(json.dumps(measure_all(shapes, args.plans)))
+    data = json.loads(args.file.read_text())
+    samples = [sample_of(shape, times, named_target(*data["target"])) for shape, times in data["times"] if times]
+    fitted, left_out = ([x for x in samples if x[0] in shapes_of(table)] for table in (FITTED, LEFT_OUT))
+    model = fit(fitted) if args.command == "fit" else MODEL
+    print(f"{data['card']}\n{model}")
+    if fitted:
+        report("fitted", fitted, model)
+    report("left out", left_out, model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Contracts that say more about how they may be computed, and accesses that say which tile of a matrix they are."""
+
+from dataclasses import dataclass, field
+
+from castiron.ir.graph import Contract, Node
+from castiron.ir.index import Index, Var
+from castiron.ir.kernel import Read, Write
+
+
+@dataclass(frozen=True)
+class MatmulConfig:
+    """A GPU matmul's schedule. A thread block computes `block_m` by `block_n` results, `block_k` terms at a time."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    persistent: int = 0  # persistent kernel: this many blocks per SM, each looping over output tiles, with TMA loads
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Matmul(Contract):
+    """Unless it is `exact`, float32 operands may be rounded to TF32, and products of fp8 summed in fewer bits.
+
+    Two that are `paired` and differ only in `right` may share a kernel. Each then has half the columns of a tile.
+    """
+
+    exact: bool = True
+    tiling: MatmulConfig | None = None
+    paired: bool = False
+
+    def pairs_with(self, other: Node) -> bool:
+        same = ("shape", "extents", "left", "exact", "tiling", "paired")
+        return self.paired and isinstance(other, Matmul) and all(getattr(self, x) == getattr(other, x) for x in same)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convolution(Contract):
+    """A Contract that a library can also compute. `left` loads the image and `right` the filters, each from one node.
+
+    Its shape is [batch, group, channel of the group, *sizes]. The other fields have an entry for each of the sizes.
+    """
+
+    strides: tuple[int, ...]
+    paddings: tuple[int, ...]
+    dilations: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Side:
+    """One dimension of a tile: it covers `start + lane`, where that is below `size`."""
+
+    lane: Var
+    start: Index
+    size: Index
+
+
+@dataclass(frozen=True)
+class TmaDescriptor:
+    """A tile of the matrix that begins at element `base`, and whose rows are `pitch` apart.
+
+    These two and the sizes depend on no variable, and but for `outer.size` they come to multiples of 16 bytes.
+    """
+
+    base: Index
+    pitch: Index
+    outer: Side
+    inner: Side
+
+
+@dataclass(frozen=True)
+class TmaLoad(Read):
+    """A Read whose offset and mask say just what `box` does."""
+
+    box: TmaDescriptor = field(kw_only=True)
+
+
+@dataclass(frozen=True)
+class TmaStore(Write):
+    box: TmaDescriptor = field(kw_only=True)

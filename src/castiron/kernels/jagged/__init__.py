@@ -1,1 +1,0 @@
-"""Kernels for scans, sorts, searches and segments."""
