@@ -50,7 +50,7 @@ def usable_gpu():
 
 @pytest.fixture(scope="session")
 def emulator():
-    from emulator import shared_emulator
+    from tools.emulator import shared_emulator
 
     return shared_emulator()
 
@@ -64,3 +64,19 @@ def emulation(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", "interpreted-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def machine(request):
+    """Where `helpers.scheduling` compiles and runs a function."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tagger(tmp_path_factory, scratch_cache):
+    """A model and its export, which tests must copy before they change it."""
+    from helpers.exporting_cases import HERE, Tagger, export_tagger
+
+    torch.manual_seed(1)  # tests start from 0, and the models that they make must differ from this
+    model = Tagger().eval()
+    return model, export_tagger(model, tmp_path_factory.mktemp("tagger") / "out", archs=HERE)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from exporting_cases import HERE, mlp, run_example
+
+from helpers.exporting_cases import HERE, mlp, run_example
 
 ROOT = Path(__file__).parents[1]
 UNWANTED = shutil.ignore_patterns("__pycache__", "*.egg-info")

@@ -3,7 +3,7 @@
 #define cuMemFree_v2 lenient_free
 #define cuMemcpyHtoDAsync_v2 lenient_upload
 #define cuStreamEndCapture lenient_end
-#include "../runtime/mock_driver.c"
+#include "../helpers/mock_driver.c"
 #undef cuCtxSynchronize
 #undef cuMemFree_v2
 #undef cuMemcpyHtoDAsync_v2

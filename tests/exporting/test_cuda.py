@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from exporting_cases import Tagger, check_tagger, export_mlp, export_tagger, mlp, module, run_example, tagger_inputs
 from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
@@ -21,6 +20,16 @@ from castiron.pipeline import compile_frozen, optimise, write_program
 from castiron.targets.binary import Binary
 from castiron.targets.cpu.features import host_target
 from castiron.targets.cpu.toolchain import compile_kernels
+from helpers.exporting_cases import (
+    Tagger,
+    check_tagger,
+    export_mlp,
+    export_tagger,
+    mlp,
+    module,
+    run_example,
+    tagger_inputs,
+)
 
 
 class Counter(nn.Module):

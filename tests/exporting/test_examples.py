@@ -5,7 +5,8 @@ import runpy
 from pathlib import Path
 
 import pytest
-from exporting_cases import HERE
+
+from helpers.exporting_cases import HERE
 
 
 @pytest.mark.models

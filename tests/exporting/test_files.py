@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from exporting_cases import HERE, Tagger, check_tagger, export_tagger, run_example, tagger_inputs
 from safetensors.torch import load_file, load_model, save_file
 from torch.testing import assert_close
 
 import castiron
+from helpers.exporting_cases import HERE, Tagger, check_tagger, export_tagger, run_example, tagger_inputs
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from exporting_cases import HERE, exported, module
 from torch import nn
 
 import castiron
 from castiron.exporting import placing
+from helpers.exporting_cases import HERE, exported, module
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 X = torch.ones(2)

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from exporting_cases import HERE, export_mlp, exported, mlp, module, tagger_inputs
 from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
@@ -19,6 +18,7 @@ from torch.testing import assert_close
 
 import castiron
 from castiron.exporting import tables
+from helpers.exporting_cases import HERE, export_mlp, exported, mlp, module, tagger_inputs
 
 
 def test_a_small_model_gives_a_small_library_with_no_trace_of_this_machine(tmp_path):

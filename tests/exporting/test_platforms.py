@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from exporting_cases import Tagger, check_tagger, export_mlp, export_tagger, mlp, run_example, tagger_inputs
 from safetensors.torch import load_model, save_file
 
 import castiron
 from castiron.exporting.machines import choose_machine
 from castiron.targets.cpu.features import host_target
+from helpers.exporting_cases import Tagger, check_tagger, export_mlp, export_tagger, mlp, run_example, tagger_inputs
 
 HERE = Path(__file__).parent
 # The Tagger as the first release exported it, less its sources. It must never be changed.

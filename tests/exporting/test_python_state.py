@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting_cases import exported, module
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
 
 import castiron
 from castiron.exporting.tracing import trace
+from helpers.exporting_cases import exported, module
 
 CALLS, SEEN = 0, []
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from exporting_cases import exported, module
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
 
 from castiron.exporting.tracing import trace
+from helpers.exporting_cases import exported, module
 
 SIZES = ({0: Dim("rows", min=1, max=64)},)
 

@@ -4,7 +4,6 @@ import pickle
 
 import pytest
 import torch
-from scheduling import check
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from castiron.errors import FallbackError
@@ -12,6 +11,7 @@ from castiron.frontend.lower import lower_graph
 from castiron.interpret.graph import run_graph
 from castiron.ir.graph import Call
 from castiron.options import Options
+from helpers.scheduling import check
 
 
 def lowered(fn, *args, mode="fake", **options):

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from handmade import graph_of, tensor_input
 from torch.testing import assert_close
 
 from castiron.errors import InternalError
@@ -34,6 +33,7 @@ from castiron.ir.operators import Host, Region
 from castiron.ir.scalar import OPERATIONS, Ensure, Load, const, guard, holds, position
 from castiron.ir.text import show
 from castiron.ir.verify import verify_graph
+from helpers.handmade import graph_of, tensor_input
 
 F32, I64 = DType.F32, DType.I64
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from handmade import kernel_of
 from torch.testing import assert_close
 
 from castiron.errors import InternalError
@@ -20,6 +19,7 @@ from castiron.ir.scalar import Const
 from castiron.ir.target import Target
 from castiron.ir.text import show
 from castiron.ir.verify import Malformed, verify_kernel, verify_program
+from helpers.handmade import kernel_of
 
 F32, I64 = DType.F32, DType.I64
 CPU, GPU = (Target(kind, "any", frozenset(), 1, 16, 1, 1) for kind in ("cpu", "cuda"))

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-from handmade import graph_of, kernel_of, tensor_input
 
 from castiron.ir import kernel as k
 from castiron.ir import program as p
@@ -14,6 +13,7 @@ from castiron.ir.index import Symbol, Var
 from castiron.ir.scalar import Apply, Const, Load, position
 from castiron.ir.target import Target
 from castiron.ir.verify import Malformed, verify_graph, verify_kernel, verify_program
+from helpers.handmade import graph_of, kernel_of, tensor_input
 
 F32, F16, I64 = DType.F32, DType.F16, DType.I64
 

@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-import runtime_cases as cases
 import torch
-from runtime_cases import I64, SIZE, K, N, buffer, whole
 
 from castiron.cache.store import open_store
 from castiron.ir.dtype import DType
@@ -19,6 +17,8 @@ from castiron.ir.operators import Host
 from castiron.ir.program import Allocate, Invoke, Program, Release, Variant, View
 from castiron.jit import machine
 from castiron.runtime.executable import Executable, OverlapError
+from helpers import runtime_cases as cases
+from helpers.runtime_cases import I64, SIZE, K, N, buffer, whole
 
 
 def load(program, built=None):

@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import runtime_cases as cases
 import torch
 
 from castiron.compat import tensors
@@ -21,6 +20,7 @@ from castiron.runtime.executable import Executable
 from castiron.targets.binary import Binary
 from castiron.targets.cpu.features import host_target
 from castiron.targets.cpu.toolchain import compile_kernels
+from helpers import runtime_cases as cases
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch would load the real driver")

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 import pytest
-import scheduling
 import torch
 import torch.nn.functional as F
-from scheduling import check
 from torch import randn
 
 from castiron.ir.kernel import Read, statements
 from castiron.ir.text import show
+from helpers import scheduling
+from helpers.scheduling import check
 
 
 def norm_by_hand(x, weight):

@@ -1,6 +1,6 @@
 import pytest
 
-from .random_graphs import check
+from tools.fuzz.graphs import check
 
 
 @pytest.mark.parametrize("machine", ["interpreted-cpu", "interpreted-gpu"])

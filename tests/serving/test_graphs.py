@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from runtime_cases import build_mock_driver
 from torch.testing import assert_close
 
 import castiron
 from castiron.serving.graphs import Graphed
+from helpers.runtime_cases import build_mock_driver
 
 MOCKED = "CASTIRON_TEST_MOCK_GPU" in os.environ
 CALLS, SYNCHRONIZE = [], [torch.cuda.synchronize]
@@ -68,7 +68,7 @@ def machine(request, tmp_path_factory):
     if request.param == "cuda":
         SYNCHRONIZE[0] = lambda: torch.cuda.current_stream().synchronize()
         return SimpleNamespace(device="cuda", backend="castiron", product=torch.mm)
-    from serving_mock import MockGpu
+    from helpers.serving_mock import MockGpu
 
     mock = MockGpu(tmp_path_factory.mktemp("kernels"))
     SYNCHRONIZE[0] = mock.synchronize

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-import runtime_cases as cases
 import torch
 
 from castiron.ir.program import Require
@@ -13,6 +12,7 @@ from castiron.serving.pieces import cut
 from castiron.targets.cpu.features import host_target
 from castiron.targets.cpu.toolchain import compile_kernels
 from castiron.targets.cuda.features import named_target
+from helpers import runtime_cases as cases
 
 
 def test_work_on_the_cpu_stays_behind_the_check_of_its_size():

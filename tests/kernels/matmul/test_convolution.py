@@ -1,0 +1,97 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from castiron.ir.program import Invoke
+from helpers.scheduling import check
+
+
+@pytest.fixture(autouse=True)
+def without_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+PLAIN = {
+    "1d": (F.conv1d, (2, 6, 67), (20, 6, 4), {"stride": 2, "padding": 3}),
+    "pointwise": (F.conv2d, (2, 16, 7, 9), (24, 16, 1, 1), {"stride": 2}),
+    "dilated": (F.conv2d, (2, 16, 9, 8), (17, 16, 3, 2), {"padding": (2, 1), "dilation": (2, 1), "stride": (1, 2)}),
+    "grouped": (F.conv2d, (1, 12, 8, 8), (18, 4, 3, 3), {"padding": 1, "groups": 3}),
+    "depthwise": (F.conv2d, (2, 10, 9, 9), (20, 1, 3, 3), {"padding": 1, "groups": 10, "stride": 2}),
+    "wide depthwise": (F.conv2d, (1, 16, 9, 9), (16, 1, 7, 7), {"padding": 3, "groups": 16}),
+    "3d": (F.conv3d, (1, 3, 5, 6, 7), (9, 3, 2, 3, 3), {"padding": 1}),
+    "transposed": (
+        F.conv_transpose2d,
+        (2, 8, 5, 6),
+        (8, 9, 3, 4),
+        {"stride": 2, "padding": 1, "output_padding": (1, 0)},
+    ),
+    "transposed dilated": (
+        F.conv_transpose2d,
+        (1, 8, 5, 6),
+        (8, 6, 3, 3),
+        {"stride": (1, 3), "padding": (3, 4), "dilation": 2, "groups": 2, "output_padding": (1, 2)},
+    ),
+    "transposed depthwise": (F.conv_transpose1d, (2, 4, 9), (4, 1, 2), {"stride": 3, "groups": 4}),
+    "empty": (F.conv2d, (0, 3, 5, 5), (4, 3, 3, 3), {}),
+}
+
+
+def calls(compiled):
+    return [step.operator.name for program in compiled.programs for step in program.steps if isinstance(step, Invoke)]
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_generated_convolution_agrees_with_eager(machine, name):
+    convolve, image, filters, settings = PLAIN[name]
+    x, weight = torch.randn(image), torch.randn(filters)
+    bias = torch.randn(convolve(x, weight, **settings).shape[1])
+    compiled = check(
+        lambda *args: convolve(*args, **settings).relu(),
+        (x, weight, bias),
+        machine=machine,
+        strict=True,
+        libraries=False,
+    )
+    assert not calls(compiled)
+
+
+def test_one_compile_serves_all_image_sizes(machine):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, 2, 1), torch.nn.ConvTranspose2d(8, 5, 4, 2, 1))
+    model.requires_grad_(False).to("cuda" if machine == "cuda" else "cpu")
+    images = [(torch.randn(2, 3, 9, 12),), (torch.randn(4, 3, 14, 7),)]
+    assert len(check(model, *images, machine=machine, dynamic=True, libraries=False).programs) == 1
+
+
+@pytest.mark.parametrize("name", ["1d", "grouped", "3d", "transposed"])
+def test_gradients(device, name):
+    convolve, image, filters, settings = PLAIN[name]
+    x, weight = torch.randn(image), torch.randn(filters)
+    bias = torch.randn(convolve(x, weight, **settings).shape[1])
+    args = tuple(tensor.requires_grad_() for tensor in (x, weight, bias))
+    check(lambda *args: convolve(*args, **settings).tanh(), args, machine=device, strict=True, tolerance=1e-3)
+
+
+def test_only_the_input_and_the_weights_are_copied(machine):
+    def fn(x, first, second, third):
+        y = F.max_pool2d(F.conv2d(x, first, padding=1).relu(), 2)
+        z = F.conv2d(y, second, padding=1).relu()
+        return (F.conv2d(z, third) + y).relu().mean((2, 3))
+
+    args = (
+        torch.randn(2, 3, 16, 16),
+        torch.randn(16, 3, 3, 3) / 4,
+        torch.randn(32, 16, 3, 3) / 8,
+        torch.randn(16, 32, 1, 1),
+    )
+    compiled = check(fn, args, machine=machine, libraries=False)
+    (program,) = compiled.programs
+    pictures = [buffer for buffer in program.buffers if buffer.shape[:1] == (2,) and len(buffer.shape) == 4]
+    assert [buffer.shape for buffer in pictures if buffer.strides[1] != 1] == [(2, 3, 16, 16)]
+    assert len(compiled.launches) <= 3 + 3 + 2
+
+
+def test_a_volume_is_compiled_for_each_stride():
+    compiled = torch.compile(F.conv_transpose3d, backend="castiron", dynamic=True, options={"strict": True})
+    x, weight = torch.randn(1, 2, 3, 4, 5), torch.randn(2, 1, 1, 1, 1)
+    for stride in (2, 3):
+        torch.testing.assert_close(compiled(x, weight, None, stride), F.conv_transpose3d(x, weight, None, stride))

@@ -1,0 +1,1 @@
+"""Tools that check the compiler. Run them from the root of the checkout, as in `python -m tools.fuzz`."""
