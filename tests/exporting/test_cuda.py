@@ -302,7 +302,7 @@ def test_cublaslt_against_a_mock(tmp_path, mock_gpu):
 def test_cublaslt_on_a_gpu(tmp_path, dtype, tolerance):
     model = Products().to(dtype)
     folder = export_products(model, tmp_path / "out")
-    assert "ci_product const" in (folder / "src/tables.c").read_text()
+    assert "ci_matmul const" in (folder / "src/tables.c").read_text()
     for graphs in (False, True):
         run = castiron.load(folder, cuda_graphs=graphs)
         for rows in (512, 1, 33, 33, 33, 33):

@@ -28,7 +28,7 @@ class Routine:
 
     tables: Tables
     sources: tuple[int, ...]  # as in Entry
-    products: tuple[tuple[int, ...], ...]  # a ci_product for each of its calls
+    matmuls: tuple[tuple[int, ...], ...]  # a ci_matmul for each of its calls
     takes: range = range(0)  # as further arguments
     gives: range = range(0)
 
@@ -44,7 +44,7 @@ class Build:
 
     @property
     def uses_cublaslt(self) -> bool:
-        return any(routine.products for routine in self.routines)
+        return any(routine.matmuls for routine in self.routines)
 
 
 def _checked(program: Program, entry: Entry, arch: Arch, options: Options) -> Program:
@@ -67,7 +67,7 @@ def _compile(
 ) -> tuple[Program | None, Program]:
     frozen = {n for n, source in enumerate(entry.sources) if source >= 0 and not weights.all[source].is_state}
     programs = compile_frozen(entry.graph, frozen, options, {"cpu": arch.target}, checks=checks)
-    others = [step for program in programs for step in _calls(program) if not cublaslt.can_multiply(step)]
+    others = [step for program in programs for step in _calls(program) if not cublaslt.is_supported(step)]
     if others and options.libraries:
         place = others[0].origin or others[0].operator.name
         warnings.warn(f"cuBLASLt can't compute {place}, so {entry.signature.name} uses none of it.", stacklevel=1)
@@ -79,7 +79,7 @@ def _compile(
 def make_build(
     entries: Sequence[Entry], weights: Weights, arch: Arch, options: Options, store: Store | None, runs_ahead: bool
 ) -> Build:
-    """With `options.libraries`, plain products may go to cuBLASLt.
+    """With `options.libraries`, plain matmuls may go to cuBLASLt.
 
     A host that `runs_ahead` takes results before the GPU has finished, so it waits for the checks alone.
     """
@@ -93,9 +93,9 @@ def make_build(
         return program
 
     def routine(program: Program, entry: Entry, **prepared: range) -> Routine:
-        products = tuple(cublaslt.product_of(step, options) for step in _calls(program))
+        matmuls = tuple(cublaslt.matmul_types(step, options) for step in _calls(program))
         tables = encode(despite_refusals(program, generate), build.failures, arch.target.is_gpu, marks=runs_ahead)
-        return Routine(tables, entry.sources, products, **prepared)
+        return Routine(tables, entry.sources, matmuls, **prepared)
 
     for entry in entries:
         prepare, program = _compile(entry, weights, arch, options, Policy(early=True) if runs_ahead else None)

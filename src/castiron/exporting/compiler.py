@@ -19,7 +19,8 @@ OWN, RUNTIME = Path(__file__).parent / "c", Path(__file__).parents[1] / "runtime
 FIXED_FILES = (
     *(RUNTIME / name for name in "core.h core.c driver.h driver.c".split()),
     *(OWN / name for name in "castiron.h library.h safetensors.h system.h".split()),
-    *(OWN / f"{x}.c" for x in "cublaslt graphs host inputs model pool safetensors session system weights".split()),
+    *(OWN / f"{name}.c" for name in "system safetensors errors pool cuda_graphs inputs memory cublaslt".split()),
+    *(OWN / f"{name}.c" for name in "host session weights model".split()),
 )
 
 

@@ -18,7 +18,7 @@ def _runs_along(view: View, dim: int) -> bool:
     return (view.strides[dim] == 1 or view.shape[dim] == 1) and apart
 
 
-def can_multiply(step: Invoke) -> bool:
+def is_supported(step: Invoke) -> bool:
     if not isinstance(step.operator, Host) or not isinstance(step.operator.function, LibraryMatmul):
         return False
     left, right, *addends = step.operands
@@ -29,8 +29,8 @@ def can_multiply(step: Invoke) -> bool:
     )
 
 
-def product_of(step: Invoke, options: Options) -> tuple[int, ...]:
-    """The fields of a ci_product."""
+def matmul_types(step: Invoke, options: Options) -> tuple[int, ...]:
+    """The fields of a ci_matmul."""
     assert isinstance(step.operator, Host) and isinstance(step.operator.function, LibraryMatmul)
     operand = step.operands[0].dtype
     result = operand.widened if step.operator.function.widen else operand

@@ -46,7 +46,7 @@ class Project:
         self.add("src/tables.c", tables.text)
         with (self.folder / "src/data.bin").open("wb") as data:
             data.writelines(tables.data)
-        self.add_template("exports.c")
+        self.add_template("interface.c")
         self.add("main.c", self._template("main.c"))
         types = (OWN / "castiron.h").read_text()
         self.add(f"{self.name}.h", self._template("model.h", SIGNATURE=comment, TYPES=types))

@@ -126,8 +126,8 @@ class TableWriter:
         program = _braces([*words, self._array("int64_t", tables.registers), *tables.counts])
         sources = [*routine.sources, *(held + number for number in routine.takes)]
         sources += [self._weights.add_bytes(contents) for _, contents in tables.constants]
-        products = self._array("ci_product", map(_braces, routine.products))
-        return _braces([program, products, self._array("int32_t", sources), first_kernel, held + routine.gives.start])
+        matmuls = self._array("ci_matmul", map(_braces, routine.matmuls))
+        return _braces([program, matmuls, self._array("int32_t", sources), first_kernel, held + routine.gives.start])
 
     def _build(self, build: Build) -> str:
         self._lines += "", f"/* {identifier(build.arch)} */"

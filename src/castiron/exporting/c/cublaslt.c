@@ -1,4 +1,4 @@
-/* Matrix products by cuBLASLt, for an export that opted in. It is found at run time, so building needs no CUDA. */
+/* Matmuls by cuBLASLt, for an export that opted in. It is found at run time, so building needs no CUDA. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -165,9 +165,9 @@ static matrix matrix_of(const ci_run *run, const ci_item *item) {
     return m;
 }
 
-int32_t ci_multiply(castiron_session *session, const ci_call *invoked) {
+int32_t ci_run_matmul(castiron_session *session, const ci_call *invoked) {
     ci_run *run = &session->run;
-    const ci_product *types = &((const ci_routine *)run->program)->products[invoked->function];
+    const ci_matmul *types = &((const ci_routine *)run->program)->matmuls[invoked->function];
     const ci_item *items = (const ci_item *)(invoked + 1);
     const int32_t slot = *(const int32_t *)(items + invoked->items);
     const ci_layout *left = ci_layout_of(run, &items[0]), *right = ci_layout_of(run, &items[1]);
@@ -190,6 +190,6 @@ int32_t ci_multiply(castiron_session *session, const ci_call *invoked) {
     p->matrices[D] = result;
     if (session->recorder) return ci_driven(session->model, ci_record_action(session->recorder, act, session->blas, &c, sizeof c));
     if (!act(session->blas, &c, session->stream)) return CASTIRON_OK;
-    return ci_fail(CASTIRON_DEVICE_ERROR, "cuBLASLt reported the status %d for a product of %lld rows and %lld columns",
+    return ci_fail(CASTIRON_DEVICE_ERROR, "cuBLASLt reported the status %d for a matmul of %lld rows and %lld columns",
                    session->blas->status, (long long)rows, (long long)columns);
 }

@@ -1,38 +1,5 @@
-/* What a session lends to the runtime. */
-#include <stdlib.h>
-
+/* The callbacks through which core.c gets a session's memory, stream, threads and library calls. */
 #include "library.h"
-
-/* Before memory is freed. It waits for one stream, since a wait for the whole GPU would break any thread's capture. */
-static int32_t drain(castiron_session *session) {
-    if (session->recorder) CI_TRY(ci_driven(session->model, ci_flush(session->recorder)));
-    return CI_ON_GPU ? ci_driven(session->model, session->model->driver.cuStreamSynchronize(session->stream)) : CASTIRON_OK;
-}
-
-/* The first free block of its kind. The same requests then get the same blocks, which by then are large enough. */
-int32_t ci_borrow(castiron_session *session, int kind, size_t bytes, ci_slot *slot) {
-    ci_block **link = &session->blocks, *block;
-    if (session->is_preparing) return ci_new_block(session->model, bytes, slot);
-    while (*link && ((*link)->users || (*link)->kind != kind)) link = &(*link)->next;
-    if (!*link && !(*link = calloc(1, sizeof **link))) return ci_no_memory();
-    block = *link;
-    block->kind = kind;
-    if (block->bytes < bytes) {
-        size_t ample = block->bytes + block->bytes / 8; /* for sizes that creep up, as a sequence's does */
-        if (block->data) CI_TRY(drain(session));
-        CI_TRY(ci_grow(session->model, block, bytes > ample ? bytes : ample));
-    }
-    block->users = 1;
-    slot->data = block->data;
-    slot->owner = block;
-    return CASTIRON_OK;
-}
-
-void ci_give_back(castiron_session *session, ci_slot *slot) {
-    if (session->is_preparing) drain(session), ci_drop_block(session->model, slot);
-    else if (slot->owner) ((ci_block *)slot->owner)->users--;
-    slot->owner = slot->data = NULL;
-}
 
 static int stopped_by(castiron_session *session, int32_t error) {
     session->error = error;
@@ -73,7 +40,7 @@ static void parallel_for(ci_run *run, int workers, void (*work)(int64_t, int64_t
 }
 
 static int invoke(ci_run *run, const ci_call *call) {
-    return CI_ON_GPU ? stopped_by((castiron_session *)run, ci_multiply((castiron_session *)run, call)) : CI_DONE;
+    return CI_ON_GPU ? stopped_by((castiron_session *)run, ci_run_matmul((castiron_session *)run, call)) : CI_DONE;
 }
 
 static int again(ci_run *run) {

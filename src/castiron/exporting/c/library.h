@@ -20,12 +20,12 @@ typedef struct {
 
 typedef struct { int32_t code; const char *message; } ci_failure;
 
-/* The types of a product that cuBLASLt computes, in its own numbers. */
-typedef struct { int32_t operand_type, result_type, compute_type, result_bytes; } ci_product;
+/* The types of a matmul that cuBLASLt computes, in its own numbers. */
+typedef struct { int32_t operand_type, result_type, compute_type, result_bytes; } ci_matmul;
 
 typedef struct {
     ci_program program;
-    const ci_product *products; /* by call */
+    const ci_matmul *matmuls; /* by call */
     /* For each argument, n for held tensor n or ~n for input n. The weights are held first, then what is prepared. */
     const int32_t *sources;
     int32_t first_kernel; /* in its build's list */
@@ -119,14 +119,34 @@ struct castiron_session {
 
 #define CI_TRY(call) do { int32_t error_ = (call); if (error_) return error_; } while (0)
 
-/* model.c. Functions that give an int32_t give a CASTIRON_ code, having set the message. */
+/* The files, from the lowest layer up: each calls only those listed before it. Functions that give an int32_t give a
+   CASTIRON_ code, having set the message. */
+
+/* errors.c */
 int32_t ci_fail(int32_t code, const char *format, ...);
 int32_t ci_no_memory(void);
-int32_t ci_driven(const castiron_model *, int result);
+int32_t ci_driven(const castiron_model *, int result); /* from a CUresult */
 const char *ci_last_error(void);
-int32_t ci_create(const castiron_options *, castiron_model **);
-void ci_destroy(castiron_model *);
-/* Everything that touches the device happens between these. */
+
+/* pool.c */
+ci_pool *ci_new_pool(int threads);
+void ci_free_pool(ci_pool *);
+void ci_parallel_for(ci_pool *, int workers, void (*work)(int64_t, int64_t, void *), void *closure);
+
+/* cuda_graphs.c. A recorder stands in for both the driver and the stream. ci_flush gives a CUresult. */
+ci_recorder *ci_new_recorder(const ci_driver *, void *const *stream, const ci_driver **stand_in);
+void ci_free_recorder(ci_recorder *);
+int ci_flush(ci_recorder *);
+/* Logs work that a function queues, and that depends on nothing but `words`. Both give a CUresult. */
+typedef int ci_action(void *closure, const void *words, void *stream);
+int ci_record_action(ci_recorder *, ci_action *, void *closure, const void *words, size_t bytes);
+
+/* inputs.c */
+int32_t ci_check_inputs(const castiron_model *, const castiron_entry *, const castiron_tensor *);
+int32_t ci_check_sharing(const castiron_entry *, const castiron_tensor *);
+int ci_overlap(const castiron_tensor *, const void *data, size_t bytes);
+
+/* memory.c. Everything that touches the device happens between ci_enter and ci_leave. */
 int32_t ci_enter(castiron_model *);
 void ci_leave(castiron_model *);
 /* It forgets the contents, which no queued work may still use. 0 bytes only frees. */
@@ -135,18 +155,27 @@ int32_t ci_new_block(castiron_model *, size_t bytes, ci_slot *);
 ci_slot ci_share_block(ci_slot); /* adds a user */
 void ci_drop_block(castiron_model *, ci_slot *);
 int32_t ci_copy(castiron_model *, void *to, int32_t to_memory, const void *from, int32_t from_memory, size_t bytes, void *stream);
-
-/* weights.c */
-int32_t ci_read_weights(castiron_model *, const char *path, int exported, ci_weights **);
-int32_t ci_swap_weights(castiron_model *, const char *path);
 ci_weights *ci_take_weights(castiron_model *);
 void ci_drop_weights(castiron_model *, ci_weights *);
+int32_t ci_borrow(castiron_session *, int kind, size_t bytes, ci_slot *);
+void ci_give_back(castiron_session *, ci_slot *);
+
+/* cublaslt.c */
+int32_t ci_open_blas(castiron_session *);
+void ci_close_blas(castiron_session *);
+int32_t ci_run_matmul(castiron_session *, const ci_call *);
+
+/* host.c */
+extern const ci_host ci_library_host;
+void ci_start(castiron_session *, const ci_routine *);
+int32_t ci_outcome(castiron_session *, int end);
+int32_t ci_synchronize(castiron_session *);
+void ci_set_queued(castiron_session *, ci_weights *); /* takes over one use of them */
 
 /* session.c */
 int32_t ci_new_session(castiron_model *, uint32_t flags, castiron_session **);
 void ci_free_session(castiron_session *);
-int32_t ci_open_session(castiron_model *, uint32_t flags, castiron_session **);
-void ci_close_session(castiron_session *);
+int32_t ci_reset_state(castiron_session *); /* as ci_reset, for a caller that has the session to itself */
 int32_t ci_reset(castiron_session *);
 int32_t ci_run_entry(castiron_session *, int32_t entry, const castiron_tensor *inputs, int32_t input_count,
                      castiron_tensor *outputs, int32_t output_count, void *stream);
@@ -154,36 +183,14 @@ int32_t ci_set_interrupt(castiron_session *, int32_t (*should_stop)(void *), voi
 int32_t ci_finish(castiron_session *);
 int32_t ci_copy_output(castiron_session *, const castiron_tensor *, void *to, size_t capacity, int32_t memory);
 
-/* host.c */
-extern const ci_host ci_library_host;
-int32_t ci_borrow(castiron_session *, int kind, size_t bytes, ci_slot *);
-void ci_give_back(castiron_session *, ci_slot *);
-void ci_start(castiron_session *, const ci_routine *);
-int32_t ci_outcome(castiron_session *, int end);
-int32_t ci_synchronize(castiron_session *);
-void ci_set_queued(castiron_session *, ci_weights *); /* takes over one use of them */
+/* weights.c */
+int32_t ci_read_weights(castiron_model *, const char *path, int exported, ci_weights **);
+int32_t ci_swap_weights(castiron_model *, const char *path);
 
-/* inputs.c */
-int32_t ci_check_inputs(const castiron_model *, const castiron_entry *, const castiron_tensor *);
-int32_t ci_check_sharing(const castiron_entry *, const castiron_tensor *);
-int ci_overlap(const castiron_tensor *, const void *data, size_t bytes);
-
-/* pool.c */
-ci_pool *ci_new_pool(int threads);
-void ci_free_pool(ci_pool *);
-void ci_parallel_for(ci_pool *, int workers, void (*work)(int64_t, int64_t, void *), void *closure);
-
-/* graphs.c. A recorder stands in for both the driver and the stream. ci_flush gives a CUresult. */
-ci_recorder *ci_new_recorder(const ci_driver *, void *const *stream, const ci_driver **stand_in);
-void ci_free_recorder(ci_recorder *);
-int ci_flush(ci_recorder *);
-/* Logs work that a function queues, and that depends on nothing but `words`. Both give a CUresult. */
-typedef int ci_action(void *closure, const void *words, void *stream);
-int ci_record_action(ci_recorder *, ci_action *, void *closure, const void *words, size_t bytes);
-
-/* cublaslt.c */
-int32_t ci_open_blas(castiron_session *);
-void ci_close_blas(castiron_session *);
-int32_t ci_multiply(castiron_session *, const ci_call *);
+/* model.c */
+int32_t ci_create(const castiron_options *, castiron_model **);
+void ci_destroy(castiron_model *);
+int32_t ci_open_session(castiron_model *, uint32_t flags, castiron_session **);
+void ci_close_session(castiron_session *);
 
 #endif

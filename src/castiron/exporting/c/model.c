@@ -1,94 +1,10 @@
-/* A model's life, its device and its errors. */
-#include <stdarg.h>
+/* Creates and destroys a model: opens its device, and loads its kernels and weights. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "library.h"
 
-enum { CUDA_OUT_OF_MEMORY = 2, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
-enum { MOST_THREADS = 1024, MESSAGE = 1024, LARGEST_OPTIONS = 256 };
-
-static CI_THREAD_LOCAL char message[MESSAGE];
-
-const char *ci_last_error(void) { return message; }
-
-int32_t ci_fail(int32_t code, const char *format, ...) {
-    char text[MESSAGE]; /* an argument may be the last message */
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    memcpy(message, text, sizeof text);
-    return code;
-}
-
-int32_t ci_no_memory(void) { return ci_fail(CASTIRON_OUT_OF_MEMORY, "out of memory"); }
-
-int32_t ci_driven(const castiron_model *model, int result) {
-    if (!result) return CASTIRON_OK;
-    return ci_fail(result == CUDA_OUT_OF_MEMORY ? CASTIRON_OUT_OF_MEMORY : CASTIRON_DEVICE_ERROR,
-                   "the CUDA driver reported an error: %s", ci_driver_error(&model->driver, result));
-}
-
-/* Memory. */
-
-int32_t ci_enter(castiron_model *model) {
-    return model->context ? ci_driven(model, model->driver.cuCtxPushCurrent(model->context)) : CASTIRON_OK;
-}
-
-void ci_leave(castiron_model *model) {
-    void *context;
-    if (model->context) model->driver.cuCtxPopCurrent(&context);
-}
-
-int32_t ci_grow(castiron_model *model, ci_block *block, size_t bytes) {
-    void *memory = NULL;
-    if (block->data && CI_ON_GPU) model->driver.cuMemFree(block->data);
-    else if (block->data) ci_free(block->data, block->bytes);
-    block->data = NULL;
-    block->bytes = 0;
-    if (!bytes) return CASTIRON_OK;
-    if (CI_ON_GPU) CI_TRY(ci_driven(model, model->driver.cuMemAlloc(&memory, bytes)));
-    else if (!(memory = ci_allocate(bytes)))
-        return ci_fail(CASTIRON_OUT_OF_MEMORY, "out of memory: could not allocate %llu bytes", (unsigned long long)bytes);
-    block->data = memory;
-    block->bytes = bytes;
-    return CASTIRON_OK;
-}
-
-int32_t ci_new_block(castiron_model *model, size_t bytes, ci_slot *slot) {
-    ci_block *block = calloc(1, sizeof *block);
-    int32_t error = block ? ci_grow(model, block, bytes) : ci_no_memory();
-    if (error) return free(block), error;
-    block->users = 1;
-    slot->data = block->data;
-    slot->owner = block;
-    return CASTIRON_OK;
-}
-
-ci_slot ci_share_block(ci_slot slot) {
-    if (slot.owner) ((ci_block *)slot.owner)->users++;
-    return slot;
-}
-
-void ci_drop_block(castiron_model *model, ci_slot *slot) {
-    ci_block *block = slot->owner;
-    if (block && !--block->users) {
-        ci_grow(model, block, 0);
-        free(block);
-    }
-    slot->owner = slot->data = NULL;
-}
-
-int32_t ci_copy(castiron_model *model, void *to, int32_t to_memory, const void *from, int32_t from_memory, size_t bytes,
-                void *stream) {
-    const ci_driver *driver = &model->driver;
-    if (!bytes) return CASTIRON_OK;
-    if (to_memory == CASTIRON_CPU && from_memory == CASTIRON_CPU) return memmove(to, from, bytes), CASTIRON_OK;
-    if (to_memory == CASTIRON_CPU) return ci_driven(model, driver->cuMemcpyDtoHAsync(to, from, bytes, stream));
-    if (from_memory == CASTIRON_CPU) return ci_driven(model, driver->cuMemcpyHtoDAsync(to, from, bytes, stream));
-    return ci_driven(model, driver->cuMemcpyDtoDAsync(to, from, bytes, stream));
-}
+enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+enum { MOST_THREADS = 1024, LARGEST_OPTIONS = 256 };
 
 /* Kernels. */
 
@@ -115,7 +31,7 @@ static int32_t load_kernels(castiron_model *model, const ci_build *build) {
         model->codes[n] = code->kernel;
         if (CI_ON_GPU && ci_driven(model, ci_driver_load(&model->driver, ci_data + code->place, code->symbol, code->kernel.shared_bytes,
                                                          &model->modules[n], &model->codes[n].function)))
-            return ci_fail(CASTIRON_UNSUPPORTED, "the kernels for %s did not load, and the driver may be too old: %s", build->arch, message);
+            return ci_fail(CASTIRON_UNSUPPORTED, "the kernels for %s did not load, and the driver may be too old: %s", build->arch, ci_last_error());
     }
     for (int n = 0; n < build->kernel_count; n++) model->kernels[n] = &model->codes[build->kernels[n]];
     return CASTIRON_OK;
@@ -196,4 +112,30 @@ void ci_destroy(castiron_model *model) {
     if (model->context) model->driver.cuDevicePrimaryCtxRelease(model->device);
     ci_free_pool(model->pool);
     free(model);
+}
+
+/* Each open session holds a reference to its model. */
+
+int32_t ci_open_session(castiron_model *model, uint32_t flags, castiron_session **opened) {
+    castiron_session *session = NULL;
+    if (opened) *opened = NULL;
+    if (!model || !opened) return ci_fail(CASTIRON_BAD_CALL, "the %s is a null pointer", model ? "place for the session" : "model");
+    if (flags & ~(uint32_t)(CASTIRON_ASYNC | CASTIRON_CUDA_GRAPHS)) return ci_fail(CASTIRON_BAD_CALL, "unknown flags: %u", flags);
+    CI_TRY(ci_enter(model));
+    int32_t error = ci_new_session(model, flags, &session);
+    if (!error && (error = ci_reset_state(session))) ci_free_session(session);
+    ci_leave(model);
+    if (error) return error;
+    ci_add(&model->users, 1);
+    *opened = session;
+    return CASTIRON_OK;
+}
+
+void ci_close_session(castiron_session *session) {
+    if (!session) return;
+    castiron_model *model = session->model;
+    int entered = !ci_enter(model);
+    ci_free_session(session);
+    if (entered) ci_leave(model);
+    ci_destroy(model);
 }

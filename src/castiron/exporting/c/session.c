@@ -5,7 +5,7 @@
 #include "library.h"
 
 /* The last run's stream may have been destroyed, so only the whole GPU can be waited for. */
-static int32_t outlast(castiron_session *session) {
+static int32_t wait_for_last_run(castiron_session *session) {
     if (session->queued) CI_TRY(ci_driven(session->model, session->model->driver.cuCtxSynchronize()));
     ci_set_queued(session, NULL);
     return CASTIRON_OK;
@@ -13,7 +13,7 @@ static int32_t outlast(castiron_session *session) {
 
 void ci_free_session(castiron_session *session) {
     castiron_model *model = session->model;
-    if (outlast(session)) ci_set_queued(session, NULL); /* closing can't fail */
+    if (wait_for_last_run(session)) ci_set_queued(session, NULL); /* closing can't fail */
     ci_free_recorder(session->recorder);
     if (CI_ON_GPU) ci_close_blas(session);
     ci_give_back(session, &session->scratch);
@@ -30,7 +30,7 @@ void ci_free_session(castiron_session *session) {
     free(session);
 }
 
-static int32_t furnish(castiron_session *session, uint32_t flags) {
+static int32_t init_session(castiron_session *session, uint32_t flags) {
     castiron_model *model = session->model;
     size_t frame = 1, ports = 1;
     for (int n = 0; n < model->build->routine_count; n++) {
@@ -60,7 +60,7 @@ int32_t ci_new_session(castiron_model *model, uint32_t flags, castiron_session *
     castiron_session *session = calloc(1, sizeof *session);
     if (!session) return ci_no_memory();
     session->model = model;
-    int32_t error = furnish(session, flags);
+    int32_t error = init_session(session, flags);
     if (error) ci_free_session(session);
     else *result = session;
     return error;
@@ -77,7 +77,7 @@ static int32_t reset_one(castiron_session *session, const ci_weight *weight, con
     return CASTIRON_OK;
 }
 
-static int32_t reset(castiron_session *session) {
+int32_t ci_reset_state(castiron_session *session) {
     ci_weights *weights = ci_take_weights(session->model);
     int32_t error = CASTIRON_OK;
     for (int n = 0; !error && n < ci_library.weight_count; n++)
@@ -85,30 +85,6 @@ static int32_t reset(castiron_session *session) {
     int32_t late = ci_synchronize(session);
     ci_drop_weights(session->model, weights);
     return late ? late : error;
-}
-
-int32_t ci_open_session(castiron_model *model, uint32_t flags, castiron_session **opened) {
-    castiron_session *session = NULL;
-    if (opened) *opened = NULL;
-    if (!model || !opened) return ci_fail(CASTIRON_BAD_CALL, "the %s is a null pointer", model ? "place for the session" : "model");
-    if (flags & ~(uint32_t)(CASTIRON_ASYNC | CASTIRON_CUDA_GRAPHS)) return ci_fail(CASTIRON_BAD_CALL, "unknown flags: %u", flags);
-    CI_TRY(ci_enter(model));
-    int32_t error = ci_new_session(model, flags, &session);
-    if (!error && (error = reset(session))) ci_free_session(session);
-    ci_leave(model);
-    if (error) return error;
-    ci_add(&model->users, 1);
-    *opened = session;
-    return CASTIRON_OK;
-}
-
-void ci_close_session(castiron_session *session) {
-    if (!session) return;
-    castiron_model *model = session->model;
-    int entered = !ci_enter(model);
-    ci_free_session(session);
-    if (entered) ci_leave(model);
-    ci_destroy(model);
 }
 
 static int32_t claim(castiron_session *session) {
@@ -127,7 +103,7 @@ static int32_t unclaim(castiron_session *session, int32_t error) {
 
 int32_t ci_reset(castiron_session *session) {
     CI_TRY(claim(session));
-    return unclaim(session, reset(session));
+    return unclaim(session, ci_reset_state(session));
 }
 
 int32_t ci_set_interrupt(castiron_session *session, int32_t (*should_stop)(void *), void *closure) {
@@ -261,7 +237,7 @@ int32_t ci_run_entry(castiron_session *session, int32_t number, const castiron_t
         return ci_fail(CASTIRON_BAD_CALL, "the %s are a null pointer", input_count && !inputs ? "inputs" : "outputs");
     CI_TRY(claim(session));
     int32_t error = ci_check_inputs(session->model, entry, inputs);
-    if (!error && stream != session->stream) error = outlast(session); /* or two streams would share the workspace */
+    if (!error && stream != session->stream) error = wait_for_last_run(session); /* or two streams would share the workspace */
     if (!error) {
         session->stream = stream;
         error = run_checked(session, number, inputs, outputs);

@@ -215,17 +215,3 @@ int32_t ci_swap_weights(castiron_model *model, const char *path) {
     ci_leave(model);
     return error;
 }
-
-ci_weights *ci_take_weights(castiron_model *model) {
-    ci_lock(&model->lock);
-    ci_weights *weights = model->weights;
-    ci_add(&weights->users, 1);
-    ci_unlock(&model->lock);
-    return weights;
-}
-
-void ci_drop_weights(castiron_model *model, ci_weights *weights) {
-    if (!weights || ci_add(&weights->users, -1)) return;
-    for (int n = 0; n < model->build->held_count; n++) ci_drop_block(model, &weights->held[n]);
-    free(weights);
-}
