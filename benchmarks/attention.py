@@ -1,10 +1,12 @@
 """Times the generated attention kernel against PyTorch's, forward only, in microseconds on the GPU."""
 
+import argparse
 import functools
 
+import results
 import torch
 import torch.nn.functional as F
-from compare import kernel_seconds
+from measure import kernel_seconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from castiron.jit.compile import compile_captured
@@ -37,12 +39,18 @@ def contenders(shape, device="cuda"):
     return runs
 
 
-def show(shape, runs):
-    for run in runs.values():
-        run()
-    print(shape, ", ".join(f"{name} {kernel_seconds(run, 20) * 1e6:.1f}" for name, run in runs.items()), flush=True)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    results.add_arguments(parser)
+    kept = results.Results(parser.parse_args(), "cuda")
+    for shape in SHAPES:
+        runs = contenders(shape)
+        for run in runs.values():
+            run()
+        times = {name: kernel_seconds(run, 20) for name, run in runs.items()}
+        print(shape, ", ".join(f"{name} {time * 1e6:.1f}" for name, time in times.items()), flush=True)
+        kept.add({"shape": shape[:4], "causal": shape[4], "times": times})
 
 
 if __name__ == "__main__":
-    for each in SHAPES:
-        show(each, contenders(each))
+    main()

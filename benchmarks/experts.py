@@ -10,12 +10,12 @@ chosen, against the bytes that a large copy reads and writes in a second. Errors
 """
 
 import argparse
-import contextlib
 import functools
 import statistics
 import time
 import types
 
+import results
 import torch
 from torch.nn.functional import grouped_mm
 
@@ -108,7 +108,7 @@ def error(got, want):
 
 
 @torch.no_grad()
-def layer(counts, device, timing=contextlib.nullcontext):
+def layer(counts, device, kept):
     gpu = device == "cuda"
     packed = [(*random_matrices(2 * WIDTH, device), *random_matrices(WIDTH, device)) for _ in range(4 if gpu else 1)]
     plain = [(widened(*x[:2]), x[2], widened(*x[3:5]), x[5]) for x in packed]
@@ -126,8 +126,7 @@ def layer(counts, device, timing=contextlib.nullcontext):
         want = chain(castiron.mxfp4_experts, x, choices[:1], packed)
         errors = [error(run.func(run.args[0], x, choices[:1], run.args[3]), want) for run in runs]
         stopwatches = [stopwatch(runs[0], device), stopwatch(captured(runs[1]) if gpu else runs[1], device)]
-        with timing():
-            copied, *chains = medians([copying, *stopwatches], 9 if gpu else 3)
+        copied, *chains = medians([copying, *stopwatches], 9 if gpu else 3)
         mine, peer = (seconds / len(choices) for seconds in chains)
         bandwidth, touched = 2 * source.nbytes / copied, statistics.mean(len(chosen.unique()) for chosen, _ in choices)
         share = touched * EXPERT_BYTES / mine / bandwidth
@@ -136,14 +135,17 @@ def layer(counts, device, timing=contextlib.nullcontext):
             f"{bandwidth / 1e9:10.0f} {share:12.0%}  {errors[0]:.1e} {errors[1]:.1e}",
             flush=True,
         )
+        row = {"tokens": count, "experts": touched, "castiron": mine, "inductor": peer}
+        kept.add(row | {"speedup": peer / mine, "copy_share": share, "errors": errors})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
     parser.add_argument("--tokens", default="1,2,4,8,16,64,512,4096")
+    results.add_arguments(parser)
     args = parser.parse_args()
-    layer([int(count) for count in args.tokens.split(",")], args.device)
+    layer([int(count) for count in args.tokens.split(",")], args.device, results.Results(args, args.device))
 
 
 if __name__ == "__main__":

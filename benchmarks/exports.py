@@ -9,7 +9,6 @@ between contenders and the median is kept. `from C` is the export's own example 
 """
 
 import argparse
-import contextlib
 import functools
 import os
 import re
@@ -22,7 +21,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+import results
 import torch
+from contenders import onnxruntime_session
+from measure import caches_in, restart_keeping_freed_memory
 from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
@@ -34,8 +36,6 @@ from castiron.ir.program import Launch
 
 ROUNDS, SECONDS_A_ROUND = 9, 0.05
 EXAMPLES = Path(__file__).parents[1] / "examples"
-# Without these, glibc maps every large tensor afresh, and PyTorch's and AOTInductor's figures measure page faults.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
 def mlp():
@@ -84,24 +84,11 @@ def export(name, exporter, folder):
 def export_apart(name, exporter, folder):
     if not (noted := folder / f"{exporter}.seconds").exists():
         with tempfile.TemporaryDirectory() as cache:
-            env = os.environ | {
-                "CASTIRON_CACHE_DIR": f"{cache}/a",
-                "TORCHINDUCTOR_CACHE_DIR": f"{cache}/b",
-                "TMPDIR": cache,
-            }
+            env = os.environ | caches_in(cache) | {"TMPDIR": cache}
             subprocess.run(
                 [sys.executable, __file__, name, "--export", exporter, "--keep", folder], env=env, check=True
             )
     return float(noted.read_text())
-
-
-def onnx_session(model, threads):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows the next contender
-    return onnxruntime.InferenceSession(model, options)
 
 
 def fused_minilm():
@@ -110,7 +97,7 @@ def fused_minilm():
     from onnxruntime.transformers.optimizer import optimize_model
 
     fused = optimize_model(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), "bert", 12, 384, opt_level=0)
-    session = onnx_session(fused.model.SerializeToString(), torch.get_num_threads())
+    session = onnxruntime_session(fused.model.SerializeToString(), torch.get_num_threads())
 
     def run(arrays):
         (hidden,) = session.run(None, arrays | {"token_type_ids": np.zeros_like(arrays["input_ids"])})
@@ -123,7 +110,7 @@ def fused_minilm():
 def onnx_runners(name, folder):
     """Functions of a dict of arrays. For each case, the fastest of them is the contender."""
     for threads in {1, torch.get_num_threads()}:
-        yield functools.partial(onnx_session(folder / "model.onnx", threads).run, None)
+        yield functools.partial(onnxruntime_session(folder / "model.onnx", threads).run, None)
     if name == "minilm":
         yield fused_minilm()
 
@@ -215,28 +202,34 @@ def compare(folder, inputs, model, ours, aoti, runners):
         [*(seconds(call, counts[name]) for name, call in calls.items()), from_c(folder, count)] for _ in range(ROUNDS)
     ]
     times = dict(zip([*calls, "castiron from C"], map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    peers = ("eager", "onnxruntime", "aotinductor")
+    speedups = {name: {peer: times[peer] / taken for peer in peers} for name, taken in times.items()}
     for name, taken in times.items():
-        ratios = "  ".join(f"{times[peer] / taken:6.2f}x {peer}" for peer in ("eager", "onnxruntime", "aotinductor"))
+        ratios = "  ".join(f"{ratio:6.2f}x {peer}" for peer, ratio in speedups[name].items())
         print(f"  {name:22}{taken * 1e6:12.2f} us  {ratios}", flush=True)
+    return {"times": times, "speedups": {name: x for name, x in speedups.items() if name not in peers}}
 
 
-def measure(name, folder, timing=contextlib.nullcontext):
+def measure(name, folder, kept):
     taken = {exporter: export_apart(name, exporter, folder) for exporter in ("castiron", "aotinductor", "onnxruntime")}
     model, cases, sizes = make(name)
     ours, aoti = castiron.load(folder / "castiron"), torch._inductor.aoti_load_package(f"{folder}/aoti.pt2")
     library, weights = ((folder / "castiron" / file).stat().st_size for file in ("libmodel.so", "model.safetensors"))
     program = plan(model, cases[0], sizes)
-    print(f"{name}: {sum(isinstance(step, Launch) for step in program.steps)} launches a call, on {ours.arch}")
+    launches = sum(isinstance(step, Launch) for step in program.steps)
+    kept.add({"model": name, "launches": launches, "library": library, "weights": weights, "export": taken})
+    print(f"{name}: {launches} launches a call, on {ours.arch}")
     print(f"files: library {library / 1e3:.0f} kB, weights {weights / 1e6:.1f} MB")
     print("export: " + ", ".join(f"{exporter} {x:.1f} s" for exporter, x in taken.items()))
     runners = list(onnx_runners(name, folder))
     for inputs in cases:
         save_file(inputs, folder / "in.safetensors")
         (peak, held), workspace = memory_from_c(folder), workspace_bytes(program, inputs)
-        print(f"inputs of {list(next(iter(inputs.values())).shape)}: workspace {workspace / 1e6:.1f} MB,", end=" ")
+        shape = list(next(iter(inputs.values())).shape)
+        print(f"inputs of {shape}: workspace {workspace / 1e6:.1f} MB,", end=" ")
         print(f"the C process holds {held / 1e6:.1f} MB, and {peak / 1e6:.1f} MB at most")
-        with timing():
-            compare(folder, inputs, model, ours, aoti, runners)
+        row = {"model": name, "shape": shape, "overhead": peak - weights - workspace}
+        kept.add(row | compare(folder, inputs, model, ours, aoti, runners))
 
 
 @torch.no_grad()
@@ -245,16 +238,17 @@ def main():
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--keep", type=Path, help="a folder for the exports; those that it has are not made again")
     parser.add_argument("--export", help=argparse.SUPPRESS)
+    results.add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.export:
         export(arguments.models[0], arguments.export, arguments.keep)
         return
-    if KEEP_FREED_MEMORY.keys() - os.environ.keys():
-        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_FREED_MEMORY)
+    restart_keeping_freed_memory()
+    kept = results.Results(arguments, "cpu")
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.models:
             (folder := (arguments.keep or Path(scratch)).absolute() / name).mkdir(parents=True, exist_ok=True)
-            measure(name, folder)
+            measure(name, folder, kept)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ than a cache holds. The error is from eager, with each layer held to four expert
 """
 
 import argparse
-import contextlib
 import inspect
 import json
 import os
@@ -26,8 +25,10 @@ import sys
 import tempfile
 import time
 
+import results
 import torch
 from experts import EXPERTS, TOP, WIDTH, captured, random_matrices, widened
+from measure import caches_in
 from transformers import GptOssConfig, GptOssForCausalLM
 
 from castiron.serving.gpt_oss import Mxfp4Experts
@@ -113,23 +114,23 @@ def by_layers(eager, model, cache, options):
     for module in (*model.model.layers, model.model.rotary_emb, model.model.norm, model.lm_head):
         module.forward = torch.compile(module.forward, options=options or None, dynamic=False, fullgraph=True)
     cache.masks = torch.compile(cache.masks)
-    given, results, replays = torch.ones_like(cache.position), [], []
+    given, outputs, replays = torch.ones_like(cache.position), [], []
 
     def run():
-        results[:] = eager(given)
+        outputs[:] = eager(given)
 
     def step(token):
         given.copy_(token)
-        if results and token.is_cuda and not replays:
+        if outputs and token.is_cuda and not replays:
             replays.append(captured(run))
         (replays[0] if replays else run)()
-        return results
+        return outputs
 
     return step
 
 
 @torch.no_grad()
-def measure(contender, layers, device, timing=contextlib.nullcontext):
+def measure(contender, layers, device):
     gpu, model = device == "cuda", random_model(contender, layers, device)
     eager, cache = decoder(model, device)
     if (options := CONTENDERS[contender][1]) is None:
@@ -152,8 +153,7 @@ def measure(contender, layers, device, timing=contextlib.nullcontext):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     found = {"compile": seconds(1), "capture": seconds(3)}
-    with timing():
-        found["tokens"] = STEPS / statistics.median(seconds(STEPS) for _ in range(3))
+    found["tokens"] = STEPS / statistics.median(seconds(STEPS) for _ in range(3))
     found["memory"] = torch.cuda.max_memory_reserved() / 1e9 if gpu else 0
     for layer in model.model.layers:
         layer.mlp.router.bias[TOP:] = -100
@@ -170,20 +170,20 @@ def main():
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
     parser.add_argument("--child", choices=CONTENDERS, help=argparse.SUPPRESS)
+    results.add_arguments(parser)
     args = parser.parse_args()
     if args.child:
         print(json.dumps(measure(args.child, args.layers, args.device)))
         return
+    kept = results.Results(args, args.device)
     print("                 compile  capture     warm  tokens/s      GB  error from eager")
     for contender in args.contenders.split(","):
         with tempfile.TemporaryDirectory() as folder:
-            caches = {
-                name: f"{folder}/{name}"
-                for name in ("CASTIRON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-            }
+            caches = caches_in(folder)
             command = [sys.executable, __file__, *sys.argv[1:], "--child", contender]
             runs = [subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, check=True) for _ in "cw"]
         cold, warm = (json.loads(run.stdout.splitlines()[-1]) for run in runs)
+        kept.add({"contender": contender, **cold, "warm": warm["compile"]})
         print(
             f"{contender:16} {cold['compile']:6.1f}s {cold['capture']:7.2f}s {warm['compile']:7.1f}s "
             f"{cold['tokens']:9.1f} {cold['memory']:7.1f}  {cold['error']:.1e}"

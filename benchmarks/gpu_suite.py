@@ -27,11 +27,12 @@ GRACE = 8  # seconds in which a stage that is interrupted may print what it has 
 class Stage:
     batch: str
     seconds: int
-    command: str  # Python's arguments; {jobs} is the number of processes
+    command: str  # Python's arguments; {jobs} is the number of processes, and {name} the stage's
     cores: int = 0  # for each process, or 0 if there is only one
 
 
-COMPARE = "benchmarks/compare.py --device {device} --json {out}/compare.jsonl --jobs {jobs} --with"
+SCRIPT = "benchmarks/{}.py --json {{out}}/{{name}}.json"
+COMPARE = SCRIPT.format("compare") + " --device {device} --jobs {jobs} --with"
 WORKERS = "--device {device} --workers {jobs}"
 STAGES = {
     "tests": Stage("first", 160, "-m pytest -q -m gpu -n {jobs} --dist worksteal --tb=short -rfEs --durations 5", 2),
@@ -40,23 +41,23 @@ STAGES = {
     "export": Stage("first", 50, "benchmarks/gpu_export.py --device {device}"),
     "small": Stage("second", 100, f"{COMPARE} castiron,inductor fusion gemm tiny_mlp", 2),
     "jagged": Stage("second", 40, f"{COMPARE} castiron jagged"),  # Inductor takes minutes to compile it
-    "sweep": Stage("second", 70, "benchmarks/sweep.py --device {device} --jobs {jobs} --json {out}/sweep.jsonl", 1),
+    "sweep": Stage("second", 70, SCRIPT.format("sweep") + " --device {device} --jobs {jobs}", 1),
     "models": Stage("second", 150, f"{COMPARE} castiron-graphs,inductor-graphs models", 4),
     "tuned": Stage("second", 160, f"{COMPARE} castiron-tuned,inductor-tuned gemm", 3),
     "memory": Stage("third", 100, f"{COMPARE} castiron,inductor gpt2_train"),
-    "experts": Stage("third", 80, "benchmarks/experts.py --device {device} --tokens 1,2,4,8,16,4096"),
-    "gpt_oss": Stage("third", 200, "benchmarks/gpt_oss.py --device {device} --with castiron,inductor-grouped"),
-    "serving": Stage("third", 50, "benchmarks/serving.py --device {device} --with castiron"),
+    "experts": Stage("third", 80, SCRIPT.format("experts") + " --device {device} --tokens 1,2,4,8,16,4096"),
+    "gpt_oss": Stage("third", 200, SCRIPT.format("gpt_oss") + " --device {device} --with castiron,inductor-grouped"),
+    "serving": Stage("third", 50, SCRIPT.format("serving") + " --device {device} --with castiron"),
     "costs": Stage("third", 60, "benchmarks/fit_matmul.py measure {out}/products.json --left-out"),
-    "attention": Stage("third", 30, "benchmarks/attention.py"),
+    "attention": Stage("third", 30, SCRIPT.format("attention")),
 }
 
 
-def run(stage: Stage, seconds: float, out: Path, device: str) -> str:
+def run(name: str, stage: Stage, seconds: float, out: Path, device: str) -> str:
     """Appends what the stage prints to the log, and says how it ended. None of its processes is left."""
     cores = len(os.sched_getaffinity(0))
     share = min(stage.cores or cores, cores)
-    words = [word.format(out=out, device=device, jobs=cores // share) for word in stage.command.split()]
+    words = [word.format(name=name, out=out, device=device, jobs=cores // share) for word in stage.command.split()]
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
@@ -85,7 +86,9 @@ def run_all(stages: dict[str, Stage], out: Path, device: str, seconds: float, pa
     for name, stage in stages.items():
         start = time.monotonic()
         limit = min(stage.seconds * patience, deadline - GRACE - start)
-        outcome = run(stage, limit, out, device) if limit >= min(stage.seconds / 4, 20) else "not started: no time left"
+        outcome = (
+            run(name, stage, limit, out, device) if limit >= min(stage.seconds / 4, 20) else "not started: no time left"
+        )
         finished &= outcome == "finished"
         line = f"{name}: {outcome}, {time.monotonic() - start:.0f} s"
         with open(out / "summary.txt", "a") as summary:

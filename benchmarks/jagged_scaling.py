@@ -4,44 +4,14 @@ python benchmarks/jagged_scaling.py [--device cuda] [--rows 1024 10240]
 """
 
 import argparse
-import itertools
-import statistics
-import time
+import functools
 
+import measure
+import results
 import torch
-import torch.nn.functional as F
-from torch.profiler import ProfilerActivity, profile
-from workloads import intersect_rows
+from workloads import intersect_rows, jagged_ids
 
 import castiron.jit.backend  # noqa: F401  (registers the backend in a checkout that isn't installed)
-
-
-def side(rows: int, width: int, device: str) -> tuple[torch.Tensor, torch.Tensor, int]:
-    offsets = F.pad(torch.randint(width - 8, width + 1, (rows,)).cumsum(0), (1, 0)).int()
-    return torch.randint(200, (int(offsets[-1]),)).to(device), offsets.to(device), width
-
-
-def microseconds(fn, args, device: str) -> float:
-    times = []
-    for _ in range(11):
-        start = time.perf_counter()
-        fn(*args)
-        if device == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(times)
-
-
-def peak_bytes(fn, args, device: str) -> int:
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        fn(*args)
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
-        fn(*args)
-    events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def main() -> None:
@@ -49,15 +19,19 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rows", type=int, nargs="+", default=[1024, 10240])
     parser.add_argument("--dynamic", action="store_true", help="compile once for all sizes")
+    results.add_arguments(parser)
     settings = parser.parse_args()
+    kept = results.Results(settings, settings.device)
     compiled = torch.compile(intersect_rows, backend="castiron", fullgraph=True, dynamic=settings.dynamic)
     print(f"{'rows':>8} {'eager us':>10} {'castiron us':>12} {'eager MB':>10} {'castiron MB':>12}")
     for rows in settings.rows:
-        args = (*side(rows, 98, settings.device), *side(rows, 95, settings.device))
+        args = (*jagged_ids(rows, 98, settings.device), *jagged_ids(rows, 95, settings.device))
         torch.testing.assert_close(compiled(*args), intersect_rows(*args))
-        times = [microseconds(fn, args, settings.device) for fn in (intersect_rows, compiled)]
-        peaks = [peak_bytes(fn, args, settings.device) / 1e6 for fn in (intersect_rows, compiled)]
-        print(f"{rows:8} {times[0]:10.0f} {times[1]:12.0f} {peaks[0]:10.1f} {peaks[1]:12.1f}")
+        runs = {"eager": functools.partial(intersect_rows, *args), "castiron": functools.partial(compiled, *args)}
+        times = measure.alternate(runs, settings.device)
+        peaks = {name: measure.peak_bytes(run, settings.device) for name, run in runs.items()}
+        print(f"{rows:8}", *(f"{x * 1e6:11.0f}" for x in times.values()), *(f"{x / 1e6:11.1f}" for x in peaks.values()))
+        kept.add({"rows": rows, "times": times, "peaks": peaks})
 
 
 if __name__ == "__main__":

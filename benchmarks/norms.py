@@ -5,13 +5,13 @@
 Each figure is the built-in's time over that form's, both compiled by castiron.
 """
 
-import os
-import statistics
-import sys
+import argparse
 
+import measure
+import results
 import torch
 import torch.nn.functional as F
-from compare import KEEP_FREED_MEMORY, runner, seconds
+from contenders import runner
 from workloads import Job
 
 import castiron.jit.backend  # noqa: F401  (registers the backend in a checkout that isn't installed)
@@ -38,19 +38,23 @@ def mean_then_var(x, weight, bias):
 
 
 def main() -> None:
-    if not KEEP_FREED_MEMORY.items() <= os.environ.items():  # glibc reads them as a process starts
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | KEEP_FREED_MEMORY)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    results.add_arguments(parser)
+    kept = results.Results(parser.parse_args(), "cpu")
+    measure.restart_keeping_freed_memory()
     forms = (built_in, mean_of_squares, var_mean, mean_then_var)
     for rows, width in SHAPES:
         args = torch.randn(rows, width), torch.randn(width), torch.randn(width)
-        runs = [runner(Job(form, args), backend="castiron", dynamic=False) for form in forms]
-        for run in runs:
+        runs = {form.__name__: runner(Job(form, args), backend="castiron", dynamic=False) for form in forms}
+        for run in runs.values():
             torch.testing.assert_close(run(), built_in(*args))
-        calls = max(2, int(0.01 / seconds(runs[0], "cpu", 2)))
-        rounds = [[seconds(run, "cpu", calls) for run in runs] for _ in range(51)]
-        first, *others = map(statistics.median, zip(*rounds, strict=True))
-        ratios = (f"{form.__name__} {first / time:.2f}" for form, time in zip(forms[1:], others, strict=True))
-        print(f"{rows} x {width}: built in {first * 1e6:.0f} us", *ratios, sep="  ")
+        times = measure.alternate(runs, "cpu", rounds=51, round_seconds=0.01)
+        first = times.pop("built_in")
+        ratios = {form: first / time for form, time in times.items()}
+        print(
+            f"{rows} x {width}: built in {first * 1e6:.0f} us", *(f"{k} {x:.2f}" for k, x in ratios.items()), sep="  "
+        )
+        kept.add({"rows": rows, "width": width, "built_in": first, "ratios": ratios})
 
 
 if __name__ == "__main__":

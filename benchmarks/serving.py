@@ -10,9 +10,10 @@ The layers have the sizes of Llama-3.2-1B. Attention is a stand-in that costs on
 import argparse
 import statistics
 
+import results
 import torch
 import torch.nn.functional as F
-from compare import seconds
+from measure import seconds
 from torch import nn
 
 import castiron.jit.backend  # noqa: F401  (registers the backend in a checkout that isn't installed)
@@ -45,7 +46,7 @@ class Layer(nn.Module):
 
 @torch.no_grad()
 def start(name: str, model: nn.Module, tokens: torch.Tensor):
-    """Prints how the start went, and gives a function that runs one size."""
+    """Prints how the start went, and gives that and a function that runs one size."""
     torch.compiler.reset()
     fast, device = torch.compile(model, fullgraph=True, **CONTENDERS[name]), tokens.device.type
     inputs = {size: tokens[:size].clone() for size in SIZES}
@@ -58,14 +59,17 @@ def start(name: str, model: nn.Module, tokens: torch.Tensor):
     memory = (torch.cuda.memory_reserved() - before) / 1e6
     error = max(float((fast(x) - model(x)).norm() / model(x).norm()) for x in map(inputs.get, TIMED))
     print(f"{name}: compile {compiling:.1f} s, capture {capturing:.2f} s, memory {memory:.0f} MB, error {error:.0e}")
-    return lambda size: fast(inputs[size])
+    row = {"contender": name, "compile": compiling, "capture": capturing, "memory": memory, "error": error}
+    return row, lambda size: fast(inputs[size])
 
 
 @torch.no_grad()
-def show_times(run, device: str) -> None:
+def time_calls(run, device: str) -> dict[int, float]:
+    times = {}
     for size in TIMED:
-        time = statistics.median(seconds(lambda size=size: run(size), device, 10) for _ in range(7))
-        print(f"  {size:5} tokens {time * 1e6:9.0f} us", flush=True)
+        times[size] = statistics.median(seconds(lambda size=size: run(size), device, 10) for _ in range(7))
+        print(f"  {size:5} tokens {times[size] * 1e6:9.0f} us", flush=True)
+    return times
 
 
 def make(device: str, layers: int, width: int) -> tuple[nn.Module, torch.Tensor]:
@@ -80,10 +84,14 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--width", type=int, default=2048)
+    results.add_arguments(parser)
     options = parser.parse_args()
+    kept = results.Results(options, options.device)
     model, tokens = make(options.device, options.layers, options.width)
     for name in options.contenders.split(","):
-        show_times(start(name, model, tokens), options.device)
+        row, run = start(name, model, tokens)
+        kept.add(row | {"times": time_calls(run, options.device)})
+        del run  # or its graphs would count in the next one's memory
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ Each figure comes from a process of its own, in which PyTorch is imported and th
 """
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
@@ -18,14 +17,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+import results
 import torch
-from compare import runner, seconds
+from contenders import runner
+from measure import caches_in, seconds
 from workloads import WORKLOADS, DecoderLayer
 
 import castiron
 
 CONTENDERS = ("aot_eager", "castiron", "saved", "inductor")
-around_timing = contextlib.nullcontext
 
 
 def call_module(module, *args):
@@ -53,7 +53,7 @@ def saved_runner(job, path: Path):
     return run
 
 
-def first_call(name: str, contender: str, device: str, folder: str, timed: bool) -> float | None:
+def first_call(name: str, contender: str, device: str, folder: str) -> float | None:
     torch._dynamo.config.capture_scalar_outputs = torch._dynamo.config.capture_dynamic_output_shape_ops = True
     job = WORKLOADS[name][1](device)
     runner(job)()
@@ -65,8 +65,7 @@ def first_call(name: str, contender: str, device: str, folder: str, timed: bool)
 
     if (run := saved_runner(job, Path(folder, "saved")) if contender == "saved" else compile_and_call) is None:
         return None
-    with around_timing() if timed else contextlib.nullcontext():
-        return seconds(run, device)
+    return seconds(run, device)
 
 
 @torch.no_grad()
@@ -81,37 +80,37 @@ def compile_layers(depth: int, device: str) -> dict:
         return x
 
     castiron.explain(torch.neg, args[0])  # pays for the imports and the runtime
-    with around_timing():
-        report = castiron.explain(fn, *args, fullgraph=True)
+    report = castiron.explain(fn, *args, fullgraph=True)
     own = sum(spent for stage, spent in report.compile_seconds.items() if not stage.startswith("tracing"))
     return {"own": own, "tracing": sum(report.compile_seconds.values()) - own, "kernels": len(report.kernels)}
 
 
 def in_new_process(folder: str, function, *args):
-    env = {f"{tool}_CACHE_DIR": f"{folder}/{tool}" for tool in ("CASTIRON", "TORCHINDUCTOR", "TRITON")}
     command = [sys.executable, sys.argv[0], "--child", json.dumps([function.__name__, *args])]
-    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    done = subprocess.run(command, env=os.environ | caches_in(folder), capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{function.__name__}{args} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def warm(name: str, options: argparse.Namespace) -> None:
+def warm(name: str, options: argparse.Namespace) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
 
-        def once(contender: str, timed: bool) -> float | None:
-            return in_new_process(scratch, first_call, name, contender, options.device, scratch, timed)
+        def once(contender: str) -> float | None:
+            return in_new_process(scratch, first_call, name, contender, options.device, scratch)
 
-        ready = [x for x in options.contenders.split(",") if x == "aot_eager" or once(x, timed=False) is not None]
-        rounds = [[once(contender, timed=True) for contender in ready] for _ in range(options.rounds)]
-    medians = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{name:16}", *(f"{x} {spent:.2f} s " for x, spent in zip(ready, medians, strict=True)), flush=True)
+        ready = [x for x in options.contenders.split(",") if x == "aot_eager" or once(x) is not None]
+        rounds = [[once(contender) for contender in ready] for _ in range(options.rounds)]
+    times = dict(zip(ready, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    print(f"{name:16}", *(f"{x} {spent:.2f} s " for x, spent in times.items()), flush=True)
+    return {"workload": name, "times": times}
 
 
-def layers(depth: str, options: argparse.Namespace) -> None:
+def layers(depth: str, options: argparse.Namespace) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         found = in_new_process(scratch, compile_layers, int(depth), options.device)
     print(f"{depth:>4} layers:", "castiron {own:.2f} s, PyTorch {tracing:.2f} s, {kernels} kernels".format(**found))
+    return {"layers": int(depth), **found}
 
 
 def main() -> None:
@@ -125,9 +124,11 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--with", dest="contenders", default=",".join(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=3, help="the median of so many processes is shown")
+    results.add_arguments(parser)
     options = parser.parse_args()
+    kept = results.Results(options, options.device)
     for name in options.names:
-        (warm if options.what == "warm" else layers)(name, options)
+        kept.add((warm if options.what == "warm" else layers)(name, options))
 
 
 if __name__ == "__main__":

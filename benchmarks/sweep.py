@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Row-wise programs over many widths, beside Inductor: few rows and many, two dtypes, static and dynamic sizes.
 
-    python sweep.py --device cuda --jobs 12 --json points.jsonl
-    python sweep.py --plot points.jsonl sweep.png
+    python sweep.py --device cuda --jobs 12 --json points.json
+    python sweep.py --plot points.json sweep.png
 
 Each figure is Inductor's time over castiron's: device time on a GPU, and call time on a CPU.
 """
@@ -16,10 +16,13 @@ import os
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+import results
 import torch
 import torch.nn.functional as F
-from compare import KEEP_FREED_MEMORY, runner, seconds
+from contenders import runner
+from measure import KEEP_FREED_MEMORY, alternate
 from workloads import Job
 
 WIDTHS = (3, 32, 197, 768, 2049, 8192, 32768, 50257, 131072)
@@ -40,9 +43,7 @@ PROGRAMS = {program.__name__: program for program in (softmax, layer_norm)}
 
 
 def call_seconds(runs: dict) -> dict:
-    calls = max(2, int(0.01 / seconds(runs["inductor"], "cpu", 2)))
-    rounds = [{name: seconds(run, "cpu", calls) for name, run in runs.items()} for _ in range(7)]
-    return {name: statistics.median(timed[name] for timed in rounds) for name in runs}
+    return alternate(runs, "cpu", rounds=7, round_seconds=0.01)
 
 
 def device_seconds(points: list[dict], calls: int = 9) -> list[dict]:
@@ -96,6 +97,20 @@ def series(points: list[dict]):
         yield key, {point["width"]: point["inductor"] / point["castiron"] for point in line}
 
 
+def summary(points: list[dict]) -> dict:
+    def ratio(point):
+        return point["inductor"] / point["castiron"]
+
+    lowest = min(points, key=ratio)
+    sizes = "dynamic" if lowest["dynamic"] else "static"
+    return {
+        "static": statistics.geometric_mean(ratio(point) for point in points if not point["dynamic"]),
+        "dynamic": statistics.geometric_mean(ratio(point) for point in points if point["dynamic"]),
+        "lowest": ratio(lowest),
+        "at": "{program} of {rows} {sizes} {dtype} rows of {width}".format(**lowest, sizes=sizes),
+    }
+
+
 def plot(points: list[dict], path: str) -> None:
     from matplotlib import pyplot
 
@@ -121,12 +136,11 @@ def main() -> None:
     parser.add_argument("--programs", nargs="+", default=list(PROGRAMS), choices=list(PROGRAMS))
     parser.add_argument("--widths", nargs="+", type=int, default=WIDTHS)
     parser.add_argument("--jobs", type=int, default=1, help="compile in this many processes")
-    parser.add_argument("--json", help="write one line a point to this file")
+    results.add_arguments(parser)
     parser.add_argument("--plot", nargs=2, metavar=("JSON", "PNG"), help="draw earlier results, and measure nothing")
     options = parser.parse_args()
     if options.plot:
-        with open(options.plot[0]) as lines:
-            return plot([json.loads(line) for line in lines], options.plot[1])
+        return plot(results.read(Path(options.plot[0]))["rows"][:-1], options.plot[1])
     choices = {
         "program": options.programs,
         "rows": ("few", "many"),
@@ -139,14 +153,12 @@ def main() -> None:
     with tempfile.NamedTemporaryFile() as lock:
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
             shares = (points[n :: options.jobs] for n in range(options.jobs))
-            results = [pool.submit(measure_all, share, options.device, lock.name) for share in shares]
-            points = [point for result in results for point in result.result()]
+            futures = [pool.submit(measure_all, share, options.device, lock.name) for share in shares]
+            points = [point for future in futures for point in future.result()]
     print(" " * 36, *(f"{width:>7}" for width in sorted(options.widths)))
     for key, ratios in series(points):
         print(f"{' '.join(key):36}", *(f"{ratio:7.2f}" for ratio in ratios.values()))
-    if options.json:
-        with open(options.json, "w") as out:
-            out.writelines(json.dumps(point) + "\n" for point in points)
+    results.Results(options, options.device).add(*points, summary(points))
     return None
 
 
