@@ -25,7 +25,7 @@ def generate(model, prompts, **settings):
 
 
 def with_the_recipe(model, prompts):
-    """As in docs/serving.md. Gives the tokens and the number of graphs."""
+    """As in docs/guide/serving.md. Gives the tokens and the number of graphs."""
     step, forward = (
         torch.compile(model.forward, backend="castiron", mode="reduce-overhead", fullgraph=True),
         model.forward,

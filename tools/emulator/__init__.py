@@ -1,4 +1,7 @@
-"""Runs what Triton makes of a kernel, with no GPU: its PTX, on an emulator. docs/gpu.md says what that can show."""
+"""Runs what Triton makes of a kernel, with no GPU: its PTX, on an emulator.
+
+docs/internals/testing.md says what that can show.
+"""
 
 import contextlib
 import ctypes

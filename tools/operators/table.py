@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from a sweep's results."""
+"""Writes docs/guide/operators.md from a sweep's results."""
 
 import textwrap
 from collections import Counter

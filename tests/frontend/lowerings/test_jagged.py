@@ -106,7 +106,7 @@ def test_bad_offsets_are_errors(fn):
 
 
 def test_the_documented_custom_operator_is_fused_both_ways():
-    page = (ROOT / "docs" / "jagged.md").read_text()
+    page = (ROOT / "docs" / "guide" / "jagged.md").read_text()
     names = {}
     exec(next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "custom_op" in code), names)
 

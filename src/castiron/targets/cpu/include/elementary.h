@@ -1,5 +1,5 @@
 // Elementary functions of float32. A scalar and a vector run the same steps, so they give the same bits.
-// The coefficients are minimax fits of the relative error. docs/cpu.md lists the error bounds.
+// The coefficients are minimax fits of the relative error. docs/guide/numerics.md has the error bounds.
 
 // One step of Horner's rule.
 INLINE f32xN mad_f32xN(f32xN a, f32xN b, f32 c) { return fma_f32xN(a, b, splat_f32xN(c)); }
