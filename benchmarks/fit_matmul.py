@@ -25,9 +25,9 @@ from castiron.frontend.lower import lower_graph
 from castiron.jit.machine import target_for
 from castiron.kernels.matmul.gpu_costs import MODEL
 from castiron.options import Options
-from castiron.passes.channels import pad_channels
+from castiron.passes.pad_channels import pad_channels
+from castiron.passes.propagate_layouts import propagate_layouts
 from castiron.pipeline import write_program
-from castiron.schedule.arranging import arrange_layouts
 from castiron.targets.cuda.features import named_target
 from castiron.tune.models import burden, candidates, expected_time, plans_for
 from castiron.tune.pairing import pair_of
@@ -115,7 +115,7 @@ def product_of(shape, device, target):
     kind, sizes = shape.rsplit(" ", 1)
     function, args = (_product if kind in KINDS else _convolution)(kind, device, *map(int, sizes.split("x")))
     graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, Options())
-    graph = arrange_layouts(pad_channels(graph, {device: target}))
+    graph = propagate_layouts(pad_channels(graph, {device: target}))
     site, *partner = sites_in(graph, Options(), {device: target})
     return graph, pair_of(site, *partner, readers_in(graph)) if partner else site
 

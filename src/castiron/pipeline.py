@@ -7,22 +7,25 @@ from castiron.ir.program import Launch, Program
 from castiron.ir.target import Target
 from castiron.kernels.routine import Routine
 from castiron.options import Options
-from castiron.passes.attention import plan_attention
-from castiron.passes.channels import pad_channels
-from castiron.passes.ordering import prepare_sorts_and_scans
-from castiron.passes.prepack_scales import arrange_scales
-from castiron.passes.prepack_weights import prepare_weights
-from castiron.passes.read_backs import batch_read_backs
-from castiron.passes.recognition import recognise_attention
+from castiron.passes.batch_read_backs import batch_read_backs
+from castiron.passes.decompose_attention import decompose_attention
+from castiron.passes.hoist_constants import hoist_constants
+from castiron.passes.lay_out_operands import lay_out_operands
+from castiron.passes.pad_channels import pad_channels
+from castiron.passes.prepack_scales import prepack_scales
+from castiron.passes.prepack_weights import prepack_weights
+from castiron.passes.prepare_sorts_and_scans import prepare_sorts_and_scans
+from castiron.passes.propagate_layouts import propagate_layouts
+from castiron.passes.recognise_attention import recognise_attention
 from castiron.passes.simplify import simplify
+from castiron.passes.split_kv import split_kv
+from castiron.passes.split_reductions import split_reductions
+from castiron.passes.tile_statistics import tile_statistics
 from castiron.plan.checks import Policy, plan_checks
 from castiron.plan.launches import Made
 from castiron.plan.memory import plan_memory
 from castiron.plan.steps import ProgramWriter
-from castiron.schedule.arranging import arrange_layouts
-from castiron.schedule.freezing import split_off_constants
 from castiron.schedule.placement import Placement
-from castiron.schedule.splitting import split_reductions
 from castiron.tune.attention import choose_attention
 from castiron.tune.products import choose_products
 
@@ -47,9 +50,9 @@ def compile_frozen(
     checks: Policy | None = None,
 ) -> tuple[Program | None, Program]:
     """A program that runs once for a set of weights, and one that takes its results after the graph's own arguments."""
-    graph = arrange_scales(graph, weights)
-    graph = optimise(prepare_weights(graph, weights, targets), options, targets)
-    prepare, rest = split_off_constants(graph, weights)
+    graph = prepack_scales(graph, weights)
+    graph = optimise(prepack_weights(graph, weights, targets), options, targets)
+    prepare, rest = hoist_constants(graph, weights)
     once = write_program(prepare, options, targets, made) if prepare else None
     return once, write_program(rest, options, targets, made, checks)
 
@@ -60,9 +63,10 @@ def optimise(graph: Graph, options: Options, targets: Mapping[str, Target]) -> G
     graph = prepare_sorts_and_scans(graph, targets)
     graph = batch_read_backs(graph)
     graph = recognise_attention(graph, targets)
-    graph = plan_attention(graph, targets)
+    graph = split_kv(decompose_attention(graph, targets), targets)
     graph = pad_channels(graph, targets)
-    graph = arrange_layouts(graph)
+    graph = propagate_layouts(graph)
+    graph = lay_out_operands(graph, targets)
     return choose_products(graph, options, targets, lambda trial: write_program(trial, options, targets))
 
 
@@ -74,7 +78,7 @@ def write_program(
     checks: Policy | None = None,
 ) -> Program:
     """The part of the compiler that makes no more choices about what is computed."""
-    graph = split_reductions(graph, targets)
+    graph = split_reductions(tile_statistics(graph, targets), targets)
     placement = Placement(graph, targets)
     gpus = [device for device, target in targets.items() if target.is_gpu and checks]
 

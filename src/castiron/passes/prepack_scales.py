@@ -11,7 +11,7 @@ from castiron.ir.layout_constraint import LayoutConstraint
 from castiron.ir.scalar import Load
 
 
-def arrange_scales(graph: Graph, weights: Container[int]) -> Graph:
+def prepack_scales(graph: Graph, weights: Container[int]) -> Graph:
     """With neighbouring columns side by side, a tile's scales are copied ahead like its codes, and not waited for."""
 
     def rule(builder: Builder, node: Node) -> Node | None:

@@ -15,7 +15,7 @@ from castiron.ir.layout_constraint import LayoutConstraint
 from castiron.ir.scalar import Load, Scalar, apply, guard, holds, rewrite
 from castiron.ir.target import Target
 from castiron.kernels.matmul.contraction import Contraction, sort_axes
-from castiron.schedule.freezing import constant_nodes
+from castiron.passes.hoist_constants import constant_nodes
 
 # Where the polynomials are evaluated, for each side of a tile. These round far better than 0, 1, -1, 2 and -2.
 _POINTS = {2: ("0", "1", "-1"), 4: ("0", "5/8", "-5/8", "3/2", "-3/2")}
@@ -26,7 +26,7 @@ _TRANSFORM = 14  # the cost of one term of a transform, in multiplications of a 
 Matrix = list[list[Fraction]]
 
 
-def prepare_weights(graph: Graph, weights: Container[int], targets: Mapping[str, Target]) -> Graph:
+def prepack_weights(graph: Graph, weights: Container[int], targets: Mapping[str, Target]) -> Graph:
     """`weights` are the arguments that never change, so what is computed from them alone is computed once."""
     constant = constant_nodes(graph, weights)
     upcoming = iter(graph.nodes)

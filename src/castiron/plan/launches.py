@@ -13,7 +13,7 @@ from castiron.kernels.build import build_routine
 from castiron.kernels.multi_tensor import multi_tensor_routine
 from castiron.kernels.routine import Routine
 from castiron.options import Options
-from castiron.plan.packing import FEWEST, Work, packs
+from castiron.plan.horizontal_fusion import FEWEST, Work, packs
 from castiron.schedule.flat import flat_job, is_flat
 from castiron.schedule.jobs import Job, Slot
 

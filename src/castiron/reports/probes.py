@@ -19,13 +19,13 @@ from castiron.ir.dtype import DType
 from castiron.ir.graph import Binding, Computed, Input, Map, Node, Reduce, Update
 from castiron.ir.index import Symbol
 from castiron.ir.operators import Host, Region
+from castiron.ir.partial import Partial
 from castiron.ir.program import Buffer, Invoke, Launch, Program, Step, View
 from castiron.ir.scalar import Apply, Load, Scalar, walk
 from castiron.ir.target import Target
 from castiron.plan.launches import Request
 from castiron.reports.rounding import allowance, mismatch
 from castiron.schedule.jobs import Job
-from castiron.schedule.splitting import Partial
 
 _STEPS = ("floor", "ceil", "trunc", "round", "remainder", "copysign")
 _EXACT = ("cast", "bitcast", "select", "neg", "abs", "max", "min")

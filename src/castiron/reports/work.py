@@ -11,13 +11,13 @@ from castiron.ir.dtype import DType
 from castiron.ir.graph import Computed, Contract, Input, Node, Reduce, Scan, Update
 from castiron.ir.index import Index, Var, leaves, product
 from castiron.ir.operators import Host
+from castiron.ir.partial import Partial
 from castiron.ir.program import Buffer, Invoke, Launch, View
 from castiron.ir.scalar import Apply, Const, Position, Scalar, walk
 from castiron.reports.stopwatch import Timed
 from castiron.schedule.jobs import Job, Slot
 from castiron.schedule.members import Role
 from castiron.schedule.reads import Footprints
-from castiron.schedule.splitting import Partial
 
 Value = Callable[[Index], int]
 _FREE = ("cast", "bitcast", "select")

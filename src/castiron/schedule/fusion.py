@@ -7,11 +7,11 @@ from castiron.ir.graph import Map, Node, Update
 from castiron.ir.index import Index, Var, estimate, exact_quotient, floordiv, leaves
 from castiron.ir.layout import axes
 from castiron.ir.matmul import Matmul
+from castiron.ir.partial import Partial
 from castiron.ir.target import Target
 from castiron.schedule.layouts import steps
 from castiron.schedule.members import Member, Role
 from castiron.schedule.reads import Access, Footprints, plain_position
-from castiron.schedule.splitting import Partial
 
 
 def rows_of(members: Sequence[Member]) -> Index:

@@ -8,10 +8,10 @@ from functools import cached_property
 from castiron.ir.graph import Computed, Map, Node, Reduce, Scan, Sort, Template, Update
 from castiron.ir.index import Index, Var, coefficient, estimate, floordiv, leaves, product
 from castiron.ir.layout import Shape, axes, dense_strides, offset, stride_order, unflatten
+from castiron.ir.partial import Partial
 from castiron.ir.scalar import Load, Scalar, rewrite, walk
 from castiron.ir.target import Target
 from castiron.schedule.layouts import reading_order
-from castiron.schedule.splitting import Partial
 
 
 class Role(Enum):

@@ -10,7 +10,6 @@ from castiron.ir.program import Program
 from castiron.ir.scalar import Load, walk
 from castiron.ir.target import Target
 from castiron.options import Options
-from castiron.passes.matrices import lay_out_operands
 from castiron.schedule.layouts import preferred_strides
 from castiron.tune.deciding import Decider
 from castiron.tune.merging import find_families, merge
@@ -80,7 +79,6 @@ def choose_products(
     graph: Graph, options: Options, targets: Mapping[str, Target], finish: Callable[[Graph], Program]
 ) -> Graph:
     """`finish` is the rest of the compiler, with which plans are tried."""
-    graph = lay_out_operands(graph, targets)
     sites = list(sites_in(graph, options, targets))
     if families := [family for family in find_families(graph, sites) if pays_to_merge(family)]:
         graph = merge(graph, families)

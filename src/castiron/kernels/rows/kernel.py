@@ -13,6 +13,7 @@ from castiron.ir.index import Index, Var, ceildiv, estimate, maximum, minimum
 from castiron.ir.jagged import Segments
 from castiron.ir.kernel import Argument, Memory, Register, Value
 from castiron.ir.layout import Shape, dense_strides, offset
+from castiron.ir.partial import Partial
 from castiron.ir.program import Failure
 from castiron.ir.scalar import OPERATIONS, Apply, Const, Load, identity, walk
 from castiron.ir.target import Target
@@ -21,7 +22,6 @@ from castiron.kernels.rows.nest import Loops, Nest
 from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job, Slot
 from castiron.schedule.members import Member, Role
-from castiron.schedule.splitting import Partial
 
 ALONG_ROWS = (Role.REDUCE, Role.SPLIT)
 

@@ -2,41 +2,18 @@
 
 import functools
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
 
 from castiron.ir.builder import Builder, load, transform
-from castiron.ir.graph import Computed, Graph, Node, Reduce, Scan, Sort
-from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum, nonnegative, product
+from castiron.ir.graph import Graph, Node, Reduce
+from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum, product
 from castiron.ir.layout import Shape
-from castiron.ir.scalar import Scalar, apply
+from castiron.ir.partial import Partial
+from castiron.ir.scalar import apply
 from castiron.ir.target import Target
 from castiron.schedule.layouts import preferred_strides, reading_order
-from castiron.schedule.tiles import in_tiles, paired_statistics
 
 _FEW_PARTS = 16  # each reader can combine so few for itself, which saves a launch
 _SERIAL = 1024  # rows that a CPU adds one after another, which bounds the rounding error
-_LONG = 32768  # elements; one block takes longer to normalise so many than it takes to launch a second kernel
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Partial(Computed):
-    """A reduction that is nearly done: combining along the first dimension finishes it.
-
-    With `by_columns` the reduced axes are the rows of its kernel, and each part covers a block of them.
-    """
-
-    extents: Shape
-    op: str
-    body: Scalar
-    by_columns: bool
-
-    @property
-    def space(self) -> Shape:
-        return self.shape[1:] + self.extents
-
-    @property
-    def scalars(self) -> tuple[Scalar, ...]:
-        return (self.body,)
 
 
 def _column_parts(length: Index, kept: Index, whole_rows: bool, target: Target) -> Index:
@@ -50,7 +27,7 @@ def _column_parts(length: Index, kept: Index, whole_rows: bool, target: Target) 
     return maximum(enough, maximum(ceildiv(length, _SERIAL), 1))
 
 
-def _row_parts(length: Index, rows: Index, across: bool, target: Target) -> Index:
+def row_parts(length: Index, rows: Index, across: bool, target: Target) -> Index:
     tile = (32 if target.is_gpu else 8) if across else 1  # neighbouring rows share a task if they are side by side
     tasks = maximum(ceildiv(rows, tile), 1)
     least, wanted = (4096, 4 * target.processors) if target.is_gpu else (32768, max(16, 4 * target.processors))
@@ -74,32 +51,11 @@ def _plan(
     if not reduced[-1] and reduced == sorted(reduced, reverse=True):
         parts = _column_parts(length, node.numel, (length, node.numel) in row_spaces, target)
         return (parts, True) if estimate(length) >= 128 else None
-    parts = _row_parts(length, node.numel, not reduced[-1], target)
+    parts = row_parts(length, node.numel, not reduced[-1], target)
     return (parts, False) if estimate(parts) > 1 else None
 
 
-def _long_statistics(graph: Graph, targets: Mapping[str, Target]) -> dict[Node, tuple[int, ...]]:
-    """The paired statistics on a GPU whose rows are better shared among tasks, with the orders of their axes."""
-    nodes = [node for node in graph.nodes if isinstance(node, Reduce) and targets[node.device].is_gpu]
-    nodes = [node for node in nodes if estimate(product(node.extents)) >= _LONG]
-    if not (paired := paired_statistics(nodes)):
-        return {}
-    # Where rows can stay whole and other work runs along them too, one kernel for all of it is better.
-    busy = {product(x.space) for x in graph.nodes if isinstance(x, Reduce | Scan | Sort) and x not in paired}
-    strides = preferred_strides(graph)
-    found: dict[Node, tuple[int, ...]] = {}
-    for node in (node for node in nodes if node in paired):
-        order, length, target = reading_order(node, strides), product(node.extents), targets[node.device]
-        is_few = isinstance(node.numel, int) and 8 * node.numel <= target.processors and node.numel * length not in busy
-        is_split = estimate(_row_parts(length, node.numel, False, target)) > 1
-        is_along = [axis for axis in order if node.space[axis] != 1][-1] >= len(node.shape)
-        if is_along and (is_few or is_split) and nonnegative(length - 1):
-            found[node] = order
-    return found
-
-
 def split_reductions(graph: Graph, targets: Mapping[str, Target]) -> Graph:
-    graph = in_tiles(graph, _long_statistics(graph, targets))
     strides = preferred_strides(graph)
     row_spaces = {(node.numel, product(node.extents)) for node in graph.nodes if isinstance(node, Reduce)}
     plans = [

@@ -1,38 +1,25 @@
-"""Fits each Attention to its machine."""
+"""Split-KV, as in flash decoding: attention with few queries is parallelised over chunks of its keys."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from castiron.ir.attention import Attention
 from castiron.ir.builder import Builder, bind_axes, load, transform
-from castiron.ir.dtype import DType
 from castiron.ir.graph import Graph, Node
-from castiron.ir.index import ceildiv, estimate, interval, product
+from castiron.ir.index import ceildiv, estimate, product
 from castiron.ir.layout import Shape, axes, dense_strides
 from castiron.ir.scalar import Scalar, apply, guard, holds, position, rewrite, select
 from castiron.ir.target import Target
 
-_WIDEST = 256  # channels that a GPU's task can keep in registers
-_TINY = 1 << 12  # multiplications; so few are better fused with their neighbours
 
-
-def plan_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:
+def split_kv(graph: Graph, targets: Mapping[str, Target]) -> Graph:
     def rule(builder: Builder, node: Node) -> Node | None:
         if not isinstance(node, Attention):
             return None
-        if not _has_kernel(node, targets[node.device]):
-            return node.meaning(builder)
         stretch = _stretch(node, targets[node.device])
         return _split(builder, node, stretch, targets[node.device]) if stretch else None
 
     return transform(graph, rule) if any(isinstance(node, Attention) for node in graph.nodes) else graph
-
-
-def _has_kernel(node: Attention, target: Target) -> bool:
-    if node.length == 1 or interval(node.numel * node.length)[1] <= _TINY:
-        return False
-    widest = max(interval(size)[1] for size in (node.width, *node.depths))
-    return not target.is_gpu or (node.dtype is DType.F32 and widest <= _WIDEST)
 
 
 def _stretch(node: Attention, target: Target) -> int | None:

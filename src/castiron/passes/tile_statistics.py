@@ -7,12 +7,16 @@ import math
 from collections.abc import Callable, Collection, Mapping
 
 from castiron.ir.builder import Builder, bind_axes, load, transform
-from castiron.ir.graph import Graph, Map, Node, Reduce
-from castiron.ir.index import Index, ceildiv, estimate, minimum, product
+from castiron.ir.graph import Graph, Map, Node, Reduce, Scan, Sort
+from castiron.ir.index import Index, ceildiv, estimate, minimum, nonnegative, product
 from castiron.ir.layout import Shape, axes, dense_strides, offset
 from castiron.ir.scalar import Load, Scalar, apply, guard, holds, identity, position, rewrite, select, walk
+from castiron.ir.target import Target
+from castiron.passes.split_reductions import row_parts
 from castiron.schedule.centred import centred_sum
+from castiron.schedule.layouts import preferred_strides, reading_order
 
+_LONG = 32768  # elements; one block takes longer to normalise so many than it takes to launch a second kernel
 _TILE = 4096  # elements; a task keeps so many in registers
 _SHARE = 1024  # elements of a row, for a task that finishes the statistics itself
 _SMALL = 1 << 21  # elements; with more, one further launch hardly counts
@@ -95,7 +99,7 @@ class _Tiles:
         return share
 
 
-def paired_statistics(nodes: Collection[Reduce]) -> set[Node]:
+def _paired_statistics(nodes: Collection[Reduce]) -> set[Node]:
     """Those of these reductions that wait for a centre, and those of the same rows from which it comes."""
     found: set[Node] = set()
     for node in nodes:
@@ -109,9 +113,28 @@ def paired_statistics(nodes: Collection[Reduce]) -> set[Node]:
     return found
 
 
-def in_tiles(graph: Graph, orders: Mapping[Node, tuple[int, ...]]) -> Graph:
-    """`orders` has the reductions to do so, each with its axes in memory's order."""
-    originals = iter(graph.nodes)
+def _long_statistics(graph: Graph, targets: Mapping[str, Target]) -> dict[Node, tuple[int, ...]]:
+    """The paired statistics on a GPU whose rows are better shared among tasks, with the orders of their axes."""
+    nodes = [node for node in graph.nodes if isinstance(node, Reduce) and targets[node.device].is_gpu]
+    nodes = [node for node in nodes if estimate(product(node.extents)) >= _LONG]
+    if not (paired := _paired_statistics(nodes)):
+        return {}
+    # Where rows can stay whole and other work runs along them too, one kernel for all of it is better.
+    busy = {product(x.space) for x in graph.nodes if isinstance(x, Reduce | Scan | Sort) and x not in paired}
+    strides = preferred_strides(graph)
+    found: dict[Node, tuple[int, ...]] = {}
+    for node in (node for node in nodes if node in paired):
+        order, length, target = reading_order(node, strides), product(node.extents), targets[node.device]
+        is_few = isinstance(node.numel, int) and 8 * node.numel <= target.processors and node.numel * length not in busy
+        is_split = estimate(row_parts(length, node.numel, False, target)) > 1
+        is_along = [axis for axis in order if node.space[axis] != 1][-1] >= len(node.shape)
+        if is_along and (is_few or is_split) and nonnegative(length - 1):
+            found[node] = order
+    return found
+
+
+def tile_statistics(graph: Graph, targets: Mapping[str, Target]) -> Graph:
+    orders, originals = _long_statistics(graph, targets), iter(graph.nodes)
     small: dict[Node, Shape] = {}
 
     def rule(builder: Builder, node: Node) -> Node | None:

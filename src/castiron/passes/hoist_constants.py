@@ -54,7 +54,7 @@ def _worth_storing(graph: Graph, constant: set[Node]) -> list[Node]:
     return stored[::-1]
 
 
-def split_off_constants(graph: Graph, weights: Container[int]) -> tuple[Graph | None, Graph]:
+def hoist_constants(graph: Graph, weights: Container[int]) -> tuple[Graph | None, Graph]:
     """A graph with the same arguments that prepares some tensors, and the rest, which takes them as more arguments."""
     constant = constant_nodes(graph, weights)
     stored = _worth_storing(graph, constant)

@@ -15,7 +15,7 @@ from castiron.ir.scalar import Load
 from castiron.schedule.layouts import preferred_strides, reading_order, steps
 
 
-def arrange_layouts(graph: Graph) -> Graph:
+def propagate_layouts(graph: Graph) -> Graph:
     if not any(isinstance(node, LayoutConstraint) for node in graph.nodes):
         return graph
     strides = preferred_strides(graph)

@@ -1,0 +1,30 @@
+"""Replaces an Attention that has no kernel on its target, or is too small to need one, by its matmuls and softmax."""
+
+from collections.abc import Mapping
+
+from castiron.ir.attention import Attention
+from castiron.ir.builder import Builder, transform
+from castiron.ir.dtype import DType
+from castiron.ir.graph import Graph, Node
+from castiron.ir.index import interval
+from castiron.ir.target import Target
+
+_WIDEST = 256  # channels that a GPU's task can keep in registers
+_TINY = 1 << 12  # multiplications; so few are better fused with their neighbours
+
+
+def decompose_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:
+    def wanted(node: Node) -> bool:
+        return isinstance(node, Attention) and not _has_kernel(node, targets[node.device])
+
+    def rule(builder: Builder, node: Node) -> Node | None:
+        return node.meaning(builder) if isinstance(node, Attention) and wanted(node) else None
+
+    return transform(graph, rule) if any(map(wanted, graph.nodes)) else graph
+
+
+def _has_kernel(node: Attention, target: Target) -> bool:
+    if node.length == 1 or interval(node.numel * node.length)[1] <= _TINY:
+        return False
+    widest = max(interval(size)[1] for size in (node.width, *node.depths))
+    return not target.is_gpu or (node.dtype is DType.F32 and widest <= _WIDEST)
