@@ -1,6 +1,6 @@
-"""Fits the GPU's cost model for products to measurements.
+"""Fits the GPU's cost model for matmuls to measurements.
 
-    python benchmarks/fit_matmul.py measure times.json    # on the card: times the likeliest plans, and checks
+    python benchmarks/fit_matmul.py measure times.json    # on the GPU: times the likeliest plans, and checks
     python benchmarks/fit_matmul.py fit times.json        # anywhere: prints the constants for gpu_costs.Model
     python benchmarks/fit_matmul.py check times.json
 
@@ -25,17 +25,17 @@ from castiron.frontend.lower import lower_graph
 from castiron.jit.machine import target_for
 from castiron.kernels.matmul.gpu_costs import MODEL
 from castiron.options import Options
+from castiron.passes.matmul.analysis import matmuls_in, readers_in
+from castiron.passes.matmul.costs import expected_time, plans_for, total_cost
+from castiron.passes.matmul.dual import pair_of
+from castiron.passes.matmul.select import shortlist, site_of
 from castiron.passes.pad_channels import pad_channels
 from castiron.passes.propagate_layouts import propagate_layouts
 from castiron.pipeline import write_program
 from castiron.targets.cuda.features import named_target
-from castiron.tune.models import burden, candidates, expected_time, plans_for
-from castiron.tune.pairing import pair_of
-from castiron.tune.products import shortlist, trial_of
 from castiron.tune.search import measure
-from castiron.tune.sites import readers_in, sites_in
 
-# By their kind. A product has rows, columns and depth. A convolution, which ends in a scale, a shift and a ReLU, has
+# By their kind. A matmul has M, N and K. A convolution, which ends in a scale, a shift and a ReLU, has
 # images, their side, channels in and out, the filter's side and the stride.
 FITTED = {
     "batched": "128x128x128 256x64x1024 512x512x64",
@@ -91,7 +91,7 @@ KINDS = {
 }
 
 
-def _product(kind, device, m, n, k):
+def _matmul(kind, device, m, n, k):
     dtypes, batch = [*EIGHT_BITS.get(kind, [torch.bfloat16] * 2), *[torch.bfloat16] * 2], [48] * ("batched" in kind)
     sizes = (*batch, m, k), (*batch, n, k), (n,), (n, k) if kind == "gated" else (m, n)
     return KINDS[kind], [torch.empty(x, dtype=dtype, device=device) for x, dtype in zip(sizes, dtypes, strict=True)]
@@ -111,56 +111,61 @@ def shapes_of(table):
     return [f"{kind} {sizes}" for kind, each in table.items() for sizes in each.split()]
 
 
-def product_of(shape, device, target):
+def matmul_of(shape, device, target):
     kind, sizes = shape.rsplit(" ", 1)
-    function, args = (_product if kind in KINDS else _convolution)(kind, device, *map(int, sizes.split("x")))
+    function, args = (_matmul if kind in KINDS else _convolution)(kind, device, *map(int, sizes.split("x")))
     graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, Options())
     graph = propagate_layouts(pad_channels(graph, {device: target}))
-    site, *partner = sites_in(graph, Options(), {device: target})
-    return graph, pair_of(site, *partner, readers_in(graph)) if partner else site
+    matmul, *partner = matmuls_in(graph, Options(), {device: target})
+    return graph, pair_of(matmul, *partner, readers_in(graph)) if partner else matmul
 
 
 def plans_to_time(site, count):
-    """The tuner's own, and where the sum can be split some others, so that the model learns what it is wrong about."""
-    chosen = shortlist(site, count)
-    limit = 1.5 * min(expected for expected, _ in chosen)
-    others = [each for each in candidates(site) if each[0] < limit and each not in chosen and each[1].splits > 1]
+    """The tuner's own, and some others with split-K, so that the model learns what it is wrong about."""
+    chosen = shortlist(site.costs, site.default, count)
+    limit = 1.5 * min(site.costs[plan] for plan in chosen)
+    others = [plan for plan, cost in site.costs.items() if cost < limit and plan not in chosen and plan.split_k > 1]
     return chosen + random.Random(0).sample(others, min(len(others), count * 3 // 4))
 
 
 def measure_all(shapes, plans):
     target = target_for("cuda:0")
-    products = [product_of(shape, "cuda:0", target) for shape in shapes]
-    trials = [trial_of(graph, site, plans_to_time(site, plans)) for graph, site in products]
-    found = measure(trials, lambda graph: write_program(graph, Options(), {"cuda:0": target}), open_store())
+
+    def finish(graph):
+        return write_program(graph, Options(), {"cuda:0": target})
+
+    sites = [site_of(*matmul_of(shape, "cuda:0", target), finish) for shape in shapes]
+    found = measure([(site, plans_to_time(site, plans)) for site in sites], open_store())
     times = [
         [shape, {plan: round(time, 2) for plan, time in each.items()}]
         for shape, each in zip(shapes, found, strict=True)
     ]
     return {
-        "card": torch.cuda.get_device_name(),
+        "gpu": torch.cuda.get_device_name(),
         "target": [target.arch, target.processors, target.llc_bytes],
         "times": times,
     }
 
 
 def sample_of(shape, times, target):
-    site = product_of(shape, "cpu", target)[1]
-    return shape, site, {plan: times[str(plan)] for plan in plans_for(site) if str(plan) in times}
+    matmul = matmul_of(shape, "cpu", target)[1]
+    return shape, matmul, {plan: times[str(plan)] for plan in plans_for(matmul) if str(plan) in times}
 
 
 def fit(samples):
     """Changes one constant at a time, for as long as that lessens the error in the logarithms of the times.
 
-    What a choice depends on is the error that plans of one product don't share, so that counts most.
+    What a choice depends on is the error that plans of one matmul don't share, so that counts most.
     """
 
     def error(model):
         total = sum(math.log(value / getattr(MODEL, name)) ** 2 for name, value in asdict(model).items()) * 0.01
-        for _, site, times in samples:
-            times = {plan: time for plan, time in times.items() if expected_time(site, plan) < math.inf}
+        for _, matmul, times in samples:
+            times = {plan: time for plan, time in times.items() if expected_time(matmul, plan) < math.inf}
             best = min(times.values())
-            errors = [(math.log(expected_time(site, x, model) / time), (best / time) ** 2) for x, time in times.items()]
+            errors = [
+                (math.log(expected_time(matmul, x, model) / time), (best / time) ** 2) for x, time in times.items()
+            ]
             shared = sum(each * weight for each, weight in errors) / sum(weight for _, weight in errors)
             total += sum(weight * (each - 0.5 * shared) ** 2 for each, weight in errors)
         return total
@@ -178,9 +183,9 @@ def fit(samples):
 def report(label, samples, model):
     """The model's pick among the plans that were timed, against the fastest of them."""
     losses = {
-        shape: times[min(times, key=lambda plan: burden((expected_time(site, plan, model), plan)))]
+        shape: times[min(times, key=lambda plan: total_cost(plan, expected_time(matmul, plan, model)))]
         / min(times.values())
-        for shape, site, times in samples
+        for shape, matmul, times in samples
     }
     worst, mean = max(losses, key=losses.get), statistics.geometric_mean(losses.values())
     print(
@@ -202,7 +207,7 @@ def main():
     samples = [sample_of(shape, times, named_target(*data["target"])) for shape, times in data["times"] if times]
     fitted, left_out = ([x for x in samples if x[0] in shapes_of(table)] for table in (FITTED, LEFT_OUT))
     model = fit(fitted) if args.command == "fit" else MODEL
-    print(f"{data['card']}\n{model}")
+    print(f"{data['gpu']}\n{model}")
     if fitted:
         report("fitted", fitted, model)
     report("left out", left_out, model)

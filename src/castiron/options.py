@@ -24,7 +24,7 @@ class Options:
     eager_random: bool = False
     libraries: bool = True  # an export may only use generated kernels
     for_gpu: bool = False  # what was traced on the CPU will run on a GPU, as in an export
-    choices: str = ""  # a file of pinned plans for products, to which max-autotune adds
+    choices: str = ""  # a file of pinned choices, to which max-autotune adds
     choices_stamp: str = ""  # changes with that file, so that a cached compile is never of an older one
     matmul_candidates: tuple[str, ...] = ()  # experimental: users' functions for max-autotune, as "module:name"
     split_at: tuple[str, ...] = ()  # operators, as "namespace.name" or "namespace.name.overload"
@@ -36,6 +36,11 @@ class Options:
     tf32_matmul: bool = False
     tf32_convolution: bool = False
     replaced: tuple[str, ...] = ()  # ATen operators to which the program has given kernels of its own
+
+    @property
+    def autotunes(self) -> bool:
+        """Candidates sum in different orders, so a choice by timing could give other bits in another process."""
+        return self.mode.startswith("max-autotune") and not self.deterministic
 
     @property
     def cuda_graphs(self) -> bool:

@@ -1,6 +1,7 @@
 """The whole compiler on one page: from a Graph to a Program."""
 
 from collections.abc import Container, Mapping
+from dataclasses import replace
 
 from castiron.ir.graph import Graph
 from castiron.ir.program import Launch, Program
@@ -11,12 +12,14 @@ from castiron.passes.batch_read_backs import batch_read_backs
 from castiron.passes.decompose_attention import decompose_attention
 from castiron.passes.hoist_constants import hoist_constants
 from castiron.passes.lay_out_operands import lay_out_operands
+from castiron.passes.matmul.select import select_matmuls
 from castiron.passes.pad_channels import pad_channels
 from castiron.passes.prepack_scales import prepack_scales
 from castiron.passes.prepack_weights import prepack_weights
 from castiron.passes.prepare_sorts_and_scans import prepare_sorts_and_scans
 from castiron.passes.propagate_layouts import propagate_layouts
 from castiron.passes.recognise_attention import recognise_attention
+from castiron.passes.select_attention import select_attention
 from castiron.passes.simplify import simplify
 from castiron.passes.split_kv import split_kv
 from castiron.passes.split_reductions import split_reductions
@@ -26,8 +29,6 @@ from castiron.plan.launches import Made
 from castiron.plan.memory import plan_memory
 from castiron.plan.steps import ProgramWriter
 from castiron.schedule.placement import Placement
-from castiron.tune.attention import choose_attention
-from castiron.tune.products import choose_products
 
 
 def compile_graph(
@@ -58,7 +59,7 @@ def compile_frozen(
 
 
 def optimise(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Graph:
-    graph = choose_attention(graph, options, targets, lambda trial: compile_graph(trial, Options(), targets))
+    graph = select_attention(graph, options, targets, lambda trial: compile_graph(trial, Options(), targets))
     graph = simplify(graph)
     graph = prepare_sorts_and_scans(graph, targets)
     graph = batch_read_backs(graph)
@@ -67,7 +68,8 @@ def optimise(graph: Graph, options: Options, targets: Mapping[str, Target]) -> G
     graph = pad_channels(graph, targets)
     graph = propagate_layouts(graph)
     graph = lay_out_operands(graph, targets)
-    return choose_products(graph, options, targets, lambda trial: write_program(trial, options, targets))
+    untuned = replace(options, mode="default", choices="")
+    return select_matmuls(graph, options, targets, lambda trial: write_program(trial, untuned, targets))
 
 
 def write_program(

@@ -12,9 +12,9 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import castiron
+from castiron.passes.matmul import select
+from castiron.passes.matmul.costs import plans_for
 from castiron.targets.cuda import assembler
-from castiron.tune import products
-from castiron.tune.models import candidates
 from helpers import ROOT
 from helpers.exporting_cases import Tagger, export_tagger, tagger_inputs
 from helpers.runtime_cases import build_mock_driver
@@ -47,12 +47,12 @@ def test_sizes_that_change_and_a_bad_index(tmp_path, emulated):
 
 
 def test_a_product_whose_tensor_maps_need_memory_from_the_runtime(tmp_path, emulated, monkeypatch):
-    usual = products.by_model
+    usual = select.default_plan
 
     def with_tma(site):
-        return next((plan for _, plan in candidates(site) if plan.tiling and plan.tiling.persistent), usual(site))
+        return next((plan for plan in plans_for(site) if plan.tiling and plan.tiling.persistent), usual(site))
 
-    monkeypatch.setattr(products, "by_model", with_tma)
+    monkeypatch.setattr(select, "default_plan", with_tma)
     model, x = nn.Sequential(nn.Linear(128, 256), nn.GELU()).bfloat16(), torch.randn(520, 128).bfloat16()
     folder = castiron.export(model, (x[:512],), tmp_path / "out", ({0: Dim("rows")},), target="cuda", archs=["sm_90"])
     assert b"tensormap" in (folder / "libmodel.so").read_bytes()

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import castiron
+from castiron.passes.matmul import select
+from castiron.passes.matmul.costs import plans_for
 from castiron.targets.cuda.features import named_target
-from castiron.tune import products
-from castiron.tune.models import candidates
 from helpers import scheduling
 from helpers.experts_cases import layer, tokens
 from tools.emulator import shared_emulator
@@ -116,8 +116,8 @@ def _random_plan(pick):
 
     def choose(site):
         kinds, own = {}, random.Random(f"{salt} {site.name}")
-        for _, plan in candidates(site):
-            kinds.setdefault((plan.kind, plan.splits > 1, plan.tiling and plan.tiling.persistent), []).append(plan)
+        for plan in plans_for(site):
+            kinds.setdefault((plan.kind, plan.split_k > 1, plan.tiling and plan.tiling.persistent), []).append(plan)
         return own.choice(own.choice(list(kinds.values())))
 
     salt = pick.random()
@@ -143,7 +143,7 @@ def check(seed, machine):
             target = named_target(machine, pick.choice((2, 16, 132)))
             stack.enter_context(mock.patch.object(scheduling, "named_target", lambda *_, **__: target))
         if machine != "cpu" and pick.random() < 0.7:
-            stack.enter_context(mock.patch.object(products, "by_model", _random_plan(pick)))
+            stack.enter_context(mock.patch.object(select, "default_plan", _random_plan(pick)))
         moved = [x.detach().cuda().requires_grad_(x.requires_grad) for x in args] if machine == "cuda" else args
         found = [y.cpu() for y in results(compiled.run, moved)]
     for number, (got, theirs, truth) in enumerate(zip(found, eager, truths, strict=True)):

@@ -10,7 +10,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from castiron.frontend.lower import lower_graph
 from castiron.interpret.program import run_program
-from castiron.ir.graph import Input
 from castiron.ir.program import Invoke, Launch
 from castiron.ir.verify import verify_graph, verify_program
 from castiron.options import Options
@@ -18,7 +17,7 @@ from castiron.pipeline import compile_graph
 from castiron.targets.cuda.features import named_target
 from castiron.tune.choices import add_choices, read_choices
 from helpers.scheduling import Compiled, check
-from helpers.tuner_stand_ins import tune_without_a_card
+from helpers.tuner_stand_ins import inputs_of, tune_without_a_gpu
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 TUNED = "max-autotune-no-cudagraphs"
@@ -29,14 +28,14 @@ def calls(program):
 
 
 @pytest.fixture
-def card(monkeypatch, tmp_path):
+def gpu(monkeypatch, tmp_path):
     """Stands in for a GPU on which a plan with a library call takes `library` microseconds, and any other takes 2."""
 
     class Bench:
         library, timed = 1, []
 
-        def __init__(self, graph, cache_bytes):
-            self.inputs = [node.shape for node in graph.nodes if isinstance(node, Input)]
+        def __init__(self, site, programs):
+            self.inputs = [buffer.shape for buffer in inputs_of(programs[0])]
 
         def agrees(self, program):
             return True
@@ -50,7 +49,7 @@ def card(monkeypatch, tmp_path):
             verify_program(program, dict.fromkeys(("cpu", "cuda:0"), named_target("sm_90")))
             self.run = program
 
-    tune_without_a_card(monkeypatch, tmp_path, Executable, Bench)
+    tune_without_a_gpu(monkeypatch, tmp_path, Executable, Bench)
     return Bench
 
 
@@ -74,7 +73,7 @@ BYTES = {
 
 
 @pytest.mark.parametrize("name", BYTES)
-def test_only_timing_hands_bytes_to_the_library(card, name):
+def test_only_timing_hands_bytes_to_the_library(gpu, name):
     if name == "fp8 by row" and torch.__version__ < "2.13":
         pytest.skip("this PyTorch has no such product on the CPU")
     fn, *args = BYTES[name]
@@ -82,14 +81,14 @@ def test_only_timing_hands_bytes_to_the_library(card, name):
     torch.compiler.reset()
     (program,) = check(fn, args, machine="interpreted-gpu", tolerance=1e-2, mode=TUNED).programs
     assert calls(program) == ["aten._int_mm.default" if fn is int8 else "aten._scaled_mm.default"]
-    assert len(card.timed) > 1
+    assert len(gpu.timed) > 1
 
 
 @pytest.mark.parametrize(("rows", "columns", "libraries"), [(16, 80, True), (72, 75, True), (72, 80, False)])
-def test_the_library_is_not_asked_for_what_it_refuses(card, rows, columns, libraries):
+def test_the_library_is_not_asked_for_what_it_refuses(gpu, rows, columns, libraries):
     args = whole(rows, 96, dtype=torch.int8), whole(columns, 96, dtype=torch.int8), torch.rand(columns)
     check(int8, args, machine="interpreted-gpu", mode=TUNED, libraries=libraries)
-    assert card.timed and not any(calls(program) for _, program in card.timed)
+    assert gpu.timed and not any(calls(program) for _, program in gpu.timed)
 
 
 def two_layers(packed, bias, statistics=False):
@@ -117,11 +116,11 @@ def reasons(program):
 
 
 @pytest.mark.parametrize("winner", ["library", "generated"])
-def test_attention_is_timed_once_and_can_be_pinned(card, tmp_path, winner):
-    card.library, path = 1 if winner == "library" else 3, str(tmp_path / "choices.json")
+def test_attention_is_timed_once_and_can_be_pinned(gpu, tmp_path, winner):
+    gpu.library, path = 1 if winner == "library" else 3, str(tmp_path / "choices.json")
     program = attention_program(mode=TUNED, choices=path)
     assert len(calls(program)) == 2 * (winner == "library")
-    assert [(sorted(inputs), len(calls(x))) for inputs, x in card.timed] == [
+    assert [(sorted(inputs), len(calls(x))) for inputs, x in gpu.timed] == [
         ([(1, 2, 40, 40), (1, 40, 3, 2, 16)], count) for count in (1, 0)
     ]
     (why,) = reasons(program)
@@ -131,23 +130,23 @@ def test_attention_is_timed_once_and_can_be_pinned(card, tmp_path, winner):
 
     add_choices(path, {name: "generated"})
     program = attention_program(choices=path)
-    assert len(card.timed) == 2 and {type(step) for step in program.steps} & {Invoke, Launch} == {Launch}
+    assert len(gpu.timed) == 2 and {type(step) for step in program.steps} & {Invoke, Launch} == {Launch}
     got = run_program(program, [want := torch.randn(1, 40, 3, 2, 16).half(), bias := torch.randn(1, 2, 40, 40).half()])
     for _ in range(2):
         want = want + F.scaled_dot_product_attention(*want.permute(2, 0, 3, 1, 4), bias).transpose(1, 2).unsqueeze(2)
     torch.testing.assert_close(got, [want], atol=2e-2, rtol=2e-2)
 
 
-def test_attention_whose_backward_needs_the_library_keeps_it(card):
-    card.library = 3
+def test_attention_whose_backward_needs_the_library_keeps_it(gpu):
+    gpu.library = 3
     assert len(calls(attention_program(statistics=True, mode=TUNED))) == 1  # the first layer's logarithms are unused
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*BYTES, "attention"])
-def test_both_rivals_run_and_agree_on_a_card(name, caplog, monkeypatch, tmp_path):
+def test_both_candidates_run_and_agree_on_a_gpu(name, caplog, monkeypatch, tmp_path):
     if name.startswith("fp8") and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs a card with fp8")
+        pytest.skip("needs a gpu with fp8")
 
     def attend(packed):
         return F.scaled_dot_product_attention(*packed.permute(2, 0, 3, 1, 4), is_causal=True).transpose(1, 2) * 2

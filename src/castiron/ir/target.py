@@ -16,6 +16,15 @@ class Target:
     l2_bytes: int = 0  # CPU: one core's L2 cache
     shared_bytes: int = 0  # GPU: the shared memory that a thread block may use
     vector_registers: int = 0  # CPU: SIMD registers
+    cache_line: int = 64  # bytes
+    warp_size: int = 1  # GPU: threads
+    sm_registers: int = 0  # GPU: 32-bit registers on one SM
+    sm_warps: int = 0  # GPU: the most that are resident on one SM
+    # Typical speeds, for cost models. Times are microseconds, and rates are for one processor and one microsecond.
+    launch_time: float = 2.0  # of a GPU kernel in a CUDA graph, or of a fork and join of a CPU's threads
+    memory_latency: float = 0.1
+    memory_rate: float = 12e3  # bytes
+    issue_rate: float = 6e3  # SIMD instructions, or those of a warp
 
     @property
     def is_gpu(self) -> bool:

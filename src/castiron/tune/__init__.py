@@ -1,1 +1,1 @@
-"""Chooses among the ways to compute a node: by a cost model, or by timing them."""
+"""The autotuner: chooses among the candidates of each site by a choices file, by timing, or by default."""

@@ -22,7 +22,7 @@ _ANSWER = 5.0  # seconds for the store to answer
 Work = Callable[[Sequence[str]], Iterable[str]]  # gives a result for each piece, in order
 
 
-class _Board:
+class _SharedStore:
     """Once the store has failed, every piece seems to be free and nothing is posted."""
 
     def __init__(self, store: Any) -> None:
@@ -76,20 +76,20 @@ def divided(pieces: Sequence[str], work: Work) -> dict[str, str]:
     count, start = rank_count(), time.monotonic()
     if count == 1 or dist.group.WORLD is None:
         return dict(zip(pieces, work(pieces), strict=True))
-    board = _Board(dist.group.WORLD.get_group_store())
+    shared = _SharedStore(dist.group.WORLD.get_group_store())
     results: dict[str, str] = {}
 
     def do(some: Sequence[str]) -> None:
         for piece, result in zip(some, work(some) if some else (), strict=True):
-            results[piece] = board.post(piece, result)
+            results[piece] = shared.post(piece, result)
 
     # First this rank's own share, and then the shares of those that haven't come.
     for offset in range(count):
-        do([piece for piece in pieces[(dist.get_rank() + offset) % count :: count] if board.claim(piece)])
+        do([piece for piece in pieces[(dist.get_rank() + offset) % count :: count] if shared.claim(piece)])
     deadline = time.monotonic() + PATIENCE + 2 * (time.monotonic() - start)
     while missing := [piece for piece in pieces if piece not in results]:
-        if board.works and time.monotonic() < deadline:
-            results |= {piece: found for piece in missing if (found := board.read(piece))}
+        if shared.works and time.monotonic() < deadline:
+            results |= {piece: found for piece in missing if (found := shared.read(piece))}
             time.sleep(0.05 * (len(results) < len(pieces)))
         else:
             log.warning("castiron got no results for %d trials from the other ranks, and does them here", len(missing))

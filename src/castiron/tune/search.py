@@ -1,73 +1,78 @@
-"""max-autotune: compiles the plans of each trial, checks them, times them, and remembers the times."""
+"""max-autotune: compiles the shortlisted candidates of each site, checks them, times them, and caches the times."""
 
+import contextlib
 import json
 import logging
 import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from castiron.cache.store import open_store
 from castiron.compat.tensors import real_tensors
-from castiron.errors import CastironError
-from castiron.ir.graph import Graph
+from castiron.errors import CastironError, RefusedError
 from castiron.ir.kernel import Kernel
 from castiron.ir.program import Launch, Program
 from castiron.ir.target import Target
 from castiron.runtime.executable import Executable
 from castiron.targets.binary import Binary, Store
+from castiron.targets.cpu.features import host_target
+from castiron.targets.cpu.toolchain import compile_kernels
 from castiron.targets.cuda.toolchain import try_kernels
 from castiron.tune.ranks import divided, rank_count
+from castiron.tune.site import Site
 from castiron.tune.timing import Bench
-from castiron.tune.trials import Trial
 
 log = logging.getLogger("castiron.tune")
 
 _KIND = "tuned"
-_FORMAT = 3  # of a stored entry
-_MOST_SHARES = 3  # ranks that divide one trial's plans among them
-_BUDGET = 30.0  # seconds of timing for one search; what is left then is chosen as in the default mode
+_FORMAT = 4  # of a cache entry
+_MOST_SHARES = 3  # ranks that divide one site's candidates among them; each must also time the reference
+_BUDGET = 30.0  # seconds of timing for one search; the sites that are left then keep their defaults
 
-Times = dict[str, float]  # microseconds by the name of the plan
+Times = dict[str, float]  # microseconds by the name of the candidate
+Trial = tuple[Site[Any], Sequence[Any]]  # a site, and some of its candidates
 
 
-def _as_they_are(kernels: Sequence[Kernel], target: Target, store: Store) -> list[Binary]:
-    """A plan that is refused is dropped. A simpler form of it would be timed under its name."""
-    outcomes = try_kernels(kernels, target, store)
+def _compile(kernels: Sequence[Kernel], target: Target, store: Store) -> list[Binary]:
+    """A kernel that is refused gets no simpler form, since that would be timed under the candidate's name."""
+    outcomes = (try_kernels if target.kind == "cuda" else compile_kernels)(kernels, target, store)
     if error := next((outcome for outcome in outcomes if not isinstance(outcome, Binary)), None):
         raise error
     return [outcome for outcome in outcomes if isinstance(outcome, Binary)]
 
 
 @real_tensors()
-def _time(trial: Trial, programs: Mapping[str, Program], store: Store) -> Times:
-    bench, times = Bench(trial.graph, trial.target.llc_bytes), {}
-    for plan, program in programs.items():
+def _time(site: Site[Any], programs: Mapping[Any, Program], store: Store) -> Times:
+    bench, times = Bench(site, list(programs.values())), {}
+    for candidate, program in programs.items():
+        name, expected = site.label(candidate), site.costs[candidate]
         try:
-            run = Executable(program, lambda kernels, _: _as_they_are(kernels, trial.target, store), store).run
+            run = Executable(program, lambda kernels, _: _compile(kernels, site.target, store), store).run
             if not bench.agrees(run):
-                raise CastironError("its result differs from that of the first plan")
-            times[plan] = bench.microseconds(run, expected := trial.plans[plan][0])
+                raise CastironError("its result differs from that of the first candidate")
+            times[name] = bench.microseconds(run, expected)
             modelled = f", and the model said {expected:.1f}" if expected < math.inf else ""
-            log.info("%s: %s takes %.1f us%s", trial.site, plan, times[plan], modelled)
+            log.info("%s: %s takes %.1f us%s", site.name, name, times[name], modelled)
         except Exception as error:  # a user's function may raise anything
-            log.info("%s: dropped %s: %s", trial.site, plan, error)
+            log.info("%s: dropped %s: %s", site.name, name, error)
     return times
 
 
-def measure(trials: Sequence[Trial], finish: Callable[[Graph], Program], store: Store) -> Iterator[Times]:
-    """For each trial the microseconds of each plan that works. All are compiled at once, and timed when asked for."""
-    programs = [{plan: finish(graph) for plan, (_, graph) in trial.plans.items()} for trial in trials]
+def measure(trials: Sequence[Trial], store: Store) -> Iterator[Times]:
+    """The times of the candidates that work. All are compiled at once, and each trial is timed when it is asked for."""
+    programs = [(site, {candidate: site.program(candidate) for candidate in tried}) for site, tried in trials]
     kernels: dict[Target, list[Kernel]] = defaultdict(list)
-    for trial, tried in zip(trials, programs, strict=True):
+    for site, tried in programs:
         launches = (step for program in tried.values() for step in program.steps if isinstance(step, Launch))
-        kernels[trial.target] += [variant.kernel for step in launches for variant in step.variants if variant.likely]
+        kernels[site.target] += [variant.kernel for step in launches for variant in step.variants if variant.likely]
     for target, wanted in kernels.items():
-        _say(f"compiling {len(wanted)} kernels for {len(trials)} trials")
-        try_kernels(wanted, target, store)
-    return (_time(trial, tried, store) for trial, tried in zip(trials, programs, strict=True))
+        _say(f"compiling {len(wanted)} kernels for {len(trials)} tuning sites")
+        with contextlib.suppress(RefusedError):  # that candidate is dropped when its turn comes
+            _compile(wanted, target, store)
+    return (_time(site, tried, store) for site, tried in programs)
 
 
 def _say(text: str) -> None:
@@ -86,43 +91,52 @@ class _Memory(dict[tuple[str, str], bytes]):
         self[kind, key] = data
 
 
-def _key(trial: Trial) -> str:
-    return f"{_FORMAT} {trial.key}"
+def _runs_here(site: Site[Any]) -> bool:
+    """An export traces on the CPU, whatever its target is."""
+    return site.device != "cpu" or site.target == host_target()
 
 
-def _pieces(trials: Sequence[Trial]) -> dict[str, Trial]:
-    """Trials by a name that means the same on every rank. Where ranks outnumber them, they share the plans."""
-    pieces: dict[str, Trial] = {}
-    for trial in sorted(trials, key=_key):
-        reference, *others = trial.plans
-        shares = max(min(-(-rank_count() // len(trials)), _MOST_SHARES, len(others)), 1)
-        for plans in ([reference, *others[share::shares]] for share in range(shares)):
-            pieces[repr((_key(trial), plans))] = replace(trial, plans={plan: trial.plans[plan] for plan in plans})
-    return pieces
+def _key(site: Site[Any], candidates: Sequence[Any]) -> str:
+    """The same on every rank, and in every process on such a machine."""
+    machine = sorted(site.target.features), site.target.processors, site.target.l2_bytes, site.target.llc_bytes
+    return repr((_FORMAT, site.name, *machine, *map(site.label, candidates)))
 
 
-def search(trials: Sequence[Trial], finish: Callable[[Graph], Program]) -> dict[str, Times]:
-    """By the name of each site that was timed, now or before. `finish` is the rest of the compiler."""
+def _shares(trials: Sequence[Trial]) -> dict[str, Trial]:
+    """The slowest sites first, so that they get the budget. Ranks that outnumber the sites share their candidates."""
+    shares: dict[str, Trial] = {}
+    for site, (reference, *others) in sorted(
+        trials, key=lambda trial: (-trial[0].costs[trial[0].default], _key(*trial))
+    ):
+        count = min(-(-rank_count() // len(trials)), _MOST_SHARES, len(others))
+        for share in ([reference, *others[n::count]] for n in range(count)):
+            shares[_key(site, share)] = site, share
+    return shares
+
+
+def search(sites: Sequence[Site[Any]]) -> dict[str, Times]:
+    """By the name of each site that was timed, now or before."""
     store: Store = open_store() or _Memory()
-    found = {trial.site: json.loads(known) for trial in trials if (known := store.get(_KIND, _key(trial)))}
+    trials = {site.name: (site, tried) for site in sites if _runs_here(site) and len(tried := site.shortlist()) > 1}
+    found = {name: json.loads(known) for name, trial in trials.items() if (known := store.get(_KIND, _key(*trial)))}
     if len(found) == len(trials):
         return found
-    pieces, spent = _pieces([trial for trial in trials if trial.site not in found]), 0.0
+    shares, spent = _shares([trial for name, trial in trials.items() if name not in found]), 0.0
 
-    def work(names: Sequence[str]) -> Iterator[str]:
+    def work(keys: Sequence[str]) -> Iterator[str]:
         nonlocal spent
-        measured = measure([pieces[name] for name in names if spent < _BUDGET], finish, store)
-        for number, name in enumerate(names, 1):
+        measured = measure([shares[key] for key in keys if spent < _BUDGET], store)
+        for number, key in enumerate(keys, 1):
             start = time.monotonic()
             times = next(measured) if spent < _BUDGET else {}
             spent += time.monotonic() - start
             best = min(times, key=times.__getitem__, default="not timed")
-            _say(f"[{number}/{len(names)}] {pieces[name].site}: {best}")
+            _say(f"[{number}/{len(keys)}] {shares[key][0].name}: {best}")
             yield json.dumps(times)
 
-    results = divided(list(pieces), work)
-    for name, trial in pieces.items():
-        if times := found.get(trial.site, {}) | json.loads(results[name]):
-            found[trial.site] = times
-            store.put(_KIND, _key(trial), json.dumps(times).encode())
+    results = divided(list(shares), work)
+    for key, (site, _) in shares.items():
+        if times := found.get(site.name, {}) | json.loads(results[key]):
+            found[site.name] = times
+            store.put(_KIND, _key(*trials[site.name]), json.dumps(times).encode())
     return found

@@ -1,21 +1,27 @@
-"""Runs a Program on made-up data on the GPU, and times it."""
+"""Runs the Programs of a site on random data, compares their results, and times them."""
 
 import functools
+import itertools
 import math
+import statistics
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from castiron.ir.graph import Graph, Input
 from castiron.ir.index import estimate
 from castiron.ir.layout import span
+from castiron.ir.program import Program
+from castiron.tune.site import Site
 
 Run = Callable[[list[Any]], list[Any]]
 
 _MOST_COPIES = 16
-_ROUND = 500.0  # microseconds
+_ROUND = 500.0  # microseconds of calls between two readings of the clock
+_ROUNDS = 5  # their median counts
+_TOLERANCE = 0.01  # of the mean magnitude; it passes any order of summation in bfloat16, and fails a wrong tile
 
 
 @functools.cache
@@ -27,50 +33,86 @@ def _side_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
 class Bench:
     """Holds enough copies of the inputs that each has left the cache before it is read again, as weights have."""
 
-    def __init__(self, graph: Graph, cache_bytes: int) -> None:
-        inputs = [node for node in graph.nodes if isinstance(node, Input)]
-        self._device = torch.device(inputs[0].device)
-        torch.cuda.empty_cache()  # of earlier trials' graphs, whose memory PyTorch can't take back during a capture
-        size = sum(estimate(node.numel) * node.dtype.size for node in inputs)
-        generator = torch.Generator(self._device).manual_seed(0)
-        count = min(2 * cache_bytes // max(size, 1) + 1, _MOST_COPIES)
-        samples = ({node.argument: self._sample(node, generator) for node in inputs} for _ in range(count))
-        self._copies = [[each.get(number) for number in range(graph.arguments)] for each in samples]
+    def __init__(self, site: Site[Any], programs: Sequence[Program]) -> None:
+        self._device, self._integers, self._program = torch.device(site.device), site.integers, programs[0]
+        self._inputs = {n: program.buffers[buffer] for program in programs for n, buffer in program.inputs.items()}
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # of earlier sites' graphs, whose memory PyTorch can't take back during a capture
+        size = sum(estimate(span(x.shape, x.strides)) * x.dtype.size for x in self._inputs.values())
+        self._count = min(2 * site.target.llc_bytes // max(size, 1) + 1, _MOST_COPIES)
+        self._positive = False
         self._expected: list[torch.Tensor] | None = None
 
-    def _sample(self, node: Input, generator: torch.Generator) -> torch.Tensor:
-        data = torch.randn(estimate(span(node.shape, node.strides)), generator=generator, device=self._device)
-        if not node.dtype.is_float:  # a wide integer may be an index, and zero is always in range
-            data = (data * 30).to(torch.int32) * (node.dtype.size == 1)
-        shape, strides = ([estimate(index) for index in indices] for indices in (node.shape, node.strides))
-        return data.to(getattr(torch, node.dtype.label)).as_strided(shape, strides)
+    def _arguments(self) -> list[Any]:
+        """The same values each time."""
+        generator = torch.Generator(self._device).manual_seed(0)
+        arguments: list[Any] = [None] * self._program.arguments
+        for number, buffer in self._inputs.items():
+            count = estimate(span(buffer.shape, buffer.strides))
+            if buffer.dtype.is_float or buffer.dtype.size == 1:
+                data = torch.randn(count, generator=generator, device=self._device, dtype=torch.float32)
+                data = data.abs() if self._positive else data
+                data = data if buffer.dtype.is_float else (data * 30).to(torch.int32)
+            else:
+                bound, ascends = self._integers.get(number, (1, False))
+                data = torch.randint(max(bound, 1), (count,), generator=generator, device=self._device)
+                data = data.sort().values if ascends else data
+            shape, strides = (list(map(estimate, indices)) for indices in (buffer.shape, buffer.strides))
+            arguments[number] = data.to(getattr(torch, buffer.dtype.label)).as_strided(shape, strides)
+        return arguments
+
+    @functools.cached_property
+    def _copies(self) -> list[list[Any]]:
+        """They share what is written, as results share the memory that an allocator hands out again."""
+        first, *others = (self._arguments() for _ in range(self._count))
+        return [first, *([first[n] if n in self._program.written else x for n, x in enumerate(xs)] for xs in others)]
 
     def agrees(self, run: Run) -> bool:
-        """With the first that was asked about."""
-        results = [result.float().nan_to_num(0, 0, 0) for result in run(list(self._copies[0]))]
+        """With the first that was asked about, in its results and in the arguments that it writes."""
+        arguments = self._arguments()
+        results = [x.float() for x in (*run(list(arguments)), *(arguments[n] for n in sorted(self._program.written)))]
+        if self._expected is None and not self._positive and any(x.isnan().any() for x in results):
+            self._positive = True  # most likely a root or a logarithm, whose NaNs would hide any error
+            return self.agrees(run)
+        results = [result.nan_to_num(0, 0, 0) for result in results]
         self._expected = self._expected or results
         pairs = zip(results, self._expected, strict=True)
-        return all(bool((got - want).abs().mean() <= 0.01 * want.abs().mean()) for got, want in pairs)
+        return all(bool((got - want).abs().mean() <= _TOLERANCE * want.abs().mean()) for got, want in pairs)
 
     def microseconds(self, run: Run, expected: float) -> float:
-        """On the device alone: the calls are replayed from a CUDA graph."""
         fitting = int(_ROUND / expected) if expected < math.inf else _MOST_COPIES
-        calls = len(self._copies) * max(min(fitting, _MOST_COPIES) // len(self._copies), 1)
+        calls = self._copies * max(min(fitting, _MOST_COPIES) // self._count, 1)
+
+        def run_round() -> None:
+            for arguments in calls:
+                run(list(arguments))
+
+        rounds = self._gpu_rounds(run_round) if self._device.type == "cuda" else _cpu_rounds(run_round)
+        return statistics.median(rounds) / len(calls)
+
+    def _gpu_rounds(self, run_round: Callable[[], None]) -> list[float]:
+        """The device's time alone: the calls are replayed from a CUDA graph."""
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()
             with torch.cuda.stream(_side_stream(self._device, threading.get_ident())):
-                run(list(self._copies[0]))  # a library sets itself up for each stream
+                run_round()  # a library sets itself up for each stream
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
-                    for call in range(calls):
-                        run(list(self._copies[call % len(self._copies)]))
+                    run_round()
                 finally:
                     graph.capture_end()
-                marks = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+                marks = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]
                 for mark in marks:
                     graph.replay()
                     mark.record()
                 marks[-1].synchronize()
-        rounds = sorted(start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False))
-        return rounds[len(rounds) // 2] * 1000 / calls
+        return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(marks)]
+
+
+def _cpu_rounds(run_round: Callable[[], None]) -> list[float]:
+    marks = []
+    for _ in range(_ROUNDS + 1):  # the first wakes the threads
+        run_round()
+        marks.append(time.perf_counter())
+    return [(end - start) * 1e6 for start, end in itertools.pairwise(marks)]

@@ -8,8 +8,8 @@ from castiron.ir import kernel as ir
 from castiron.ir.dtype import DType
 from castiron.ir.matmul import TmaLoad, TmaStore
 from castiron.ir.program import Invoke, Launch
-from castiron.tune import products
-from castiron.tune.models import candidates
+from castiron.passes.matmul import select
+from castiron.passes.matmul.costs import plans_for
 from helpers.scheduling import Compiled, check
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -146,7 +146,7 @@ def forced(monkeypatch):
     """Makes every product take the first of its plans that a test accepts."""
 
     def force(accepts):
-        monkeypatch.setattr(products, "by_model", lambda site: next(p for _, p in candidates(site) if accepts(p)))
+        monkeypatch.setattr(select, "default_plan", lambda site: next(p for p in plans_for(site) if accepts(p)))
 
     return force
 
@@ -173,7 +173,7 @@ CONVOLUTIONS = {
 def test_a_convolution_has_both_candidates(machine, forced, name, kind):
     convolve, image, filters, settings = CONVOLUTIONS[name]
     splits = 2 if (name, kind) == ("grouped", "tiled") else 1
-    forced(lambda plan: (plan.kind, plan.splits) == (kind, splits))
+    forced(lambda plan: (plan.kind, plan.split_k) == (kind, splits))
     args = whole(*image).sign(), whole(*filters).sign(), whole(filters[0]) if name in ("1d", "3d") else None
     compiled = check(lambda *x: convolve(*x, **settings).relu(), args, machine=machine)
     assert library_calls(compiled) == ["aten.convolution.default"] * (kind == "library")

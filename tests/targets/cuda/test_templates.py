@@ -13,14 +13,14 @@ from castiron.frontend.lower import lower_graph
 from castiron.interpret.program import run_program
 from castiron.ir.program import Launch
 from castiron.options import Options
+from castiron.passes.matmul import select
+from castiron.passes.matmul.costs import plans_for
 from castiron.pipeline import compile_graph
 from castiron.plan.refusals import despite_refusals
 from castiron.targets.cuda import assembler
 from castiron.targets.cuda.features import named_target
 from castiron.targets.cuda.printer import print_kernel
 from castiron.targets.cuda.toolchain import compile_kernels
-from castiron.tune import products
-from castiron.tune.models import candidates
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 aten = torch.ops.aten
@@ -69,13 +69,13 @@ def examples(name):
 @pytest.fixture
 def resident(monkeypatch):
     """Large products take TMA where the card has it."""
-    usual = products.by_model
+    usual = select.default_plan
 
-    def by_model(site):
-        plans = (plan for _, plan in candidates(site) if plan.tiling and plan.tiling.persistent)
+    def default_plan(site):
+        plans = (plan for plan in plans_for(site) if plan.tiling and plan.tiling.persistent)
         return next(plans, usual(site)) if site.problem.rows > 200 and site.problem.depth > 100 else usual(site)
 
-    monkeypatch.setattr(products, "by_model", by_model)
+    monkeypatch.setattr(select, "default_plan", default_plan)
 
 
 @pytest.mark.filterwarnings("error:castiron uses")

@@ -48,7 +48,7 @@ def _ladder(anchor: Member, paired: bool, target: Target) -> Iterator[tuple[Matm
     below = 0
     for limit in (*(limit for limit in _ROW_LIMITS if low <= limit < high), None):
         is_example = below < max(rows, 1) and (limit is None or rows <= limit)
-        tiling = chosen if is_example else best_tiling(replace(problem, rows=limit or 8 * below), target)
+        tiling = chosen if is_example else best_tiling(replace(problem, m=limit or 8 * below), target)
         yield tiling, () if limit is None else (limit - sizes[1],)
         below = limit or 0
 

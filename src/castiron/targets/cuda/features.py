@@ -9,19 +9,19 @@ import re
 from castiron.errors import SetupError
 from castiron.ir.target import Target
 
-# Shared KiB that a block may use, then the multiprocessors and the L2 MiB of a typical card.
+# Shared KiB that a block may use, then the SMs, the L2 MiB and the memory's GB/s of a typical GPU.
 _CARDS = {
-    80: (163, 108, 40),
-    86: (99, 82, 6),
-    87: (163, 16, 4),
-    89: (99, 128, 72),
-    90: (227, 132, 50),
-    100: (227, 148, 126),
-    103: (227, 148, 126),
-    120: (99, 170, 96),
-    121: (99, 48, 24),
+    80: (163, 108, 40, 2000),
+    86: (99, 82, 6, 940),
+    87: (163, 16, 4, 200),
+    89: (99, 128, 72, 1000),
+    90: (227, 132, 50, 3350),
+    100: (227, 148, 126, 8000),
+    103: (227, 148, 126, 8000),
+    120: (99, 170, 96, 1800),
+    121: (99, 48, 24, 270),
 }
-_UNLISTED = (99, 128, 32)  # no card since Ampere has had less shared memory
+_UNLISTED = (99, 128, 32, 1000)  # no card since Ampere has had less shared memory
 
 
 def capability(arch: str) -> int:
@@ -37,7 +37,7 @@ def named_target(arch: str, processors: int | None = None, llc_bytes: int | None
     number = capability(arch)
     if number < 80:
         raise SetupError(f"castiron needs an NVIDIA GPU of sm_80 (Ampere) or later, and sm_{number} is older.")
-    shared, typical_processors, cache = _CARDS.get(number, _UNLISTED)
+    shared, typical_processors, cache, bandwidth = _CARDS.get(number, _UNLISTED)
     present = {"fp8": number >= 89, "tma": number >= 90, "wgmma": number == 90, "tcgen05": 100 <= number < 120}
     present["overlap"] = number >= 90
     return Target(
@@ -48,4 +48,12 @@ def named_target(arch: str, processors: int | None = None, llc_bytes: int | None
         vector_bytes=16,
         shared_bytes=shared << 10,
         llc_bytes=llc_bytes or cache << 20,
+        cache_line=128,
+        warp_size=32,
+        sm_registers=64 << 10,
+        sm_warps=64 if number in (80, 90, 100, 103) else 48,
+        launch_time=1.7,
+        memory_latency=0.5,
+        memory_rate=bandwidth * 1e3 / typical_processors,
+        issue_rate=7e3,  # four schedulers at 1.75 GHz
     )

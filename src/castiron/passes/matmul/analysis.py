@@ -1,4 +1,4 @@
-"""What the choice for one Contract depends on: its sizes, how its operands lie, and what follows it."""
+"""What the plan for a matmul depends on: its sizes, the layouts of its operands, and its epilogue."""
 
 import math
 from collections import defaultdict
@@ -21,38 +21,38 @@ from castiron.passes.library_convolution import has_operands, is_result
 from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.layouts import preferred_strides
 
-_LONGEST_EPILOGUE = 24
+_LONGEST_EPILOGUE = 24  # nodes, and as many for a prologue; it only bounds the time of this analysis
 
 
 @dataclass(frozen=True)
-class Site:
+class MatmulInfo:
     node: Contract
     target: Target
     problem: Problem
     has_dot: bool
     has_library: bool
-    ending: Node | None  # the reader that a library would make in the same call
+    library_result: Node | None  # the reader, such as a bias or a cast, that a library would compute in the same call
     epilogue: tuple[Map, ...]  # the Maps that a generated kernel would compute too
     saved_bytes: int  # what those would move in a kernel of their own, after a library call
-    layout: str  # for each operand, "k" if the sum runs along its memory, and else "-"
+    layout: str  # for each operand, "k" if K is contiguous in memory, and else "-"
     functions: tuple[str, ...]  # users' candidates
     order: tuple[int, ...]  # of the result's dimensions in memory
-    has_byte_library: bool = False  # for int8 or fp8. The model knows nothing of its speed, so only timing picks it.
-    partner: "Site | None" = None  # a second product, which `problem` and `epilogue` include
+    has_8bit_library: bool = False  # for int8 or fp8. The model knows nothing of its speed, so only timing picks it.
+    partner: "MatmulInfo | None" = None  # the other half of a dual matmul, which `problem` and `epilogue` include
 
     @property
-    def members(self) -> tuple["Site", ...]:
+    def members(self) -> tuple["MatmulInfo", ...]:
         return (self, self.partner) if self.partner else (self,)
 
     @property
     def name(self) -> str:
-        """Equal for sites that can share a choice. It is part of the format of pinned choices."""
+        """Equal for matmuls that can share a choice. It is part of the format of the choices file."""
         problem = self.problem
-        sizes = "x".join(map(str, (problem.batch, problem.rows, problem.columns, problem.depth)))
+        sizes = "x".join(map(str, (problem.batch, problem.m, problem.n, problem.k)))
         notes = {
-            f"epilogue={problem.work}": True,
-            f"expands={problem.expands:.1f}": problem.expands > 1,
-            f"grain={problem.grain}": problem.grain < problem.columns,
+            f"epilogue={problem.epilogue_ops}": True,
+            f"expands={problem.expansion:.1f}": problem.expansion > 1,
+            f"grain={problem.n_multiple}": problem.n_multiple < problem.n,
             "paired": problem.paired,
             "inexact": not problem.exact,
             "unaligned": not problem.aligned,
@@ -106,8 +106,8 @@ def _saved_bytes(
     return size_in_bytes(last) * (1 + all(reader in rest for reader in readers[last]))
 
 
-def work_of(chain: Sequence[Map]) -> int:
-    """For each result. What is the same down a column counts a quarter, as a thread has several rows of it."""
+def epilogue_ops(chain: Sequence[Map]) -> int:
+    """Operations for each result. What is the same down a column counts a quarter, as a thread has several rows."""
     quarters = 0
     for member in chain:
         for part in (part for part in walk(member.body) if isinstance(part, Apply)):
@@ -127,7 +127,7 @@ def result_bytes(nodes: Sequence[Node], chain: Sequence[Map], readers: Mapping[N
     return max(sum(x.dtype.size for x in stored), narrowest) + sum(x.dtype.size for x in read)
 
 
-def _overlap(node: Contract) -> float:
+def _window_reuse(node: Contract) -> float:
     """How often a convolution's windows take each element of the image."""
     if not isinstance(node, Convolution):
         return 1
@@ -156,8 +156,8 @@ def _expansion(scalar: Scalar, count: int) -> float:
     return max(count * scalar.dtype.size / max(sum(map(size_in_bytes, weights)), 1), 1)
 
 
-def _grain(operand: Scalar) -> int:
-    """What divides the widths of the matrices that lie side by side in it."""
+def _n_multiple(operand: Scalar) -> int:
+    """What divides the widths of horizontally fused weights, so that no tile straddles two."""
     ends = [1 << 30]
     while isinstance(operand, Guard) and isinstance(operand.condition, Holds):
         ends.append(terms_of(operand.condition.index).get((), 0) + 1)
@@ -166,19 +166,19 @@ def _grain(operand: Scalar) -> int:
 
 
 def _is_aligned(scalar: Scalar, node: Contract, strides: Mapping[Node, Shape]) -> bool:
-    """Reads of 8 bytes serve the few channels of a picture well enough."""
+    """For 16-byte loads. Those of 8 bytes serve the few channels of an image well enough."""
     steps, width = memory_steps(scalar, node.space, strides), 8 if isinstance(node, Convolution) else 16
     runs = [estimate(size) if step == 1 else step for step, size in zip(steps, node.space, strict=True)]
     return 1 in steps and all(run * scalar.dtype.size % width == 0 for run in runs)
 
 
-def _with_byte_library(site: Site, readers: Sequence[Node | None]) -> Site:
-    if "fp8" in site.target.features and len(readers) == 1 and scaled_ending(site.node, readers[0]):
-        return replace(site, has_byte_library=True, ending=readers[0])
-    return replace(site, has_byte_library=is_integer_product(site.node))
+def _with_8bit_library(matmul: MatmulInfo, readers: Sequence[Node | None]) -> MatmulInfo:
+    if "fp8" in matmul.target.features and len(readers) == 1 and scaled_ending(matmul.node, readers[0]):
+        return replace(matmul, has_8bit_library=True, library_result=readers[0])
+    return replace(matmul, has_8bit_library=is_integer_product(matmul.node))
 
 
-def sites_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Iterator[Site]:
+def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Iterator[MatmulInfo]:
     """One for each Contract on a GPU."""
     nodes = [node for node in graph.nodes if isinstance(node, Contract) and targets[node.device].is_gpu]
     readers, strides = (readers_in(graph), preferred_strides(graph)) if nodes else ({}, {})
@@ -186,27 +186,27 @@ def sites_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> I
         operands = operands_of(node, in_job=False)
         left, right = (operand.core for operand in operands)
         dtype = dot_dtype(left.dtype, right.dtype, node.dtype)
-        batch, rows, columns, depth = map(estimate, sort_axes(node).sizes)
+        batch, m, n, k = map(estimate, sort_axes(node).sizes)
         exact = node.exact if isinstance(node, Matmul) else node.left.dtype.size < 4 or not options.tf32_matmul
         chain = epilogue_of(node, readers)
         problem = Problem(
             batch,
-            rows,
-            columns,
-            depth,
+            m,
+            n,
+            k,
             dtype or node.dtype,
             exact,
             aligned=all(_is_aligned(core, node, strides) for core in (left, right))
-            and (columns < 64 or columns * left.dtype.size % 16 == 0),
-            expands=min(_expansion(right, batch * columns * depth), 4),
-            grain=_grain(right),
+            and (n < 64 or n * left.dtype.size % 16 == 0),
+            expansion=min(_expansion(right, batch * n * k), 4),
+            n_multiple=_n_multiple(right),
             is_matrix=batch == 1
             and not isinstance(right, Guard)
             and sum(extent != 1 for extent in node.extents) == 1
             and not any(x.bounds or x.scale is not None for x in operands),
-            work=work_of(chain),
+            epilogue_ops=epilogue_ops(chain),
             result_bytes=result_bytes([node], chain, readers),
-            overlap=_overlap(node),
+            window_reuse=_window_reuse(node),
         )
         plain = options.libraries and is_plain(node)
         has_library = plain or (options.libraries and isinstance(node, Convolution) and has_operands(node))
@@ -215,5 +215,7 @@ def sites_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> I
         layout = "".join("-k"[1 in memory_steps(x, node.space, strides)[len(node.shape) :]] for x in (left, right))
         functions = options.matmul_candidates if plain and (last or node).dtype is node.left.dtype else ()
         target, order = targets[node.device], stride_order(strides[node])
-        site = Site(node, target, problem, dtype is not None, has_library, last, chain, saved, layout, functions, order)
-        yield _with_byte_library(site, readers[node]) if options.libraries else site
+        matmul = MatmulInfo(
+            node, target, problem, dtype is not None, has_library, last, chain, saved, layout, functions, order
+        )
+        yield _with_8bit_library(matmul, readers[node]) if options.libraries else matmul

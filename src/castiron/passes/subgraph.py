@@ -1,31 +1,13 @@
-"""A part of a graph, taken out so that its plans can be timed."""
+"""Cuts a part out of a graph, so that the ways to compute it can be timed."""
 
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
 
 from castiron.ir.builder import Builder, with_sources
 from castiron.ir.graph import Graph, Input, Node, Stored, Window
 from castiron.ir.layout import Shape
-from castiron.ir.target import Target
 
 
-@dataclass(frozen=True)
-class Trial:
-    """Graphs that take the same arguments and give the same results. The others are checked against the first."""
-
-    site: str
-    target: Target
-    graph: Graph  # before a plan is chosen
-    plans: Mapping[str, tuple[float, Graph]]  # each with the microseconds that it is expected to take
-    facts: tuple[object, ...] = ()  # what else than the site's name decides which plans there are
-
-    @property
-    def key(self) -> str:
-        """The same on every rank, and in every process on such a card."""
-        return repr((self.site, *self.facts, self.target.processors, self.target.llc_bytes))
-
-
-def alone(
+def subgraph(
     graph: Graph, inside: Container[Node], results: Iterable[Node], strides: Mapping[Node, Shape]
 ) -> tuple[Graph, dict[Node, Node]]:
     """A graph of just the nodes `inside`, whose other sources are its arguments, and where each node went."""

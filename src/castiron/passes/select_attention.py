@@ -10,9 +10,10 @@ from castiron.ir.graph import Graph, Map, Node, Result
 from castiron.ir.program import Program
 from castiron.ir.target import Target
 from castiron.options import Options
+from castiron.passes.subgraph import subgraph
 from castiron.schedule.layouts import preferred_strides
-from castiron.tune.deciding import Decider
-from castiron.tune.trials import Trial, alone
+from castiron.tune.site import Site
+from castiron.tune.tuner import choose
 
 _UNMODELLED = {"library": math.inf, "generated": math.inf}
 
@@ -37,23 +38,26 @@ def _with_plans(graph: Graph, plans: Mapping[str, str]) -> Graph:
     )
 
 
-def choose_attention(
+def select_attention(
     graph: Graph, options: Options, targets: Mapping[str, Target], finish: Callable[[Graph], Program]
 ) -> Graph:
-    """`finish` is the rest of the compiler, with which plans are tried."""
+    """`finish` is the rest of the compiler, with which candidates are tried."""
     nodes = [node for node in graph.nodes if isinstance(node, AttentionCandidates)]
     if not nodes:
         return graph
-    sites = {f"{targets[node.device].arch} {node.label}": node for node in nodes}
-    decider, strides, trials = Decider(options), preferred_strides(graph), []
-    for name, node in sites.items():
-        if decider.wants_timed(name):
-            part, _ = alone(graph, _parts(node), [node], strides)
-            plans = {plan: (time, _with_plans(part, {node.label: plan})) for plan, time in _UNMODELLED.items()}
-            trials.append(Trial(name, targets[node.device], part, plans))
-    decider.time(trials, finish)
-    found = {x.label: decider.decide(name, _UNMODELLED, x.default, "chosen by rule") for name, x in sites.items()}
-    decider.save()
+    strides, distinct = preferred_strides(graph), {node.label: node for node in nodes}
+
+    def site(node: AttentionCandidates) -> Site[str]:
+        def program(plan: str) -> Program:
+            return finish(_with_plans(subgraph(graph, _parts(node), [node], strides)[0], {node.label: plan}))
+
+        target = targets[node.device]
+        name = f"{target.arch} {node.label}"
+        return Site(
+            name, node.device, target, _UNMODELLED, node.default, "chosen by rule", lambda: [*_UNMODELLED], program
+        )
+
+    found = dict(zip(distinct, choose(list(map(site, distinct.values())), options), strict=True))
     origins = dict(graph.origins)
     for node in nodes:
         own = (part for part in _parts(node) if part in origins and origins[part] == origins.get(node))

@@ -1,4 +1,4 @@
-"""Makes one product of several that share their left operand, such as attention's queries, keys and values.
+"""Horizontal fusion: makes one matmul of several that share their left operand, as queries, keys and values do.
 
 The weights are not copied: the right operand chooses among them by column, and each old result is a view of the new.
 """
@@ -13,10 +13,10 @@ from castiron.ir.index import Index
 from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Load, Scalar, guard, holds, rewrite
 from castiron.passes.library import ending, is_plain
-from castiron.tune.sites import Site, readers_in
+from castiron.passes.matmul.analysis import MatmulInfo, readers_in
 
-_MOST = 4
-_GRAIN = 64  # columns
+_MOST = 4  # weights in one matmul; a guess, which covers queries, keys and values
+_N_MULTIPLE = 64  # of each weight's width, so that tiles up to that wide never straddle two
 
 
 def _may_be_view(node: Node, readers: Mapping[Node, Sequence[Node | None]]) -> bool:
@@ -29,27 +29,32 @@ def _may_be_view(node: Node, readers: Mapping[Node, Sequence[Node | None]]) -> b
     return True
 
 
-def find_families(graph: Graph, sites: Sequence[Site]) -> Iterator[list[Site]]:
-    """Sites that can be merged. One whose result need never be stored is better off keeping its epilogue."""
-    readers = readers_in(graph) if sites else {}
-    families: dict[object, list[Site]] = defaultdict(list)
-    for site in sites:
-        node = site.node
-        if len(node.shape) != 2 or not isinstance(node.shape[1], int) or node.shape[1] % _GRAIN or not is_plain(node):
+def fusible_groups(graph: Graph, matmuls: Sequence[MatmulInfo]) -> Iterator[list[MatmulInfo]]:
+    """Matmuls that can be fused. One whose result need never be stored is better off keeping its epilogue."""
+    readers = readers_in(graph) if matmuls else {}
+    groups: dict[object, list[MatmulInfo]] = defaultdict(list)
+    for matmul in matmuls:
+        node = matmul.node
+        if (
+            len(node.shape) != 2
+            or not isinstance(node.shape[1], int)
+            or node.shape[1] % _N_MULTIPLE
+            or not is_plain(node)
+        ):
             continue
-        if not site.epilogue or list(readers[node]) != [last := site.epilogue[0]] or not ending(node, last):
+        if not matmul.epilogue or list(readers[node]) != [last := matmul.epilogue[0]] or not ending(node, last):
             continue
-        if set(site.epilogue).issuperset(readers[last]):
+        if set(matmul.epilogue).issuperset(readers[last]):
             continue
         weights = [source for source in last.sources if source is not node]
         from_inputs = isinstance(node.right, Load) and all(isinstance(x, Input) for x in (node.right.node, *weights))
         if from_inputs and _may_be_view(last, readers):
-            families[node.left, node.shape[0], node.extents].append(site)
-    for family in families.values():
-        yield from (family[n : n + _MOST] for n in range(0, len(family) - 1, _MOST))
+            groups[node.left, node.shape[0], node.extents].append(matmul)
+    for group in groups.values():
+        yield from (group[n : n + _MOST] for n in range(0, len(group) - 1, _MOST))
 
 
-def _side_by_side(widths: Sequence[Index], column: Index, piece: Callable[[int, Index], Scalar]) -> Scalar:
+def _concatenated(widths: Sequence[Index], column: Index, piece: Callable[[int, Index], Scalar]) -> Scalar:
     starts = list(accumulate(widths, initial=0))
     result = piece(len(widths) - 1, column - starts[-2])
     for n in reversed(range(len(widths) - 1)):
@@ -57,41 +62,41 @@ def _side_by_side(widths: Sequence[Index], column: Index, piece: Callable[[int, 
     return result
 
 
-def _merged(builder: Builder, family: Sequence[Site], first: Contract) -> dict[Node, Node]:
+def _fused(builder: Builder, group: Sequence[MatmulInfo], first: Contract) -> dict[Node, Node]:
     """A view for each member's epilogue. `first` is the first member, with its sources rebuilt."""
-    nodes = [site.node for site in family]
+    nodes = [matmul.node for matmul in group]
     widths = [node.shape[1] for node in nodes]
     shape = (first.shape[0], sum(widths))
     row, column, k = axes(shape + first.extents)
-    right = _side_by_side(widths, column, lambda n, j: rewrite(nodes[n].right, bind_axes(nodes[n].space, (row, j, k))))
+    right = _concatenated(widths, column, lambda n, j: rewrite(nodes[n].right, bind_axes(nodes[n].space, (row, j, k))))
     total = builder.add(Contract(shape, first.dtype, first.device, first.extents, first.left, right))
 
     def finished(n: int, j: Index) -> Scalar:
         def from_total(part: Scalar) -> Scalar:
             return Load(total, (row, column)) if isinstance(part, Load) and part.node is nodes[n] else part
 
-        return rewrite(family[n].epilogue[0].body, bind_axes(nodes[n].shape, (row, j)), from_total)
+        return rewrite(group[n].epilogue[0].body, bind_axes(nodes[n].shape, (row, j)), from_total)
 
-    whole = builder.map(shape, lambda _: _side_by_side(widths, column, finished))
+    whole = builder.map(shape, lambda _: _concatenated(widths, column, finished))
 
     def view(shape: Shape, start: Index) -> Node:
         return builder.map(shape, lambda at: load(whole, (at[0], at[1] + start)))
 
     return {
-        site.epilogue[0]: view(site.node.shape, start)
-        for site, start in zip(family, accumulate(widths, initial=0), strict=False)
+        matmul.epilogue[0]: view(matmul.node.shape, start)
+        for matmul, start in zip(group, accumulate(widths, initial=0), strict=False)
     }
 
 
-def merge(graph: Graph, families: Sequence[Sequence[Site]]) -> Graph:
-    heads = {family[0].node: family for family in families}
+def fuse_horizontally(graph: Graph, groups: Sequence[Sequence[MatmulInfo]]) -> Graph:
+    heads = {group[0].node: group for group in groups}
     views: dict[Node, Node] = {}
     originals = iter(graph.nodes)
 
     def rule(builder: Builder, node: Node) -> Node | None:
         original = next(originals)
         if isinstance(original, Contract) and isinstance(node, Contract) and original in heads:
-            views.update(_merged(builder, heads[original], node))
+            views.update(_fused(builder, heads[original], node))
         if isinstance(node, Map) and isinstance(body := node.body, Load):  # a view of a view is one view
             return (
                 builder.map(node.shape, lambda _: load(body.node, body.position))

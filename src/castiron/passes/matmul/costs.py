@@ -1,0 +1,108 @@
+"""The candidate plans for a matmul, their modelled costs, and the default among them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from castiron.ir.index import estimate, interval, product
+from castiron.kernels.matmul import gpu_costs as costs
+from castiron.kernels.matmul.contraction import sort_axes
+from castiron.passes.library import is_plain, padded_size
+from castiron.passes.matmul.analysis import MatmulInfo
+from castiron.passes.matmul.plans import MOST_UNROLLED, Plan
+
+_SPLIT_K = (2, 3, 4, 6, 8, 16, 32, 64, 127, 256, 512)  # from 128 parts on, adding them up takes two launches
+# Microseconds that timing one matmul alone doesn't show. Both are estimates.
+_CALL = 0.7  # against a library call, which takes the host far longer than a launch does
+_FUSING = 1.0  # for a reduction, which shares kernels with its neighbours and can load its weights early
+_FITTED = ("sm_90",)  # elsewhere the model only ranks tilings, and isn't trusted against the library
+
+
+def _partial(problem: costs.Problem, split_k: int) -> costs.Problem:
+    """The matmul that makes the partial results of split-K. The epilogue moves to the kernel that adds them."""
+    if split_k == 1:
+        return problem
+    k = -(-problem.k // split_k)
+    return replace(problem, batch=problem.batch * split_k, k=k, is_matrix=False, epilogue_ops=0, result_bytes=4)
+
+
+def plans_for(matmul: MatmulInfo) -> Iterator[Plan]:
+    node, problem = matmul.node, matmul.problem
+    yield from (Plan("library", function=name) for name in matmul.functions)
+    if matmul.has_library or matmul.has_8bit_library:
+        yield Plan("library")
+    if matmul.has_library:
+        is_odd = is_plain(node) and not problem.aligned and any(padded_size(x) != x for x in node.space[-3:])
+        if is_odd and problem.dtype.size == 2:
+            yield Plan("padded library")
+    if not matmul.has_dot or 1 in sort_axes(node).sizes[1:3]:
+        yield Plan("reduction")
+    # Split-K takes memory for each result, and only helps while there are few. These limits just prune the search.
+    can_split = interval(node.numel)[1] <= 1 << 22 and not problem.paired
+    most = min(problem.k // 256, estimate(node.extents[-1]) // 64) if can_split else 1
+    most = min(most, MOST_UNROLLED) if estimate(node.numel) > 1 << 15 else most
+    for split_k in (1, *(split_k for split_k in _SPLIT_K if split_k <= most)) if matmul.has_dot else ():
+        for tiling in list(costs.tilings(_partial(problem, split_k), matmul.target)) or [costs.GENERAL]:
+            yield Plan("tiled", tiling, split_k)
+
+
+def expected_time(matmul: MatmulInfo, plan: Plan, model: costs.Model = costs.MODEL) -> float:
+    """In microseconds, with the epilogue. Only timing can tell about a user's function, or an 8-bit library call."""
+    problem, target, calls = matmul.problem, matmul.target, len(matmul.members)
+    if plan.function or (plan.is_library and matmul.has_8bit_library):
+        return math.inf
+    if plan.tiling:
+        partials = 4 * plan.split_k * problem.batch * problem.m * problem.n
+        adding = (
+            0 if plan.split_k == 1 else costs.pass_time(partials, target, model) + model.launch * (plan.split_k >= 128)
+        )
+        return costs.tiled_time(_partial(problem, plan.split_k), plan.tiling, target, model) + adding
+    if plan.kind == "reduction":
+        return costs.reduction_time(problem, matmul.layout[problem.m == 1] == "k", target, model)
+    each = replace(problem, expansion=1, n=problem.n // calls, result_bytes=max(problem.dtype.size, 2))
+    expanded = problem.batch * problem.n * problem.k * problem.dtype.size if problem.expansion > 1 else 0
+    passes: list[float] = [matmul.saved_bytes, expanded]
+    if plan.kind == "padded library":
+        each, passes = replace(each, aligned=True), [*passes, *[calls * each.bytes / 2] * 4]
+    apart = sum(costs.pass_time(moved, target, model) for moved in passes if moved)
+    return calls * costs.library_time(each, target, model) + apart
+
+
+def total_cost(plan: Plan, time: float) -> float:
+    return time + _CALL * plan.is_library - _FUSING * (plan.kind == "reduction")
+
+
+def _is_modelled(matmul: MatmulInfo) -> bool:
+    static = all(isinstance(size, int) for size in matmul.node.space)
+    return static and matmul.target.arch in _FITTED and matmul.problem.dtype.size <= 2 and matmul.problem.aligned
+
+
+def trusts_model(matmul: MatmulInfo) -> bool:
+    """Whether generated kernels compete by the model. The library stays unless that is known to hold."""
+    small = interval(product(matmul.node.space))[1] < 1 << 23  # there the call costs more than the work
+    dequantises = matmul.problem.expansion > 1 and matmul.problem.m <= 64
+    return not matmul.has_library or _is_modelled(matmul) or small or dequantises
+
+
+def default_plan(matmul: MatmulInfo) -> Plan:
+    """The same on every run."""
+    any_kind = trusts_model(matmul)
+    allowed = (plan for plan in plans_for(matmul) if any_kind or plan.is_library)
+    return min(allowed, key=lambda plan: total_cost(plan, expected_time(matmul, plan)))
+
+
+def pays_to_pair(pair: MatmulInfo, *apart: MatmulInfo) -> bool:
+    """A pair may still go to the library, but it can't use split-K."""
+    return trusts_model(pair) and _least(pair) <= sum(map(_least, apart))
+
+
+def _least(matmul: MatmulInfo) -> float:
+    return min(total_cost(plan, expected_time(matmul, plan)) for plan in plans_for(matmul))
+
+
+def pays_to_fuse(group: Sequence[MatmulInfo]) -> bool:
+    first, widths = group[0], [matmul.problem.n for matmul in group]
+    if first.has_library and not _is_modelled(first):
+        return False
+    problem = replace(first.problem, n=sum(widths), n_multiple=math.gcd(*widths))
+    return _least(replace(first, problem=problem, has_library=False)) < sum(map(_least, group))
