@@ -22,7 +22,7 @@ from torch.nn.functional import grouped_mm
 import castiron
 import castiron.jit.backend
 from castiron.serving.experts import decode
-from castiron.serving.gpt_oss import arranged
+from castiron.serving.gpt_oss import column_major
 
 EXPERTS, TOP, WIDTH = 32, 4, 2880
 EXPERT_BYTES = 3 * WIDTH * WIDTH * 17 // 32
@@ -32,7 +32,7 @@ def random_matrices(columns, device):
     """Blocks, scales and biases, laid out as `load_gpt_oss` leaves them."""
     blocks = torch.randint(0, 256, (EXPERTS, columns, WIDTH // 32, 16), dtype=torch.uint8, device=device)
     scales = torch.randint(118, 122, blocks.shape[:3], dtype=torch.uint8, device=device)
-    return blocks, arranged(scales), torch.randn(EXPERTS, columns, dtype=torch.bfloat16, device=device) / 8
+    return blocks, column_major(scales), torch.randn(EXPERTS, columns, dtype=torch.bfloat16, device=device) / 8
 
 
 def widened(blocks, scales):

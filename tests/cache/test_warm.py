@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import castiron
 from castiron.compat import autograd
-from castiron.jit import building
+from castiron.jit import background_build
 
 
 @pytest.fixture
@@ -258,14 +258,14 @@ def test_kernels_are_built_while_others_are_written_and_only_once(monkeypatch):
     def fn(x):
         return [x[:size].cumsum(0).sin() for size in range(2, 9)]
 
-    built, build = [], building.build
+    built, build = [], background_build.build
 
     def noting(kernels, *rest):
         built.extend((kernel, threading.current_thread().name) for kernel in kernels)
         return build(kernels, *rest)
 
-    monkeypatch.setattr(building, "available_cores", lambda: 8)
-    monkeypatch.setattr(building, "build", noting)
+    monkeypatch.setattr(background_build, "available_cores", lambda: 8)
+    monkeypatch.setattr(background_build, "build", noting)
     monkeypatch.setattr("castiron.jit.code.build", None)
     assert_close(afresh(fn)(x := torch.randn(9, 5)), fn(x))
     assert len(dict(built)) == len(built) and "castiron-build" in dict(built).values()

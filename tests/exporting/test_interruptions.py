@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import castiron
-from castiron.exporting import placing
+from castiron.exporting import install
 from helpers.exporting_cases import HERE, exported, module
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -53,7 +53,7 @@ def test_a_folder_holds_the_old_export_or_the_new_at_every_instant(number, tmp_p
     def replace():
         shutil.rmtree(fresh, ignore_errors=True)
         shutil.copytree(new, fresh)
-        return lambda: placing.move_into_place(fresh, {label: fresh / label for label in files_of(fresh)}, folder)
+        return lambda: install.move_into_place(fresh, {label: fresh / label for label in files_of(fresh)}, folder)
 
     def stopped_at(step, move):
         steps = itertools.count()

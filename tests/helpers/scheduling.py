@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from castiron.cache.store import open_store
 from castiron.compat.autograd import through_autograd
 from castiron.frontend.lower import lower_graph
-from castiron.frontend.true_strides import stride_corrections
+from castiron.frontend.stride_corrections import stride_corrections
 from castiron.interpret.program import run_program
 from castiron.ir.program import Launch
 from castiron.ir.verify import verify_program

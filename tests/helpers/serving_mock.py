@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import torch
 
-from castiron.compat import capture, tensors
+from castiron.compat import cuda_graphs, tensors
 from castiron.compat.autograd import through_autograd
-from castiron.frontend.randomness import draw_from_seeds
+from castiron.frontend.randomness import functionalize_random
 from castiron.ir.kernel import can_fail
 from castiron.ir.program import Invoke, Launch
 from castiron.jit.aten import compile_aten
 from castiron.jit.partition import partition
 from castiron.options import parse_options
-from castiron.serving.graphs import Graphed
+from castiron.serving.cuda_graphs import GraphedExecutable
 from castiron.targets.binary import Binary
 from castiron.targets.cpu.features import host_target
 from castiron.targets.cpu.toolchain import compile_kernels
@@ -40,7 +40,7 @@ class MockGpu:
 
         class Pool:
             def __init__(self, gpu, stream):
-                self.stream, self.lock = stream, capture.threading.Lock()
+                self.stream, self.lock = stream, cuda_graphs.threading.Lock()
 
             @contextlib.contextmanager
             def in_use(self):
@@ -48,7 +48,7 @@ class MockGpu:
                 yield
                 machine.stream = STREAM
 
-        capture.GraphPool = Pool
+        cuda_graphs.GraphPool = Pool
 
     def empty(self, shape, strides, dtype):
         """Like the caching allocator, it hands a freed block out again on the same stream."""
@@ -112,10 +112,10 @@ class MockGpu:
 
         def compile_one(aten, inputs, role):
             if role == "inference":
-                draw_from_seeds(aten)
+                functionalize_random(aten)
             program = compile_aten(aten, inputs, options).program
             buffers = tuple(replace(buffer, device=GPU) for buffer in program.buffers)
             program = replace(program, buffers=buffers, steps=tuple(map(self._moved, program.steps)))
-            return Graphed(program, options, {GPU: host_target()}, self.build, None).run
+            return GraphedExecutable(program, options, {GPU: host_target()}, self.build, None).run
 
         return through_autograd(gm, inputs, compile_one, partition)

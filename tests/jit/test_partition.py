@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from castiron.compat.autograd import through_autograd
-from castiron.jit.cut import Network
+from castiron.jit.min_cut import FlowNetwork
 from castiron.jit.partition import partition
 
 aten = torch.ops.aten
@@ -56,7 +56,7 @@ def test_cut_is_minimal(seed):
     dice = random.Random(seed)
     inner = range(6)
     edges = [(a, b, dice.randint(1, 9)) for a in ("s", *inner) for b in (*inner, "t") if a != b and dice.random() < 0.4]
-    network = Network()
+    network = FlowNetwork()
     network.to_sink("t")
     for a, b, cost in edges:
         network.from_source(b, cost) if a == "s" else network.connect(a, b, cost)

@@ -11,10 +11,10 @@ import torch
 import castiron
 import castiron.selfcheck.compiling
 import castiron.selfcheck.exporting
-from castiron.compat.names import missing_names
+from castiron.compat.private_names import missing_names
 from castiron.compat.workarounds import NEWEST, Workaround
 from castiron.jit import compile as compiling
-from castiron.jit import releases
+from castiron.jit import torch_version
 from castiron.selfcheck.checks import REPRODUCERS
 
 
@@ -31,7 +31,7 @@ def passes(workaround):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("workaround", Workaround, ids=lambda each: each.name)
 def test_a_workaround_is_on_just_where_its_reproducer_needs_it(workaround, monkeypatch):
-    monkeypatch.setattr(compiling, "place_of", lambda *_: None)  # the cache doesn't know which are on
+    monkeypatch.setattr(compiling, "cache_entry_for", lambda *_: None)  # the cache doesn't know which are on
     REPRODUCERS[workaround]()
     if workaround.is_on:
         monkeypatch.setattr(workaround, "last", (0, 0))
@@ -52,20 +52,20 @@ def test_this_release_has_every_private_name():
 def newer(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(f"{NEWEST[0]}.{NEWEST[1] + 1}.0"))
     yield
-    releases._failures.cache_clear()
+    torch_version._failures.cache_clear()
 
 
 def test_a_newer_release_is_checked_once(newer, monkeypatch):
     assert torch.compile(lambda x: x + 1, backend="castiron")(torch.ones(1)).item() == 2
-    releases._failures.cache_clear()
+    torch_version._failures.cache_clear()
     monkeypatch.setattr(subprocess, "run", None)
-    releases.check_torch()
+    torch_version.check_torch()
 
 
 def test_a_newer_release_that_lacks_a_name_is_refused(newer, monkeypatch):
     monkeypatch.delattr(torch._C, "_current_graph_task_id")
     with pytest.raises(castiron.SetupError, match="no torch._C._current_graph_task_id.*pip install"):
-        releases.check_torch()
+        torch_version.check_torch()
 
 
 def test_a_newer_release_that_breaks_a_workaround_is_refused(newer, monkeypatch, tmp_path):
@@ -78,4 +78,4 @@ def test_a_newer_release_that_breaks_a_workaround_is_refused(newer, monkeypatch,
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("CASTIRON_CACHE_DIR", str(tmp_path / "cache"))
     with pytest.raises(castiron.SetupError, match="fails its self-check: STRIDES_AFTER_A_WRITE: AssertionError"):
-        releases.check_torch()
+        torch_version.check_torch()

@@ -13,7 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import castiron
-from castiron.serving.graphs import Graphed
+from castiron.serving.cuda_graphs import GraphedExecutable
 from helpers.runtime_cases import build_mock_driver
 
 MOCKED = "CASTIRON_TEST_MOCK_GPU" in os.environ
@@ -78,9 +78,9 @@ def machine(request, tmp_path_factory):
 @pytest.fixture
 def gpu(machine, monkeypatch):
     """`graphed` lists what has been loaded. `count` adds up one of the runtime's counters."""
-    graphed, start = [], Graphed.__init__
+    graphed, start = [], GraphedExecutable.__init__
     monkeypatch.setattr(
-        Graphed, "__init__", lambda self, *args, **named: start(self, *args, **named) or graphed.append(self)
+        GraphedExecutable, "__init__", lambda self, *args, **named: start(self, *args, **named) or graphed.append(self)
     )
 
     def compile(fn, dynamic=False, **options):

@@ -13,14 +13,14 @@ from torch._functorch.aot_autograd import aot_function
 
 from castiron.cache.store import open_store
 from castiron.compat.autograd import through_autograd
-from castiron.frontend.border import border_of
+from castiron.frontend.boundary import boundary_of
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
-from castiron.frontend.true_strides import stride_corrections
+from castiron.frontend.stride_corrections import stride_corrections
 from castiron.interpret.graph import run_graph
 from castiron.interpret.program import run_program
 from castiron.ir.program import Launch
 from castiron.ir.verify import verify_graph, verify_program
-from castiron.jit.autograd import around
+from castiron.jit.autograd import autograd_adapter
 from castiron.jit.backend import backend
 from castiron.jit.machine import build, target_for
 from castiron.jit.partition import partition
@@ -94,14 +94,14 @@ class Traced:
             self.graphs.append(graph)
         except Exception as error:
             failure = error
-        runner, border = functools.cache(functools.partial(self.runner, gm, role, graph)), border_of(gm)
+        runner, boundary = functools.cache(functools.partial(self.runner, gm, role, graph)), boundary_of(gm)
 
         def run(args):
             if self.stage == "aten":
                 return gm(*args)
             if failure:
                 raise failure
-            return border.call(runner(self.stage), args) if border else runner(self.stage)(args)
+            return boundary.call(runner(self.stage), args) if boundary else runner(self.stage)(args)
 
         run._boxed_call = True
         return run
@@ -117,12 +117,12 @@ class Traced:
             program = replace(program, steps=tuple(map(_last_variant, program.steps)))
         if stage == "compiled":
             run = Executable(program, functools.partial(build, store=None), open_store())
-            return around(gm, role)(program, run) if role == "forward" else run
+            return autograd_adapter(gm, role)(program, run) if role == "forward" else run
         run = functools.partial(run_program, program, targets=targets)
         return shared_emulator().in_use()(run) if stage == "ptx" else run
 
 
-def _faithful_trace(case, device, oracles):
+def _matching_trace(case, device, oracles):
     """The cheapest trace that agrees with eager when PyTorch runs it, if any does."""
     plain = len(case.sizes) == 1 and not case.gradients and not finds_sizes(case.text)
     for recorded in (True, False) if plain and all("data(" in line for line in case.setup) else (False,):
@@ -143,7 +143,7 @@ def check(case, stages=STAGES, device="cpu", tally=None):
         try:
             oracles = [Oracle(case, sizes, "cpu") for sizes in case.sizes]  # first, as a bad index would poison a GPU
             oracles = oracles if device == "cpu" else [Oracle(case, sizes, device) for sizes in case.sizes]
-            traced = _faithful_trace(case, device, oracles)
+            traced = _matching_trace(case, device, oracles)
         except Exception:
             traced = None
         if traced is None:

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 import castiron.jit.backend  # noqa: F401
 from castiron.errors import CastironError
-from castiron.frontend.border import border_of
+from castiron.frontend.boundary import boundary_of
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
-from castiron.frontend.randomness import draw_from_seeds
-from castiron.frontend.true_strides import stride_corrections
+from castiron.frontend.randomness import functionalize_random
+from castiron.frontend.stride_corrections import stride_corrections
 from castiron.interpret.graph import run_graph
 from castiron.interpret.program import run_program
 from castiron.ir.graph import Call
@@ -130,7 +130,7 @@ def _interpreted(case: Case, fallbacks: set[str] | None, emulator=None):
 
     def compiler(gm, inputs):
         try:
-            graph, border = lower_graph(gm, inputs, options), border_of(gm)
+            graph, boundary = lower_graph(gm, inputs, options), boundary_of(gm)
         except UnsupportedGraph:
             fallbacks.add(WHOLE_GRAPH)
             return make_boxed_func(gm)
@@ -140,12 +140,12 @@ def _interpreted(case: Case, fallbacks: set[str] | None, emulator=None):
         run = partial(run_graph, graph)
         if emulator:
             run = emulator.in_use()(partial(run_program, compile_graph(graph, options, targets), targets=targets))
-        run = partial(border.call, run) if border else run
+        run = partial(boundary.call, run) if boundary else run
         return make_boxed_func(lambda *args: run(list(args)))
 
     def seeded(then):
         def step(gm, *args, **kwargs):
-            draw_from_seeds(gm)
+            functionalize_random(gm)
             return then(gm, *args, **kwargs)
 
         return step

@@ -30,7 +30,7 @@ def _pytorch() -> str:
         torch = importlib.import_module("torch")
     except (ImportError, OSError) as error:
         raise SetupError(f"It can't be imported ({error}). Install it: pip install torch") from None
-    from castiron.jit.releases import check_torch
+    from castiron.jit.torch_version import check_torch
 
     check_torch()
     return f"{torch.__version__}, on Python {platform.python_version()}"

@@ -24,7 +24,7 @@ def read_program(path: Path) -> ExportedProgram:
         signs = {"aotinductor/": "is a compiled package", "/code/": "is TorchScript", "data.pkl": "is from torch.save"}
         kind = next((words for sign, words in signs.items() if any(sign in name for name in members)), "has no program")
         raise CastironError(f"{path} {kind}. {advice}")
-    from castiron.jit.releases import check_torch  # this takes seconds, so bad files are refused first
+    from castiron.jit.torch_version import check_torch  # this takes seconds, so bad files are refused first
 
     check_torch()
     import castiron.serving.experts  # noqa: F401  (a program may call its operator)
@@ -61,7 +61,7 @@ def read_call(arguments: Namespace) -> Call:
     """It has been seen to run in eager PyTorch."""
     program = read_program(arguments.program)
     from castiron.compat import exported
-    from castiron.exporting.trees import input_names
+    from castiron.exporting.pytrees import input_names
 
     check_device(arguments.device)
     program = exported.on_device(program, arguments.device) if arguments.device else program

@@ -17,12 +17,12 @@ from torch.fx.node import map_aggregate, map_arg
 
 from castiron.compat.dynamo import example_of, memory_of, name_of
 from castiron.compat.operators import is_higher_order
-from castiron.compat.relatives import share_memory
+from castiron.compat.output_aliases import share_memory
 from castiron.compat.workarounds import Workaround
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)  # vLLM hands over fake ones
 # After one of these, the same call might give another view than it did.
-_UNSETTLING = frozenset(
+_METADATA_MUTATIONS = frozenset(
     "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ resize_ resize_as_ set_ detach_ requires_grad_ "
     "register_hook retain_grad".split()
 )
@@ -113,7 +113,9 @@ def _is_mere_view(view: Any, source: torch.Tensor) -> bool:
 
 def _makers(gm: GraphModule, inputs: Sequence[Any]) -> dict[Node, Node]:
     """For each node that is an argument or a view of one, the first node that gave that very object."""
-    unsettled = {memory_of(x) for node in gm.graph.nodes if name_of(node) in _UNSETTLING for x in node.all_input_nodes}
+    unsettled = {
+        memory_of(x) for node in gm.graph.nodes if name_of(node) in _METADATA_MUTATIONS for x in node.all_input_nodes
+    }
     makers = {
         node: node
         for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True)
@@ -142,7 +144,7 @@ def _steps(gm: GraphModule, wanted: set[Node], place: Callable[[Node], Any]) -> 
 
 
 @contextlib.contextmanager
-def set_aside(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[Views | None]:
+def defer_argument_views(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[Views | None]:
     """Meanwhile, the graph returns None for each such view."""
     output, arguments = gm.graph.output_node(), gm.graph.find_nodes(op="placeholder")
     given = {memory_of(node) for node in arguments} - {None}

@@ -17,11 +17,11 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from castiron.compat.aliases import merges_arguments, refuse_misread_sharing
-from castiron.compat.faithful import traced_faithfully
-from castiron.compat.identity import has_only_builtin_derivatives
+from castiron.compat.alias_checks import check_aliasing, merges_arguments
+from castiron.compat.aot_wrapper import AotWrapper, Boxed
+from castiron.compat.cache_key import has_only_builtin_derivatives
+from castiron.compat.tracing_workarounds import tracing_workarounds
 from castiron.compat.workarounds import Workaround
-from castiron.compat.wrapping import Boxed, Wrapping
 
 # What it raises for a graph that eager can run and it can't trace.
 REFUSALS = (RuntimeError, AssertionError, NotImplementedError, ZeroDivisionError, GuardOnDataDependentSymNode)
@@ -36,37 +36,37 @@ def _metadata() -> Any:
     return TracingContext.get().fw_metadata
 
 
-def current_wrapping(gm: GraphModule, role: str, arguments: int) -> Wrapping:
+def current_wrapper(gm: GraphModule, role: str, arguments: int) -> AotWrapper:
     """Ask this inside the compiler of `gm`. `arguments` is how many the Dynamo graph has."""
     meta = _metadata()
     inputs = [node.meta.get("desc") for node in gm.graph.find_nodes(op="placeholder")]
     outputs = list(gm.graph.output_node().meta.get("desc", ()))
-    only_this = (
+    is_trivial = (
         role == "inference"
         and inputs == [PlainAOTInput(n) for n in range(arguments)]
         and outputs == [PlainAOTOutput(n) for n in range(len(meta.output_info))]
         and not (meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.num_intermediate_bases)
         and meta.grad_enabled_mutation is None
     )
-    return Wrapping(
-        only_this,
+    return AotWrapper(
+        is_trivial,
         tuple(meta.mutated_graph_handled_indices_seen_by_autograd),
         tuple((n, info.dynamic_dims) for n, info in enumerate(meta.output_info) if info.dynamic_dims),
         bool(meta.num_mutated_inp_runtime_indices) or merges_arguments(gm),
     )
 
 
-def keep_counts_of_writes() -> None:
+def keep_version_counters() -> None:
     """Say this inside the compiler of a forward whose results aren't views to autograd.
 
     AOTAutograd would give a result that was traced as a view a count of writes of its own, apart from what is saved.
     """
-    if Workaround.COUNTS_OF_WRITES.is_on:
+    if Workaround.VERSION_COUNTERS.is_on:
         meta = _metadata()
         meta.unsafe_view_out_indices, meta.num_unsafe_view_outputs = [], 0
 
 
-def mend_detached_views() -> None:
+def fix_detached_views() -> None:
     """Say this inside the compiler of a forward. If it returns y.t() and y.t().detach(), AOTAutograd makes the second
     from the first by replaying its views, and so transposes twice. With none to replay, it goes by the strides.
     """
@@ -170,7 +170,7 @@ def through_autograd(
     def compiler(role: str) -> Callable[[GraphModule, Sequence[Any]], Boxed]:
         def compile_one(aten_gm: GraphModule, inputs: Sequence[Any]) -> Boxed:
             if role != "backward":
-                refuse_misread_sharing(gm, aten_gm, inputs, role, _metadata())
+                check_aliasing(gm, aten_gm, inputs, role, _metadata())
             if role == "forward":
                 # No backward of ours overwrites what was saved, and saying so allows retain_graph.
                 _metadata().bw_donated_idxs = []
@@ -181,7 +181,7 @@ def through_autograd(
     with (
         _making_an_entry() if keep else contextlib.nullcontext(),
         _backward_without_autocast(gm),
-        traced_faithfully(gm),
+        tracing_workarounds(gm),
     ):
         wrapped: Callable[..., Any] = aot_autograd(
             fw_compiler=compiler("forward"),

@@ -14,7 +14,7 @@ _FAILED_GUARD = re.compile(r"(\d+)/(\d+): (.+)", re.DOTALL)  # the function's nu
 
 
 @dataclass
-class Notes:
+class DynamoEvents:
     breaks: list[tuple[str, Sequence[FrameSummary]]] = field(default_factory=list)  # each with the user's stack
     compiled: list[CodeType] = field(default_factory=list)
     recompiles: list[tuple[CodeType, str]] = field(default_factory=list)
@@ -22,28 +22,28 @@ class Notes:
 
 
 @contextlib.contextmanager
-def on_trial() -> Iterator[Notes]:
+def record_dynamo_events() -> Iterator[DynamoEvents]:
     """Gives what happens inside, once that is over, and makes Dynamo forget the functions that it compiled there.
 
     After a graph break those are the user's own, which may only be compiled so many times.
     """
-    notes, breaks, compiled = Notes(), len(utils.graph_break_reasons), set(utils.orig_code_map.values)
+    events, breaks, compiled = DynamoEvents(), len(utils.graph_break_reasons), set(utils.orig_code_map.values)
     versions = dict(convert_frame.FRAME_COMPILE_COUNTER)
     failures = {code: len(reasons) for code, reasons in utils.guard_failures.items()}
     try:
-        yield notes
+        yield events
     finally:
-        notes.breaks += [(found.reason, found.user_stack) for found in utils.graph_break_reasons[breaks:]]
+        events.breaks += [(found.reason, found.user_stack) for found in utils.graph_break_reasons[breaks:]]
         for code, reasons in utils.guard_failures.items():
             known = failures.get(code, 0)
             for number, reason in enumerate(reasons):
                 if (found := _FAILED_GUARD.match(reason)) and number < known:
-                    notes.earlier_recompiles.append((code, found[3]))
+                    events.earlier_recompiles.append((code, found[3]))
                 elif found and int(found[2]) >= versions.get(int(found[1]), 0):
-                    notes.recompiles.append((code, found[3]))
+                    events.recompiles.append((code, found[3]))
             del reasons[known:]
-        notes.compiled += [code for key, code in utils.orig_code_map.values.items() if key not in compiled]
-        for code in notes.compiled:
+        events.compiled += [code for key, code in utils.orig_code_map.values.items() if key not in compiled]
+        for code in events.compiled:
             eval_frame.reset_code(code)
 
 

@@ -22,13 +22,13 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from castiron.compat import symbolic
-from castiron.compat.faithful import traced_faithfully
+from castiron.compat.interpolate import RESIZES
 from castiron.compat.operators import is_composite
-from castiron.compat.resizing import RESIZES
+from castiron.compat.tracing_workarounds import tracing_workarounds
 from castiron.compat.workarounds import Workaround
 
 # As torch.export traces. Otherwise the choice of a vendor's convolution would depend on the size of the batch.
-without_vendors = _ignore_backend_decomps
+no_backend_decompositions = _ignore_backend_decomps
 
 
 @contextmanager
@@ -135,7 +135,7 @@ def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) 
         vars(shape_env).setdefault("as_exported", (len(shape_env.guards), set(shape_env.var_to_range)))
     with quietly():
         program = _with_each_buffer_once(program)
-        with traced_faithfully(program.graph_module):
+        with tracing_workarounds(program.graph_module):
             program = program.run_decompositions(decompositions)
         return program if all(tensor.is_cpu for tensor in traced_tensors(program)) else on_device(program, "cpu")
 

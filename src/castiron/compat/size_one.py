@@ -20,7 +20,7 @@ _HARMLESS = torch.__path__[0] + os.sep, "<string>", "transformers/integrations/s
 
 
 @contextmanager
-def questions_about_one(model: torch.nn.Module) -> Iterator[dict[tuple[int, int], str]]:
+def record_size_one_branches(model: torch.nn.Module) -> Iterator[dict[tuple[int, int], str]]:
     """Once the tracing inside is over: by input and dimension, a line that would go another way if that were 1."""
     found: dict[tuple[int, int], str] = {}
     places: dict[Any, tuple[int, int]] = {}

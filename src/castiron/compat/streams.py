@@ -46,7 +46,7 @@ def _wait(event: int, stream: int) -> None:
     _object(stream).wait_event(_object(event))
 
 
-_MENDED = {"get_external_object_by_index": _object, "record_event": _record, "wait_event": _wait}
+_REPLACEMENTS = {"get_external_object_by_index": _object, "record_event": _record, "wait_event": _wait}
 
 
 def _switch(entered: ExitStack, number: int | None, *held: Any) -> None:
@@ -60,7 +60,7 @@ def _insert_switches(gm: GraphModule, outer: int | None) -> None:
     graph, calls = gm.graph, [node for node in gm.graph.nodes if node.op.startswith("call")]
     for node in calls:
         if node.op == "call_function":
-            node.target = _MENDED.get(name_of(node).partition(".")[0], node.target)
+            node.target = _REPLACEMENTS.get(name_of(node).partition(".")[0], node.target)
         for body in (getattr(gm, x.target, None) for x in node.all_input_nodes if x.op == "get_attr"):
             if isinstance(body, GraphModule):
                 _insert_switches(body, _stream_of(node))
@@ -79,7 +79,7 @@ def _insert_switches(gm: GraphModule, outer: int | None) -> None:
     gm.recompile()
 
 
-def on_their_streams(gm: GraphModule) -> Callable[..., Any]:
+def run_with_streams(gm: GraphModule) -> Callable[..., Any]:
     """Runs the graph in PyTorch, each node on the stream that was current at its line."""
     _insert_switches(gm, None)
 

@@ -50,7 +50,7 @@ def _patches_confined(thread: int) -> Iterator[None]:
 
 
 @contextmanager
-def tracing_alone() -> Iterator[None]:
+def tracing_lock() -> Iterator[None]:
     """Holds Dynamo's own lock, and keeps other threads from noticing the tracing."""
     with torch._dynamo.convert_frame.compile_lock, ExitStack() as stack:
         if (

@@ -38,7 +38,7 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
     return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or FakeTensorMode()
 
 
-def on_blanks(
+def run_on_dummies(
     op: Any, args: Sequence[Any], kwargs: Any, value: int = 0, largest: int | None = None, device: str | None = None
 ) -> Any:
     """An operator's result for real tensors like the traced ones, all full of `value`, with no size above `largest`."""
@@ -65,7 +65,7 @@ def refusal(op: Any, args: Any, kwargs: Any, largest: int | None = None) -> str 
     """The first line of eager's error for zeros like the traced tensors, with no size above `largest`."""
     try:
         with without_autocast():
-            on_blanks(op, args, kwargs, 0, largest)
+            run_on_dummies(op, args, kwargs, 0, largest)
     except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
         # The zeros are at fault, or eager has no kernel at all on this device, as for `out_dtype` on a CPU.
         is_excused = isinstance(error, torch.OutOfMemoryError | torch.linalg.LinAlgError)

@@ -19,7 +19,7 @@ def release() -> Release:
 class Workaround(Enum):
     """What goes wrong, then the last release in which it does, unless that is the newest, then the first."""
 
-    # faithful.py, hidden_errors.py and resizing.py
+    # tracing_workarounds.py, dtype_errors.py and interpolate.py
     STRIDES_AFTER_A_WRITE = "a write in place changes a tensor's strides"
     ONE_HOT_STRIDES = "one_hot follows the layout of its input"
     ONE_HOT_RANGE = "one_hot gives zeros for a class that is out of range", (2, 11)
@@ -34,14 +34,14 @@ class Workaround(Enum):
     LSTM_WORKSPACE = "an LSTM is traced to a kernel that can't be differentiated"
     LABEL_PADDING = "multilabel_margin_loss counts padding as labels", (2, 13)
     RESIZING = "interpolate differs from its kernels"
-    # autograd.py, argument_views.py and relatives.py
-    COUNTS_OF_WRITES = "a write to a result that the backward reads goes unnoticed"
+    # autograd.py, argument_views.py and output_aliases.py
+    VERSION_COUNTERS = "a write to a result that the backward reads goes unnoticed"
     DETACHED_VIEWS = "a detached view that is returned is transposed twice"
     UNUSED_RANDOM = "a random operator whose result is unused doesn't move the generator"
     BACKWARD_AUTOCAST = "the backward is traced under the forward's autocast"
     VIEWS_OF_ARGUMENTS = "a returned view of an argument is made from the wrong strides"
-    RELATED_RESULTS = "results that share memory lose their relation"
-    # aliases.py
+    OUTPUT_ALIASES = "results that share memory lose their relation"
+    # alias_checks.py
     OVERLAPPING_CONJUGATE = "a lazy conjugate that overlaps another argument"
     OVERLAPPING_NO_GRAD = "a write under `no_grad` to an argument that overlaps another"
     SLICES_OF_A_MATRIX = "a write to one of several slices of a matrix"

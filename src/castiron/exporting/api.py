@@ -52,13 +52,13 @@ def export(
     """
     from castiron.cache.store import open_store
     from castiron.exporting.compiler import started_compiler
+    from castiron.exporting.install import check_request
     from castiron.exporting.machines import choose_machine
-    from castiron.exporting.placing import check_request
 
     machine = choose_machine(target, archs, platform, cublaslt)
     check_request(Path(path), name, machine)
     with started_compiler(machine, open_store()) as compiler, _collecting_rarely(), ieee_arithmetic():
-        from castiron.jit.releases import check_torch  # these imports take seconds
+        from castiron.jit.torch_version import check_torch  # these imports take seconds
 
         check_torch()
         from castiron.exporting.tracing import trace

@@ -10,19 +10,19 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from castiron.compat import exported
-from castiron.compat.threads import tracing_alone
+from castiron.compat.threads import tracing_lock
 from castiron.errors import CastironError
 from castiron.exporting.conditions import Conditions, Ranges, limits, size_range, symbol_ranges
 from castiron.exporting.fallbacks import host_calls, refuse
-from castiron.exporting.margins import unguarded
+from castiron.exporting.implicit_guards import unguarded
+from castiron.exporting.pytrees import arguments_of, constant, dotted, input_paths, leaf_paths, spellings, structure
 from castiron.exporting.signature import MAX_RANK, Port, Signature, dtype_name
 from castiron.exporting.tracing import Traced
-from castiron.exporting.trees import arguments_of, constant, dotted, input_paths, leaf_paths, spellings, structure
 from castiron.exporting.weight_views import take_from_weight
 from castiron.exporting.weights import Weights
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
 from castiron.frontend.origins import origin_of
-from castiron.frontend.true_strides import stride_corrections
+from castiron.frontend.stride_corrections import stride_corrections
 from castiron.frontend.values import DTYPES
 from castiron.ir.graph import Graph
 from castiron.options import Options
@@ -45,7 +45,7 @@ def capture(traced: Traced, options: Options) -> tuple[list[Entry], Weights]:
     for program in traced.programs.values():  # first, so that they keep state_dict's order
         for name, tensor in program.state_dict.items():
             weights.add(tensor, name, is_stored=True)
-    with tracing_alone(), exported.without_vendors():
+    with tracing_lock(), exported.no_backend_decompositions():
         entries = [_whole_entry(name, traced, weights, options) for name in traced.programs]
     refuse(call for entry in entries for call in host_calls(entry.graph))
     weights.check_state()

@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from castiron.compat import exported
 from castiron.compat.workarounds import Workaround
 from castiron.errors import CastironError
-from castiron.exporting.assignments import copy_assigned
-from castiron.exporting.repeating import repeats_itself
+from castiron.exporting.buffer_assignments import copy_assigned
+from castiron.exporting.repeated_calls import is_stateless
 from castiron.exporting.snapshot import Change, Snapshot
 
 
@@ -22,11 +22,11 @@ class Effects:
     changes: list[Change] = field(default_factory=list)
     hidden: list[str] = field(default_factory=list)
 
-    def refuse_lasting(self, model: torch.nn.Module, program: ExportedProgram) -> None:
+    def reject_stateful(self, model: torch.nn.Module, program: ExportedProgram) -> None:
         """Hold the lock for tracing."""
         if self.problems:
             raise CastironError(self.problems[0])
-        if (self.changes or self.hidden) and not repeats_itself(model, program, self.changes):
+        if (self.changes or self.hidden) and not is_stateless(model, program, self.changes):
             raise self.refusal()
 
     def refusal(self) -> CastironError:
@@ -39,7 +39,7 @@ class Effects:
 
 
 @contextmanager
-def noting_effects(model: torch.nn.Module) -> Iterator[Effects]:
+def record_effects(model: torch.nn.Module) -> Iterator[Effects]:
     """Around the tracing of a module, which then leaves its Python state as it was."""
     effects, undo = Effects(), ExitStack()
     given: list[Any] = []

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from castiron.errors import CastironError
-from castiron.exporting import manifest, switching
+from castiron.exporting import atomic_replace, manifest
 from castiron.exporting.calling import EntryPoint, Library, Session
 
 _ASYNC, _CUDA_GRAPHS = 1, 2
@@ -42,7 +42,7 @@ class _Files:
         if path.suffix == ".pt2":
             raise CastironError(f"{path} is for PyTorch's loader. castiron.load takes an exported folder or .zip.")
         if path.is_dir():
-            stack.enter_context(switching.locked(path, shared=True))
+            stack.enter_context(atomic_replace.locked(path, shared=True))
         self._archive = None if path.is_dir() else stack.enter_context(zipfile.ZipFile(path))
         # An archive that someone made of the folder has the folder's name before each file's.
         names = self._archive.namelist() if self._archive else []
@@ -160,38 +160,41 @@ class _Sessions:
     def __init__(self, library: Library, flags: int, has_state: bool) -> None:
         self._library, self._flags = library, flags
         self._idle, self._count = [Session(library, flags)], 1
-        self._turn = threading.Lock() if has_state else None
-        self._door, self._is_shut = threading.Lock(), False  # or a thread calling in a loop would keep a fork waiting
+        self._state_lock = threading.Lock() if has_state else None
+        self._fork_lock, self._is_forking = (
+            threading.Lock(),
+            False,
+        )  # or a thread calling in a loop would keep a fork waiting
         self.swapping = threading.Lock()
         self._held: list[Session] = []
         release = _while_alive(self._release)
         os.register_at_fork(before=_while_alive(self._hold), after_in_parent=release, after_in_child=release)
 
     def take(self) -> Session:
-        if self._is_shut:
-            with self._door:
+        if self._is_forking:
+            with self._fork_lock:
                 pass
-        if self._turn:
-            self._turn.acquire()
+        if self._state_lock:
+            self._state_lock.acquire()
         try:
             return self._idle.pop()
         except IndexError:
-            with self._door:
+            with self._fork_lock:
                 session = Session(self._library, self._flags)
                 self._count += 1
                 return session
 
     def give(self, session: Session) -> None:
         self._idle.append(session)
-        if self._turn:
-            self._turn.release()
+        if self._state_lock:
+            self._state_lock.release()
 
     def _hold(self) -> None:
-        self._door.acquire()
-        self._is_shut = True
+        self._fork_lock.acquire()
+        self._is_forking = True
         self.swapping.acquire()
-        if self._turn:
-            self._turn.acquire()
+        if self._state_lock:
+            self._state_lock.acquire()
         while len(self._held) < self._count:
             try:
                 self._held.append(self._idle.pop())
@@ -200,6 +203,6 @@ class _Sessions:
 
     def _release(self) -> None:
         self._idle += self._held
-        self._held, self._is_shut = [], False
-        for lock in filter(None, (self._turn, self.swapping, self._door)):
+        self._held, self._is_forking = [], False
+        for lock in filter(None, (self._state_lock, self.swapping, self._fork_lock)):
             lock.release()

@@ -87,9 +87,9 @@ def fitted_to(machine: Machine, graphs: Iterable[Graph]) -> Machine:
     """The usual CPUs, and others whose instructions multiply the model's narrow types several times as fast."""
     if not machine.is_usual or (machine.target, machine.processor) != ("cpu", "x86_64"):
         return machine
-    products = [node for graph in graphs for node in graph.nodes if isinstance(node, Contract)]
-    extensions = "+vnni" * any(node.dtype is DType.I32 for node in products)
-    extensions += "+bf16" * any(node.left.dtype is node.right.dtype is DType.BF16 for node in products)
+    matmuls = [node for graph in graphs for node in graph.nodes if isinstance(node, Contract)]
+    extensions = "+vnni" * any(node.dtype is DType.I32 for node in matmuls)
+    extensions += "+bf16" * any(node.left.dtype is node.right.dtype is DType.BF16 for node in matmuls)
     best = [f"x86-64-v4{extensions}{more}" for more in ("+amx", "") if extensions]
     return replace(machine, archs=_cpu_archs([*best, *_usual_cpus(machine.processor)]))
 

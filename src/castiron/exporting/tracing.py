@@ -9,13 +9,13 @@ from torch.export import ExportedProgram
 
 from castiron.compat import exported
 from castiron.compat.dynamo import uncompiled
-from castiron.compat.faithful import mended_operators
-from castiron.compat.size_one import questions_about_one
-from castiron.compat.threads import tracing_alone
+from castiron.compat.size_one import record_size_one_branches
+from castiron.compat.threads import tracing_lock
+from castiron.compat.tracing_workarounds import patched_operators
 from castiron.compat.workarounds import Workaround
-from castiron.exporting.assignments import check_assignments
-from castiron.exporting.effects import noting_effects
-from castiron.exporting.ones import refused_in_module, refused_in_program
+from castiron.exporting.buffer_assignments import check_assignments
+from castiron.exporting.effects import record_effects
+from castiron.exporting.size_one import refused_in_module, refused_in_program
 
 Least = Mapping[tuple[int, int], int]  # of a size, by input and dimension
 
@@ -59,10 +59,10 @@ def _trace_module(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the tensors, and not their copies
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     args, kwargs = exported.with_contiguous_tensors((args, kwargs))
-    with tracing_alone(), torch.no_grad(), mended_operators():
-        with questions_about_one(model) as questions, noting_effects(model) as effects:
+    with tracing_lock(), torch.no_grad(), patched_operators():
+        with record_size_one_branches(model) as questions, record_effects(model) as effects:
             program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
-        effects.refuse_lasting(model, program)
+        effects.reject_stateful(model, program)
         least = exported.least_sizes(model, args, kwargs, dynamic_shapes)
         open_questions = {size: line for size, line in questions.items() if least.get(size, 0) < 2 and not trusts}
         least |= dict.fromkeys(refused_in_module(model, program, open_questions), 2)

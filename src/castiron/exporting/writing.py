@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import castiron
-from castiron.exporting import aoti, manifest, placing
+from castiron.exporting import aoti, install, manifest
 from castiron.exporting.builds import make_build
 from castiron.exporting.capture import capture
 from castiron.exporting.compiler import Compiler
@@ -60,4 +60,4 @@ def write_export(traced: Traced, path: Path, name: str, compiler: Compiler, embe
         files[manifest.NAME] = folder / manifest.NAME
         files[manifest.NAME].write_text(json.dumps(facts, indent=1) + "\n")
 
-        placing.move_into_place(folder, aoti.package(folder, name, machine) if adapter else files, path)
+        install.move_into_place(folder, aoti.package(folder, name, machine) if adapter else files, path)

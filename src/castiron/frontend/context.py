@@ -14,8 +14,8 @@ from castiron.frontend.registry import lowerings_of
 from castiron.frontend.values import (
     DTYPES,
     INTEGERS,
+    InvalidArguments,
     Meta,
-    Misfit,
     Operand,
     Value,
     element,
@@ -173,13 +173,13 @@ class Context:
             rank = max(len(shape), len(wanted))
             shape, wanted = padded(shape, rank), padded(wanted, rank)
         if len(shape) != len(wanted):
-            raise Misfit
+            raise InvalidArguments
         for size, goal in zip(shape, wanted, strict=True):
             fits = minimum(size - goal, goal - size)
             if broadcasts and may_be_one(size):
                 fits = maximum(fits, minimum(size - 1, 1 - size))
             if isinstance(fits, int) and fits < 0:
-                raise Misfit
+                raise InvalidArguments
             self.require(fits, "shape mismatch: the sizes of the arguments don't fit together")
 
     def call(

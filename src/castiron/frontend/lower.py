@@ -19,7 +19,7 @@ from castiron.frontend.origins import is_the_users_own, origin_of
 from castiron.frontend.probing import Probe, require_fill_to_fit
 from castiron.frontend.registry import lowerings_of
 from castiron.frontend.sizes import Sizes
-from castiron.frontend.values import Meta, Misfit, Value, flatten, map_leaves
+from castiron.frontend.values import InvalidArguments, Meta, Value, flatten, map_leaves
 from castiron.ir.builder import Builder, defined_symbols, has_effect
 from castiron.ir.graph import Computed, Constant, Graph, Input, Node, Stored, Window
 from castiron.ir.index import Expr, Index, maximum, minimum, terms_of
@@ -27,7 +27,7 @@ from castiron.ir.scalar import Scalar, const, holds, select
 from castiron.options import Options
 
 # PyTorch's decompositions of these are slower than its kernels, or differ from them.
-_KEPT_WHOLE = ("fft", "lstm", "gru", "rnn", "attention", "convolution", "linalg_matrix", "embedding_bag")
+_NOT_DECOMPOSED = ("fft", "lstm", "gru", "rnn", "attention", "convolution", "linalg_matrix", "embedding_bag")
 
 
 class UnsupportedGraph(CastironError):
@@ -39,7 +39,7 @@ class _WouldFallBack(Exception):
 
 
 def _decomposition(op: Any) -> Callable[..., Any] | None:
-    if operators.is_higher_order(op) or operators.is_random(op) or any(word in str(op) for word in _KEPT_WHOLE):
+    if operators.is_higher_order(op) or operators.is_random(op) or any(word in str(op) for word in _NOT_DECOMPOSED):
         return None
     return operators.decomposition(op) if is_pytorchs(op) else None
 
@@ -51,7 +51,7 @@ def can_lower(node: torch.fx.Node) -> bool:
 
 
 def lower_graph(gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Graph:
-    """The Graph takes the same arguments and has the same returns, flattened, but see `border.border_of`."""
+    """The Graph takes the same arguments and has the same returns, flattened, but see `border.boundary_of`."""
     placeholders = gm.graph.find_nodes(op="placeholder")
     examples = [node.meta["val"] if "val" in node.meta else example_inputs[n] for n, node in enumerate(placeholders)]
     examples = [None if _is_token(node) else example for node, example in zip(placeholders, examples, strict=True)]
@@ -208,7 +208,7 @@ class Lowerer:
         try:
             if (result := ctx.lower()) is not NotImplemented:
                 return result
-        except Misfit:
+        except InvalidArguments:
             return self._refused(ctx, "its arguments don't fit together")
         if operators.writes_arguments(op):
             raise UnsupportedGraph(f"castiron can't compile {self.builder.origin}, which changes a tensor in place")

@@ -218,7 +218,7 @@ def _rewrite(draw: _Draw, rule: Callable[[_Draw], Any]) -> None:
             node.graph.erase_node(node)
 
 
-def draw_from_seeds(gm: GraphModule) -> None:
+def functionalize_random(gm: GraphModule) -> None:
     """Rewrite an inference or a joint graph in place. Its fake mode must be active."""
     seeds: dict[object, Node] = {}
     streams = itertools.count()

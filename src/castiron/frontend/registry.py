@@ -10,7 +10,7 @@ A lowering gets a `Context` and then the operator's arguments: a tensor is a `Va
 SymFloat or SymBool a `Scalar` that loads nothing. It returns Values in the structure of the operator's result, and the
 caller gives them eager's dtypes and strides. If it returns NotImplemented, the operator's other lowerings are tried,
 then PyTorch's decomposition, and at last the operator becomes a fallback. Tracing doesn't check every
-argument, so a lowering calls `ctx.require_shape`, or raises `Misfit`, where it relies on more than that.
+argument, so a lowering calls `ctx.require_shape`, or raises `InvalidArguments`, where it relies on more than that.
 """
 
 import functools

@@ -27,7 +27,7 @@ def carrier(dtype: torch.dtype) -> DType:
     return DTYPES.get(dtype) or (DTYPES[dtype.to_real()] if dtype.is_complex else INTEGERS[dtype.itemsize])
 
 
-class Misfit(Exception):
+class InvalidArguments(Exception):
     """Eager refuses these arguments, though tracing let them pass. The operator is left to it, to say why."""
 
 
@@ -142,7 +142,7 @@ class Value:
         """One of eager's dimensions, counted from the front."""
         rank = max(self.ndim - (self.meta is not None and self.meta.is_complex), 1)
         if not -rank <= dim < rank:
-            raise Misfit
+            raise InvalidArguments
         return dim % rank
 
 

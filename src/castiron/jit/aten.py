@@ -10,13 +10,13 @@ from torch.fx import GraphModule, Node
 
 from castiron.cache.store import open_store
 from castiron.compat.symbolic import SYMBOLIC
-from castiron.compat.threads import tracing_alone
-from castiron.frontend.border import border_of
+from castiron.compat.threads import tracing_lock
+from castiron.frontend.boundary import boundary_of
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
-from castiron.jit.building import Builds
+from castiron.jit.background_build import BackgroundBuilds
 from castiron.jit.code import Code
 from castiron.jit.machine import devices_of, target_for
-from castiron.jit.objects import Handed
+from castiron.jit.opaque_arguments import Passthrough
 from castiron.options import Options
 from castiron.pipeline import compile_frozen, compile_graph
 from castiron.plan.checks import Policy
@@ -27,29 +27,29 @@ def compile_aten(
     example_inputs: Sequence[Any],
     options: Options,
     weights: Set[int] = frozenset(),
-    say: Callable[[str], None] = lambda stage: None,
+    set_stage: Callable[[str], None] = lambda stage: None,
     is_backward: bool = False,
 ) -> Code:
-    """`weights` are the arguments that may be taken as constants, and `say` is told when each stage begins."""
-    border = border_of(gm)
-    options = replace(options, freeze=options.freeze and bool(weights) and border is None)
-    with tracing_alone(), _without_objects(gm) as handed:
+    """`weights` are the arguments that may be taken as constants, and `set_stage` is told when each stage begins."""
+    boundary = boundary_of(gm)
+    options = replace(options, freeze=options.freeze and bool(weights) and boundary is None)
+    with tracing_lock(), _without_objects(gm) as passthrough:
         graph = lower_graph(gm, example_inputs, options)
     targets = {device: target_for(device) for device in sorted({"cpu", *devices_of(graph)})}
-    builds = Builds(open_store())
+    builds = BackgroundBuilds(open_store())
     checks = Policy(early=not is_backward, traps=True)  # a backward's checks repeat those that its forward passed
     with builds.finishing():
-        say("optimising and writing kernels")
+        set_stage("optimising and writing kernels")
         if options.freeze:
             prepare, program = compile_frozen(graph, weights, options, targets, builds.add, checks)
         else:
             prepare, program = None, compile_graph(graph, options, targets, builds.add, checks)
-        say("building kernels")
-    return Code(program, border, options, targets, handed, prepare, builds.binaries)
+        set_stage("building kernels")
+    return Code(program, boundary, options, targets, passthrough, prepare, builds.binaries)
 
 
 @contextlib.contextmanager
-def _without_objects(gm: GraphModule) -> Iterator[Handed]:
+def _without_objects(gm: GraphModule) -> Iterator[Passthrough]:
     """Meanwhile the graph returns None in the place of each argument that it only hands on."""
     output, objects = gm.graph.output_node(), {}
     for n, node in enumerate(gm.graph.find_nodes(op="placeholder")):
@@ -59,10 +59,10 @@ def _without_objects(gm: GraphModule) -> Iterator[Handed]:
             objects[node] = n
     before: Any = output.args
     results = list(enumerate(before[0])) if objects else []
-    handed = tuple((n, objects[node]) for n, node in results if isinstance(node, Node) and node in objects)
-    if handed:
-        output.args = (tuple(None if n in dict(handed) else node for n, node in results),)
+    passthrough = tuple((n, objects[node]) for n, node in results if isinstance(node, Node) and node in objects)
+    if passthrough:
+        output.args = (tuple(None if n in dict(passthrough) else node for n, node in results),)
     try:
-        yield handed
+        yield passthrough
     finally:
         output.args = before

@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from castiron.compat.wrapping import Boxed
+from castiron.compat.aot_wrapper import Boxed
 from castiron.ir.builder import symbols_in
 from castiron.ir.graph import Binding
 from castiron.ir.index import Atom, evaluate, nonnegative, product
 from castiron.ir.layout import is_dense, same_strides
 from castiron.ir.program import Program, View
 from castiron.jit.gradients import with_any_gradients
-from castiron.jit.relatives import counted_with
+from castiron.jit.output_aliases import share_version_counter
 
 Kind = tuple[torch.dtype, bool, bool]  # with whether the tensor is conjugated, and negated, lazily
-Around = Callable[[Program, Boxed], Boxed]
+AutogradAdapter = Callable[[Program, Boxed], Boxed]
 
 
-def around(gm: GraphModule, role: str, curved: bool = False) -> Around:
-    """What goes between autograd and a graph's program. It can be pickled. `curved` is from `is_curved`."""
+def autograd_adapter(gm: GraphModule, role: str, is_nonlinear: bool = False) -> AutogradAdapter:
+    """The picklable wrapper between autograd and a graph's program. For `is_nonlinear`, see `double_backward`."""
     if role == "backward":
         nodes = gm.graph.find_nodes(op="placeholder")
         kinds = [_kind_of(x) if isinstance(x := node.meta.get("val"), torch.Tensor) else None for node in nodes]
         incoming = [n for n, node in enumerate(nodes) if node.name.startswith("tangents")]
-        return functools.partial(_as_backward, kinds, incoming, curved)
+        return functools.partial(_as_backward, kinds, incoming, is_nonlinear)
     if role == "forward":
         firsts: dict[int, int] = {}
         results: Any = gm.graph.output_node().args[0]
@@ -70,17 +70,17 @@ def _as_forward(origins: Sequence[int], program: Program, run: Boxed) -> Boxed:
         for owner, (_, first, others) in zip(given, groups, strict=True):
             owner = results[first] if owner is None else owner
             for n in () if owner.is_inference() else others:
-                results[n] = counted_with(owner, results[n]) if origins[n] == n else results[origins[n]]
+                results[n] = share_version_counter(owner, results[n]) if origins[n] == n else results[origins[n]]
         return results
 
     return forward if groups else run
 
 
 def _as_backward(
-    kinds: Sequence[Kind | None], incoming: Sequence[int], curved: bool, program: Program, run: Boxed
+    kinds: Sequence[Kind | None], incoming: Sequence[int], is_nonlinear: bool, program: Program, run: Boxed
 ) -> Boxed:
     run = _with_traced_forms(program, kinds, _with_own_gradients(program, run))
-    return with_any_gradients([n for n in incoming if n in program.inputs], curved, bool(program.written), run)
+    return with_any_gradients([n for n in incoming if n in program.inputs], is_nonlinear, bool(program.written), run)
 
 
 def _returns_by_buffer(program: Program) -> dict[int, dict[int, View]]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from castiron.compat.registry import register_backend
-from castiron.jit.releases import check_torch
+from castiron.jit.torch_version import check_torch
 from castiron.options import parse_options
 
 

@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
+from castiron.compat.aot_wrapper import AotWrapper, Boxed, base_layout
 from castiron.compat.argument_views import Views
-from castiron.compat.relatives import Family
+from castiron.compat.output_aliases import AliasGroup
 from castiron.compat.tensors import storage_address
-from castiron.compat.wrapping import Boxed, Wrapping, form_of_base
 from castiron.errors import FallbackError
 from castiron.jit.code import Code, Runner
-from castiron.jit.gradients import linking_inputs
-from castiron.jit.relatives import with_families
+from castiron.jit.gradients import link_non_leaf_inputs
+from castiron.jit.output_aliases import with_output_aliases
 from castiron.runtime.executable import OverlapError
 
 # Gets a graph's role, the graph, its code (None if PyTorch runs it) and what runs it. Gives what is to be run.
 Watcher = Callable[[str, torch.fx.GraphModule, Code | None, Boxed], Boxed]
-Sharing = list[tuple[int, int, object]]
+Aliasing = list[tuple[int, int, object]]
 _SHARED = (
     "A tensor that the compiled graph writes shares memory with another argument, in a way that it wasn't compiled for"
 )
 
 
-def sharing(args: Sequence[Any]) -> Sharing:
+def aliasing(args: Sequence[Any]) -> Aliasing:
     """For each tensor whose storage meets another's: its position, that of the first of them, and where it lies."""
     tensors = [(n, arg) for n, arg in enumerate(args) if type(arg) in (torch.Tensor, torch.nn.Parameter)]
     dense = [(n, arg) for n, arg in tensors if arg.layout is torch.strided and not arg.is_meta and arg.numel()]
@@ -36,7 +36,7 @@ def sharing(args: Sequence[Any]) -> Sharing:
             if start >= end:
                 groups.append([])
                 origin = start
-            groups[-1].append((n, (start + arg.storage_offset() * arg.itemsize - origin, size, form_of_base(arg))))
+            groups[-1].append((n, (start + arg.storage_offset() * arg.itemsize - origin, size, base_layout(arg))))
             end = max(end, start + size)
     return sorted((n, min(group)[0], place) for group in groups if len(group) > 1 for n, place in group)
 
@@ -46,12 +46,12 @@ class Compiled:
     """A Dynamo graph, compiled. It can be pickled, if it is `direct` or has an `entry`."""
 
     first: Runner  # the forward or the inference graph
-    wrapping: Wrapping
+    wrapper: AotWrapper
     direct: bool  # whether AOTAutograd's wrappers can be left out
-    sharing: Sharing | None  # of the traced arguments, where later ones must be the same
-    families: tuple[Family, ...]
+    aliasing: Aliasing | None  # of the traced arguments, where later ones must be the same
+    alias_groups: tuple[AliasGroup, ...]
     views: Views | None
-    inner: tuple[int, ...]  # see `linking_inputs`
+    inner: tuple[int, ...]  # see `link_non_leaf_inputs`
     entry: Any = None
 
     def function(
@@ -59,17 +59,17 @@ class Compiled:
     ) -> Callable[..., Any]:
         """`eager` is the graph in PyTorch, for arguments that overlap. `wrapped` is AOTAutograd's function."""
         code = self.first.ready().code
-        call = _direct(self.first.run, self.wrapping) if self.direct else wrapped or _wrapped(self.entry)
-        call = linking_inputs(self.inner, call)
-        call = with_families(self.families, call) if code else call
+        call = _direct(self.first.run, self.wrapper) if self.direct else wrapped or _wrapped(self.entry)
+        call = link_non_leaf_inputs(self.inner, call)
+        call = with_output_aliases(self.alias_groups, call) if code else call
         call = self.views.after(call) if self.views else call
-        if code is None or (self.sharing is None and not code.program.written):
+        if code is None or (self.aliasing is None and not code.program.written):
             return call
-        expected = self.sharing
+        expected = self.aliasing
 
         def checked(*args: Any) -> Any:
             try:
-                if expected is None or sharing(args) == expected:
+                if expected is None or aliasing(args) == expected:
                     return call(*args)
             except OverlapError:
                 pass
@@ -87,8 +87,8 @@ def _wrapped(entry: Any) -> Callable[..., Any]:
     return from_entry(entry)
 
 
-def _direct(run: Callable[[list[Any]], Any], wrapping: Wrapping) -> Callable[..., Any]:
-    written, varying = wrapping.written, wrapping.varying
+def _direct(run: Callable[[list[Any]], Any], wrapper: AotWrapper) -> Callable[..., Any]:
+    written, varying = wrapper.written, wrapper.varying
     increment_version = torch.autograd.graph.increment_version
 
     if varying:

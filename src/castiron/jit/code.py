@@ -7,24 +7,24 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from castiron.cache.store import open_store
-from castiron.compat.wrapping import Boxed
+from castiron.compat.aot_wrapper import Boxed
 from castiron.errors import SetupError
 from castiron.ir.kernel import Kernel
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, Program, all_steps
 from castiron.ir.target import Target
-from castiron.jit.autograd import Around
+from castiron.jit.autograd import AutogradAdapter
 from castiron.jit.frozen import Frozen
 from castiron.jit.machine import build, target_for
-from castiron.jit.objects import Handed, handing_on
-from castiron.jit.sized import BySize
+from castiron.jit.opaque_arguments import Passthrough, pass_through
+from castiron.jit.size_dispatch import SizeDispatch
 from castiron.options import Options
 from castiron.plan.refusals import despite_refusals
 from castiron.runtime.executable import Executable
 from castiron.targets.binary import Binary, Store
 
 if TYPE_CHECKING:  # a warm start imports this module, and none of the compiler
-    from castiron.frontend.border import Border
+    from castiron.frontend.boundary import Boundary
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,14 +32,14 @@ class Code:
     """A program, with those of its kernels that have been built. It can be pickled."""
 
     program: Program
-    border: "Border | None"
+    boundary: "Boundary | None"
     options: Options
     targets: dict[str, Target]
-    handed: Handed = ()
+    passthrough: Passthrough = ()
     prepare: Program | None = None  # under `freeze`, the work on the weights, whose results `program` takes as well
     binaries: dict[Kernel, Binary] = field(default_factory=dict)
-    by_size: "BySize[Code] | None" = None
-    around: Around | None = None
+    by_size: "SizeDispatch[Code] | None" = None
+    autograd_adapter: AutogradAdapter | None = None
 
     @property
     def uses_cuda_graphs(self) -> bool:
@@ -49,7 +49,7 @@ class Code:
     def calls_pytorch(self) -> bool:
         programs = filter(None, (self.prepare, self.program))
         return (
-            self.border is not None
+            self.boundary is not None
             or any(isinstance(x, Invoke) and isinstance(x.operator, Host) for each in programs for x in all_steps(each))
             or (self.by_size is not None and any(code.calls_pytorch for code in self.by_size.codes.values()))
         )
@@ -66,7 +66,7 @@ class Code:
             return watch(code, code.load(store)) if watch else code.load(store)
 
         run = self.by_size.dispatch(load, load(self)) if self.by_size else load(self)
-        return self.around(self.program, run) if self.around else run
+        return self.autograd_adapter(self.program, run) if self.autograd_adapter else run
 
     def load(self, store: Store | None) -> Boxed:
         for device, wanted in self.targets.items():
@@ -80,14 +80,14 @@ class Code:
         plain = partial(Executable, build=partial(self._build, store), store=store)
         start: Callable[[Program], Any] = plain
         if self.uses_cuda_graphs:
-            from castiron.serving.graphs import Graphed
+            from castiron.serving.cuda_graphs import GraphedExecutable
 
-            start = partial(Graphed, options=self.options, targets=self.targets, **plain.keywords)
+            start = partial(GraphedExecutable, options=self.options, targets=self.targets, **plain.keywords)
         run: Boxed = despite_refusals(self.program, start).run
         if self.prepare:
             run = Frozen(self.prepare, despite_refusals(self.prepare, plain).run, run)
-        run = partial(self.border.call, run) if self.border else run
-        return partial(handing_on, self.handed, run) if self.handed else run
+        run = partial(self.boundary.call, run) if self.boundary else run
+        return partial(pass_through, self.passthrough, run) if self.passthrough else run
 
 
 class Runner:

@@ -14,10 +14,10 @@ from castiron.compat import dynamo, streams
 from castiron.compat.gradients import has_no_memory
 from castiron.compat.overrides import replaced_kernels
 from castiron.errors import FallbackError
-from castiron.jit.ahead import Saveable
+from castiron.jit.aot_compile import AotCallable
 from castiron.jit.calling import Watcher
+from castiron.jit.graph_cache import cache_entry_for
 from castiron.jit.machine import check_tools
-from castiron.jit.warm import place_of
 from castiron.options import Options
 from castiron.runtime.native import start_build
 from castiron.targets.cpu.fenv import ieee_arithmetic
@@ -39,7 +39,7 @@ def _convolves_in_tf32() -> bool:
     return bool((cudnn.conv if cudnn.enabled else torch.backends.cuda.matmul).fp32_precision == "tf32")
 
 
-def _obstacle(gm: GraphModule, example_inputs: Sequence[Any]) -> str | None:
+def _unsupported_reason(gm: GraphModule, example_inputs: Sequence[Any]) -> str | None:
     if not dynamo.compiling_ahead_of_time() and dynamo.in_forward_mode():
         return "castiron's kernels would drop the tangents of forward-mode AD."
     if streams.uses_streams(gm):
@@ -64,11 +64,11 @@ def compile_captured(
     """The seconds of each stage are added to `spent`, those of a backward when it first runs."""
     check_tools({str(value.device) for value in example_inputs if isinstance(value, torch.Tensor)})
     options, store = with_torch_settings(options), open_store()
-    if reason := _obstacle(gm, example_inputs):
+    if reason := _unsupported_reason(gm, example_inputs):
         if options.strict or dynamo.compiling_ahead_of_time():
             raise FallbackError(reason)
         warnings.warn(f"{reason} PyTorch runs this graph.", RuntimeWarning, stacklevel=1)
-        return streams.on_their_streams(gm) if streams.uses_streams(gm) else gm.forward
+        return streams.run_with_streams(gm) if streams.uses_streams(gm) else gm.forward
     start_build(store)
     dynamo.guard_offsets(gm)
     if options.cuda_graphs and any("conv" in dynamo.name_of(node) for node in dynamo.all_calls(gm)):
@@ -77,17 +77,17 @@ def compile_captured(
         from castiron.jit.dump import dumping
 
         watch = dumping(folder)
-    place = None if watch else place_of(gm, example_inputs, options, store)
-    wrapped, compiled = None, place.load(example_inputs) if place else None
+    cache_entry = None if watch else cache_entry_for(gm, example_inputs, options, store)
+    wrapped, compiled = None, cache_entry.load(example_inputs) if cache_entry else None
     if compiled is None:
-        from castiron.jit.cold import Compile, Untraceable  # a warm start imports none of the compiler
+        from castiron.jit.cold_start import ColdCompile, Untraceable  # a warm start imports none of the compiler
 
         try:
-            compiled, wrapped = Compile(gm, example_inputs, options, store, watch, place, spent).run()
+            compiled, wrapped = ColdCompile(gm, example_inputs, options, store, watch, cache_entry, spent).run()
         except Untraceable as reason:
             if options.strict or watch or dynamo.compiling_ahead_of_time():
                 raise
             warnings.warn(f"{reason} PyTorch runs this graph.", RuntimeWarning, stacklevel=1)
             return gm.forward
     function = compiled.function(gm, wrapped)
-    return Saveable(compiled, function) if dynamo.compiling_ahead_of_time() else function
+    return AotCallable(compiled, function) if dynamo.compiling_ahead_of_time() else function

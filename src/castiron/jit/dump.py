@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from castiron import __version__
-from castiron.compat.wrapping import Boxed
+from castiron.compat.aot_wrapper import Boxed
 from castiron.errors import SetupError
 from castiron.ir.kernel import Kernel
 from castiron.ir.layout import span
@@ -22,7 +22,7 @@ from castiron.jit.calling import Watcher
 from castiron.jit.code import Code
 from castiron.jit.machine import source_of
 
-VERSION = {"format": 1, "castiron": __version__}
+VERSION = {"format": 2, "castiron": __version__}
 
 _SCRIPT = '''"""Builds the files in kernels/ as they are now, runs the graph on made-up floats, and times each step.
 

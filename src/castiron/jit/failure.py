@@ -29,7 +29,7 @@ _STAGES = {
     "castiron.targets": "building the kernels of",
     "castiron.runtime": "loading",
     "castiron.jit.partition": "partitioning",
-    "castiron.jit.joint": "partitioning",
+    "castiron.jit.joint_passes": "partitioning",
 }
 
 _SCRIPT = '''"""Compiles a graph on which castiron failed. It holds operators and shapes, and no tensor's values."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from castiron.compat.aot_wrapper import Boxed
 from castiron.compat.tensors import storage_address
 from castiron.compat.weights import is_marked, mark, samples, versions
-from castiron.compat.wrapping import Boxed
 from castiron.ir.program import Program
 
 

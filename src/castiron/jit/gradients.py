@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from castiron.compat import gradients
-from castiron.compat.wrapping import Boxed
+from castiron.compat.aot_wrapper import Boxed
 
 _LINK = "castiron's link to the inputs"
 _REMEDY = "Call the function uncompiled, or take its gradient inside torch.compile with torch.func."
 
 
-def with_any_gradients(incoming: Sequence[int], curved: bool, writes: bool, run: Boxed) -> Boxed:
-    """`incoming` are the arguments that are gradients, and `curved` is from `is_curved`."""
+def with_any_gradients(incoming: Sequence[int], is_nonlinear: bool, writes: bool, run: Boxed) -> Boxed:
+    """`incoming` are the arguments that are gradients, and `is_nonlinear` is from `has_second_derivative`."""
 
     def taking(args: list[Any]) -> Sequence[Any]:
         for n in incoming:
@@ -30,20 +30,20 @@ def with_any_gradients(incoming: Sequence[int], curved: bool, writes: bool, run:
     def backward(args: list[Any]) -> Sequence[Any]:
         if gradients.being_traced():
             raise RuntimeError(f"make_fx would take the results of a compiled backward for constants. {_REMEDY}")
-        if curved and (node := gradients.node_that_may_create_graph()):
+        if is_nonlinear and (node := gradients.node_that_may_create_graph()):
             _refuse_double_backward(node)
         return taking(args)
 
     return backward
 
 
-def linking_inputs(inner: Sequence[int], call: Callable[..., Any]) -> Callable[..., Any]:
+def link_non_leaf_inputs(inner: Sequence[int], call: Callable[..., Any]) -> Callable[..., Any]:
     """`inner` are the arguments that need gradients and may not be leaves. No later tensor could lead to those."""
 
     def linked(*args: Any) -> Any:
         if not (tensors := [args[n] for n in inner if args[n].grad_fn]):
             return call(*args)
-        link, first = _Refusal.apply(*tensors), gradients.next_node_number()
+        link, first = _DoubleBackwardError.apply(*tensors), gradients.next_node_number()
         results = call(*args)
         pending = [x.grad_fn for x in (*results, *(args[n] for n in inner)) if isinstance(x, torch.Tensor)]
         for node in pending:
@@ -66,13 +66,13 @@ def _refuse_double_backward(node: Any) -> None:
         if not torch.is_grad_enabled():
             return None
         leaves = (source.variable for source, _ in node.next_functions if isinstance(source, gradients.Leaf))
-        zero = _Refusal.apply(node.metadata.get(_LINK), *leaves)
+        zero = _DoubleBackwardError.apply(node.metadata.get(_LINK), *leaves)
         return tuple(result if result is None else result + zero.to(result.dtype) for result in results)
 
     handle = node.register_hook(hook)
 
 
-class _Refusal(torch.autograd.Function):
+class _DoubleBackwardError(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *_sources: torch.Tensor | None) -> torch.Tensor:
         return torch.tensor(-0.0, device="cpu")  # adding this changes no number

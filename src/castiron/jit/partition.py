@@ -12,9 +12,9 @@ from torch.fx import GraphModule, Node
 
 from castiron.compat import joint as tags
 from castiron.frontend.rewriting import insert_before
-from castiron.jit import costs
-from castiron.jit.cut import UNCUTTABLE, Network
-from castiron.jit.joint import expose
+from castiron.jit import recompute_costs
+from castiron.jit.joint_passes import prepare_for_partition
+from castiron.jit.min_cut import UNCUTTABLE, FlowNetwork
 
 aten = torch.ops.aten
 
@@ -33,14 +33,16 @@ def _ancestors(roots: Iterable[Node], stop: Collection[Node] = ()) -> set[Node]:
 
 
 def _has_effect(node: Node) -> bool:
-    return node.op == "call_function" and (costs.is_random(node) or (node.is_impure() and not _is_attention(node)))
+    return node.op == "call_function" and (
+        recompute_costs.is_random(node) or (node.is_impure() and not _is_attention(node))
+    )
 
 
 def _is_attention(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())  # is_random knows better
 
 
-class _Halves:
+class _Partitioner:
     """A joint graph, and what is known of its nodes before any choice is made."""
 
     def __init__(self, joint: GraphModule, outputs: int, static: Collection[int]) -> None:
@@ -51,12 +53,14 @@ class _Halves:
         self.static = {node for n, node in enumerate(joint.graph.find_nodes(op="placeholder")) if n in static}
         self.changed = {tags.storage_of(node) for node in tags.changed_by_forward(joint)} - {None}
         self.effects = {node for node in self.nodes if _has_effect(node)}
-        self.fusing = {node for node in self.nodes if costs.fuses(node)}
+        self.fusing = {node for node in self.nodes if recompute_costs.fuses(node)}
         self.backward: set[Node] = set()  # these can run nowhere else
         early = _ancestors(self.returned)
         for node in self.nodes:
             belongs = tags.traced_in_backward(node) and node.op == "call_function"
-            belongs = belongs and (node in self.effects or (node not in early and not costs.is_size_arithmetic(node)))
+            belongs = belongs and (
+                node in self.effects or (node not in early and not recompute_costs.is_size_arithmetic(node))
+            )
             if belongs or tags.is_tangent(node) or not self.backward.isdisjoint(node.all_input_nodes):
                 self.backward.add(node)
         self.stage = self._stages()
@@ -64,11 +68,13 @@ class _Halves:
 
     def _compared(self) -> set[Node]:
         """Values that backward tests for equality, as to find a maximum. Another kernel may round them otherwise."""
-        pending = [source for node in self.backward if costs.compares_floats(node) for source in node.all_input_nodes]
+        pending = [
+            source for node in self.backward if recompute_costs.compares_floats(node) for source in node.all_input_nodes
+        ]
         found = set()
         while pending:
             node = pending.pop()
-            if costs.is_exact(node):
+            if recompute_costs.is_exact(node):
                 pending.extend(node.all_input_nodes)
             elif self.is_tensor(node):
                 found.add(node)
@@ -87,14 +93,14 @@ class _Halves:
         found, pending = [], list(node.users)
         while pending:
             user = pending.pop()
-            if costs.is_view(user):
+            if recompute_costs.is_view(user):
                 pending.extend(user.users)
-            elif not costs.is_size_arithmetic(user):
+            elif not recompute_costs.is_size_arithmetic(user):
                 found.append(user)
         return found
 
     def stored_by_forward(self, node: Node) -> bool:
-        if costs.producer(node) not in self.fusing or node in self.returned:
+        if recompute_costs.producer(node) not in self.fusing or node in self.returned:
             return True
         readers = (reader for reader in self.readers(node) if reader not in self.backward and reader.op != "output")
         return any(self.stage[reader] > self.stage[node] for reader in readers)
@@ -105,9 +111,9 @@ class _Halves:
             return UNCUTTABLE
         if not isinstance(value, torch.Tensor):
             return _LAST_RESORT if isinstance(value, torch.SymFloat | torch.SymBool | int) else 1
-        if recomputable and (tags.checkpointed(node) or costs.is_view(node)):
+        if recomputable and (tags.checkpointed(node) or recompute_costs.is_view(node)):
             return _LAST_RESORT
-        size = 2 + costs.size_in_bytes(node)
+        size = 2 + recompute_costs.size_in_bytes(node)
         if self.changed and tags.storage_of(node) in self.changed:
             return 3 * size  # it has to be copied first
         if node in self.static:
@@ -119,15 +125,19 @@ class _Halves:
             return 0
         if node.op == "placeholder" or node in self.effects or node.meta.get("unbacked_bindings"):
             return None
-        if tags.checkpointed(node) or node is not costs.producer(node) and tags.checkpointed(costs.producer(node)):
+        if (
+            tags.checkpointed(node)
+            or node is not recompute_costs.producer(node)
+            and tags.checkpointed(recompute_costs.producer(node))
+        ):
             return None if tags.must_save(node) and self.is_tensor(node) else 0
         if node not in self.fusing or node in self.compared or (tags.must_save(node) and self.is_tensor(node)):
             return None
-        cost = costs.recompute_cost(node)
-        if cost is None or costs.is_view(node):
+        cost = recompute_costs.recompute_cost(node)
+        if cost is None or recompute_costs.is_view(node):
             return cost
         stored_again = any(user in self.backward and user not in self.fusing for user in self.readers(node))
-        return cost + 2 * costs.size_in_bytes(node) * stored_again
+        return cost + 2 * recompute_costs.size_in_bytes(node) * stored_again
 
     @staticmethod
     def is_tensor(node: Node) -> bool:
@@ -136,7 +146,7 @@ class _Halves:
     def saved(self) -> list[Node]:
         read = [source for node in self.nodes if node in self.backward for source in node.all_input_nodes]
         needed = [node for node in dict.fromkeys(read + self.gradients) if node not in self.backward]
-        network, candidates = Network(), set(needed)
+        network, candidates = FlowNetwork(), set(needed)
         for node in needed:
             network.to_sink((node, "had"))
         for node in reversed(self.nodes):
@@ -186,14 +196,14 @@ def partition(
     static_lifetime_input_indices: Sequence[int] | None = None,
     **_: Any,
 ) -> tuple[GraphModule, GraphModule]:
-    expose(joint)
+    prepare_for_partition(joint)
     joint.graph.eliminate_dead_code()
-    halves = _Halves(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()))
-    saved = halves.saved()
-    saved += halves.snapshots(saved)
-    for node in halves.nodes:
-        if node in halves.effects or (_is_attention(node) and not tags.checkpointed(node)):
-            tags.pin(node, backward=node in halves.backward)
+    partitioner = _Partitioner(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()))
+    saved = partitioner.saved()
+    saved += partitioner.snapshots(saved)
+    for node in partitioner.nodes:
+        if node in partitioner.effects or (_is_attention(node) and not tags.checkpointed(node)):
+            tags.pin(node, backward=node in partitioner.backward)
     forward, backward = tags.split(joint, saved, num_fwd_outputs)
-    _delay(backward, {node.name for node in halves.nodes if node not in halves.backward})
+    _delay(backward, {node.name for node in partitioner.nodes if node not in partitioner.backward})
     return forward, backward

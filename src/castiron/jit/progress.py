@@ -18,7 +18,7 @@ def progress(doing: str, spent: dict[str, float] | None = None) -> Iterator[Call
     """Gives a function that starts the next stage. The seconds of each are added to `spent`."""
     since = time.perf_counter()
 
-    def say(stage: str) -> None:
+    def set_stage(stage: str) -> None:
         nonlocal doing, since
         now = time.perf_counter()
         log.debug("%s: %.3f s", doing, now - since)
@@ -27,8 +27,8 @@ def progress(doing: str, spent: dict[str, float] | None = None) -> Iterator[Call
         doing, since = stage, now
 
     with _showing(lambda: doing):
-        yield say
-        say(doing)
+        yield set_stage
+        set_stage(doing)
 
 
 @contextlib.contextmanager

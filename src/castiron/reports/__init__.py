@@ -1,5 +1,5 @@
 """Shows what the compiler did."""
 
-from castiron.jit.releases import check_torch
+from castiron.jit.torch_version import check_torch
 
 check_torch()  # before any of these modules imports a private part of it

@@ -17,7 +17,7 @@ from castiron.jit.code import Code
 from castiron.jit.dump import VERSION, Example
 from castiron.jit.machine import source_of, target_for
 from castiron.reports import units
-from castiron.reports.stopwatch import Stopwatch
+from castiron.reports.step_timer import StepTimer
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.05
@@ -63,10 +63,10 @@ def run_alone(folder: Path) -> None:
     for number, result in enumerate(run(list(args))):
         if isinstance(result, torch.Tensor) and number < 8:  # to see whether an edit changed it
             print(f"result {number}: {result.dtype}{list(result.shape)}, sum {result.double().sum().item():.9g}")
-    stopwatch = Stopwatch(code)
+    timer = StepTimer(code)
     for _ in range(_ROUNDS):
-        stopwatch.run(list(args))
-    for timed in stopwatch.take():
+        timer.run(list(args))
+    for timed in timer.take():
         print(f"{units.seconds(timed.seconds):>10}  {timed.name}")
     calls = max(int(_ROUND_SECONDS / _seconds(run, args, 2)), 1)
     print(f"{units.seconds(statistics.median(_seconds(run, args, calls) for _ in range(_ROUNDS))):>10}  a whole call")

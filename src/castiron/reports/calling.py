@@ -10,10 +10,10 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from castiron.cache.store import open_store
-from castiron.compat.diagnostics import Notes, on_trial
+from castiron.compat.aot_wrapper import Boxed
+from castiron.compat.diagnostics import DynamoEvents, record_dynamo_events
 from castiron.compat.dynamo import tensors_in, uncompiled, unlimited_recompiles
 from castiron.compat.gradients import made_before, next_node_number
-from castiron.compat.wrapping import Boxed
 from castiron.jit.calling import Watcher
 from castiron.jit.code import Code
 from castiron.jit.compile import compile_captured
@@ -28,7 +28,7 @@ def call_once(
     settings: Mapping[str, Any],
     watch: Watcher,
     spent: dict[str, float] | None = None,
-) -> Notes:
+) -> DynamoEvents:
     """`settings` are arguments of torch.compile. Each graph runs as `watch` says, and no tensor's `grad` changes."""
     if not callable(fn):
         raise TypeError(f"castiron needs a function or a module first, then its arguments, not a {type(fn).__name__}.")
@@ -49,14 +49,14 @@ def call_once(
     # Dynamo keeps what it compiles with the code object, so this one is a copy.
     fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
     first = next_node_number()
-    with unlimited_recompiles(), on_trial() as notes:
+    with unlimited_recompiles(), record_dynamo_events() as events:
         result = torch.compile(fresh, backend=backend, **settings)(*args, **kwargs)
     if backward:
         _differentiate([tensor for tensor in tensors_in(result) if tensor.requires_grad], first)
-    return notes
+    return events
 
 
-def load_plainly(code: Code) -> Boxed:
+def load_without_cuda_graphs(code: Code) -> Boxed:
     """Without CUDA graphs, which would hide their steps from the calls that were added between them."""
     return replace(code, options=replace(code.options, mode="default", capture_sizes=())).load(open_store())
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from castiron.compat.diagnostics import Notes
+from castiron.compat.diagnostics import DynamoEvents
 from castiron.compat.dynamo import uncompiled
 from castiron.ir.graph import Origin
 from castiron.ir.kernel import Kernel
 from castiron.ir.program import Invoke, Launch
 from castiron.jit.machine import source_of
 from castiron.reports.calling import call_once
-from castiron.reports.neighbours import unfused
+from castiron.reports.fusion_reasons import unfused
 from castiron.reports.recording import Recorder, Run
-from castiron.reports.report import Border, KernelReport, Moment, Remark, Report
-from castiron.reports.stopwatch import Timed
+from castiron.reports.report import FusionBarrier, KernelReport, Remark, Report, TimelineEvent
+from castiron.reports.step_timer import TimedStep
 from castiron.reports.work import Work, work_of
 from castiron.serving.pieces import cut
 
@@ -34,7 +34,7 @@ def explain(
 ) -> Report:
     """Compile `fn` with these arguments of torch.compile, call it once, and say what the call ran."""
     recorder, spent, start = Recorder(), dict[str, float](), time.perf_counter()
-    notes = call_once(fn, args, kwargs or {}, backward, compile_settings, recorder.watch, spent)
+    events = call_once(fn, args, kwargs or {}, backward, compile_settings, recorder.watch, spent)
     rest = max(time.perf_counter() - start - recorder.seconds - sum(spent.values()), 0)
     tally = Tally(recorder.runs)
     return Report(
@@ -42,8 +42,8 @@ def explain(
         work=tally.work,
         timeline=tally.timeline,
         borders=tally.borders(),
-        graph_breaks=list(dict.fromkeys(_graph_breaks(notes))),
-        recompiles=list(dict.fromkeys(_recompiles(fn, notes))),
+        graph_breaks=list(dict.fromkeys(_graph_breaks(events))),
+        recompiles=list(dict.fromkeys(_recompiles(fn, events))),
         uncaptured=list(dict.fromkeys(_uncaptured(recorder.runs))),
         compile_seconds={"tracing with Dynamo, and Python": rest, **spent},
         runs=recorder.runs,
@@ -55,16 +55,18 @@ class Tally:
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.work: list[KernelReport] = []
-        self.timeline: list[Moment] = []
+        self.timeline: list[TimelineEvent] = []
         self._runs = runs
         self._numbers: dict[object, int] = {}
         self._of_step: dict[int, int] = {}  # by identity, since a step is slow to hash
         self._sources: dict[Kernel, str] = {}
         for graph, run in enumerate(runs):
             for n, timed in enumerate(run.steps):
-                self.timeline.append(Moment(self._add(timed, run.steps[n - 1]), graph, timed.seconds, run.held[n]))
+                self.timeline.append(
+                    TimelineEvent(self._add(timed, run.steps[n - 1]), graph, timed.seconds, run.held[n])
+                )
 
-    def _add(self, timed: Timed, before: Timed) -> int:
+    def _add(self, timed: TimedStep, before: TimedStep) -> int:
         step, earlier = timed.step, before.step
         continues = isinstance(step, Launch) and isinstance(earlier, Launch) and step is not earlier
         work = work_of(timed, continues and _first_request(step) is _first_request(earlier))
@@ -81,7 +83,7 @@ class Tally:
         self._of_step[id(step)] = number
         return number
 
-    def _blank(self, timed: Timed, work: Work) -> KernelReport:
+    def _blank(self, timed: TimedStep, work: Work) -> KernelReport:
         step, buffers = timed.step, timed.program.buffers
         tensors: list[Any]
         if isinstance(step, Invoke):
@@ -101,11 +103,11 @@ class Tally:
         choices = [text for text in dict.fromkeys([*(origin.why for origin in origins), *choices]) if text]
         return KernelReport(name, source, work.kind, timed.device, work.dtype.label, shapes, origins, choices=choices)
 
-    def borders(self) -> list[Border]:
+    def borders(self) -> list[FusionBarrier]:
         programs = dict.fromkeys(timed.program for run in self._runs for timed in run.steps)
         pairs = (pair for program in programs for pair in unfused(program))
         found = (
-            Border(self._of_step[id(first)], self._of_step[id(second)], reason)
+            FusionBarrier(self._of_step[id(first)], self._of_step[id(second)], reason)
             for first, second, reason in pairs
             if id(first) in self._of_step and id(second) in self._of_step
         )
@@ -116,11 +118,11 @@ def _first_request(step: Launch | Invoke) -> object:
     return step.requests[0] if isinstance(step, Launch) and step.requests else step
 
 
-def _graph_breaks(notes: Notes) -> Iterator[Remark]:
+def _graph_breaks(events: DynamoEvents) -> Iterator[Remark]:
     """Dynamo meets a break again in each function on the way to it, and says most about it the first time."""
-    compiled = {(code.co_filename, code.co_name) for code in notes.compiled}
+    compiled = {(code.co_filename, code.co_name) for code in events.compiled}
     seen: set[Origin | None] = set()
-    for reason, stack in notes.breaks:
+    for reason, stack in events.breaks:
         origins = [Origin("", frame.filename, frame.lineno or 0, frame.line or "") for frame in stack]
         if (place := origins[-1] if origins else None) not in seen:
             seen.add(place)
@@ -130,11 +132,11 @@ def _graph_breaks(notes: Notes) -> Iterator[Remark]:
                 yield Remark(f"{frame.name} itself runs in eager: Dynamo can't resume it here, as in a loop", origin)
 
 
-def _recompiles(fn: Any, notes: Notes) -> Iterator[Remark]:
+def _recompiles(fn: Any, events: DynamoEvents) -> Iterator[Remark]:
     """Those of this call, and all that the function itself has been through under torch.compile."""
     fn = uncompiled(fn)
     own = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
-    for code, reason in [*(pair for pair in notes.earlier_recompiles if pair[0] is own), *notes.recompiles]:
+    for code, reason in [*(pair for pair in events.earlier_recompiles if pair[0] is own), *events.recompiles]:
         yield Remark(f"{code.co_name}: {reason}", Origin("", code.co_filename, code.co_firstlineno))
 
 

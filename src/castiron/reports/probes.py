@@ -24,7 +24,7 @@ from castiron.ir.program import Buffer, Invoke, Launch, Program, Step, View
 from castiron.ir.scalar import Apply, Load, Scalar, walk
 from castiron.ir.target import Target
 from castiron.plan.launches import Request
-from castiron.reports.rounding import allowance, mismatch
+from castiron.reports.tolerance import allowance, mismatch
 from castiron.schedule.jobs import Job
 
 _STEPS = ("floor", "ceil", "trunc", "round", "remainder", "copysign")
@@ -46,7 +46,9 @@ def _nodes(job: Job) -> list[Node]:
     return list(found)
 
 
-def _meaning(job: Job, slots: Sequence[Tensor], sizes: Mapping[Symbol, int], precise: bool) -> dict[Node, Tensor]:
+def _reference_values(
+    job: Job, slots: Sequence[Tensor], sizes: Mapping[Symbol, int], precise: bool
+) -> dict[Node, Tensor]:
     """The value of each node. A Partial has the value that its parts combine to."""
     run = Evaluation(precise=precise)
     run.sizes.define(sizes, sizes.values())
@@ -66,7 +68,7 @@ def _meaning(job: Job, slots: Sequence[Tensor], sizes: Mapping[Symbol, int], pre
     return run.values
 
 
-def _is_touchy(job: Job) -> bool:
+def _is_ill_conditioned(job: Job) -> bool:
     """Whether the least change in rounding, or in the order of writes, could make a large change to a result."""
     rounded: set[Node | Scalar] = set()
     for node in (node for node in _nodes(job) if isinstance(node, Computed)):
@@ -105,15 +107,15 @@ class Snapshot:
         """How the buffers that a run left differ from what they should hold."""
         for request in self.requests:
             job, before, results = request.job, self._slots(request, self.tensors), self._slots(request, after)
-            sound, exact = (_meaning(job, before, self.sizes, precise) for precise in (False, True))
+            baseline, exact = (_reference_values(job, before, self.sizes, precise) for precise in (False, True))
             dtypes = [slot.dtype for slot in before if slot.is_floating_point() and slot.itemsize > 1]
-            dtypes += [torch.float16] * any(not getattr(node, "exact", True) for node in sound)  # as precise as TF32
+            dtypes += [torch.float16] * any(not getattr(node, "exact", True) for node in baseline)  # as precise as TF32
             for slot, member in dict(zip(job.stores, job.members, strict=True)).items():
                 if slot is not None:
                     node = member.node
                     found = fold(node.op, results[slot], 0)[0] if isinstance(node, Partial) else results[slot]
-                    if wrong := mismatch(found, [sound[node]], exact[node], max(map(allowance, dtypes), default=0)):
-                        return Suspect(self, wrong, not _is_touchy(job))
+                    if wrong := mismatch(found, [baseline[node]], exact[node], max(map(allowance, dtypes), default=0)):
+                        return Suspect(self, wrong, not _is_ill_conditioned(job))
         return None
 
     def interpreted(self, targets: Mapping[str, Target]) -> dict[int, Tensor]:

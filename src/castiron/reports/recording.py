@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from castiron.compat.aot_wrapper import Boxed
 from castiron.compat.dynamo import tensors_in
 from castiron.compat.operators import is_operator
-from castiron.compat.wrapping import Boxed
 from castiron.frontend.origins import origin_of
 from castiron.ir.index import Atom, estimate, substitute
 from castiron.ir.operators import Host
@@ -20,9 +20,9 @@ from castiron.jit.code import Code
 from castiron.jit.dump import example_of
 from castiron.plan.memory import size_of
 from castiron.reports.references import References
-from castiron.reports.stopwatch import Stopwatch, Timed
+from castiron.reports.step_timer import StepTimer, TimedStep
 
-_MOST_REHEARSALS = 5
+_MAX_WARM_UP_RUNS = 5
 _ENOUGH_SECONDS = 0.5
 
 
@@ -33,7 +33,7 @@ class Run:
     role: str
     gm: GraphModule
     code: Code | None  # None if PyTorch ran it
-    steps: Sequence[Timed]
+    steps: Sequence[TimedStep]
     examples: Sequence[Any] = ()
     held: Sequence[int] = ()  # for each of `steps`, the bytes that the call had allocated and not yet freed
     workspace_bytes: int = 0
@@ -46,12 +46,12 @@ class Recorder:
     _results: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)  # those still alive
 
     def watch(self, role: str, gm: GraphModule, code: Code | None, run: Boxed) -> Boxed:
-        stopwatch = Stopwatch(code) if code else None
+        timer = StepTimer(code) if code else None
 
         def recorded(args: list[Any]) -> Sequence[Any]:
             start = time.perf_counter()
-            if code and stopwatch:
-                results = self._timed(role, gm, code, stopwatch, args)
+            if code and timer:
+                results = self._timed(role, gm, code, timer, args)
             else:
                 results = run(args)
                 self.runs.append(Run(role, gm, None, steps := _all_fallbacks(gm), held=[0] * len(steps)))
@@ -60,16 +60,16 @@ class Recorder:
 
         return recorded
 
-    def _timed(self, role: str, gm: GraphModule, code: Code, stopwatch: Stopwatch, args: list[Any]) -> Sequence[Any]:
+    def _timed(self, role: str, gm: GraphModule, code: Code, timer: StepTimer, args: list[Any]) -> Sequence[Any]:
         examples, carried = [example_of(value) for value in args], sum(x.nbytes() for x in self._results)
         given = {n: value.untyped_storage() for n, value in enumerate(args) if isinstance(value, torch.Tensor)}
         saved = {storage: n for n, storage in given.items() if role == "backward" and storage in self._results}
         freed = {code.program.inputs.get(n): storage.nbytes() for storage, n in saved.items()}
         if _can_repeat(gm, code.program):
-            _rehearse(References(gm, args, code.program.written), stopwatch)
-        results = stopwatch.run(args)
+            _warm_up(References(gm, args, code.program.written), timer)
+        results = timer.run(args)
         self._results.update({x.untyped_storage() for x in tensors_in(results)} - set(given.values()))
-        steps = stopwatch.take()
+        steps = timer.take()
         sizes: dict[Atom, int] = {k: v for x in steps if x.program is code.program for k, v in x.sizes.items()}
         lengths = [estimate(substitute(size_of(buffer), sizes)) for buffer in code.program.buffers]
         held = _held(code.program, lengths, freed, carried)
@@ -84,11 +84,11 @@ def _can_repeat(gm: GraphModule, program: Program) -> bool:
     return not talks and not any(str(node.target) == "with_effects" for node in gm.graph.nodes)
 
 
-def _rehearse(references: References, stopwatch: Stopwatch) -> None:
+def _warm_up(references: References, timer: StepTimer) -> None:
     """Runs on copies of what the graph writes, and puts the random state back. A first run is never typical."""
     deadline = time.perf_counter() + _ENOUGH_SECONDS
-    for _ in range(_MOST_REHEARSALS):
-        references.again(lambda args: stopwatch.run(list(args)))
+    for _ in range(_MAX_WARM_UP_RUNS):
+        references.again(lambda args: timer.run(list(args)))
         if time.perf_counter() > deadline:
             break
 
@@ -107,8 +107,8 @@ def _held(program: Program, lengths: Sequence[int], freed: dict[int | None, int]
     return held
 
 
-def _all_fallbacks(gm: GraphModule) -> list[Timed]:
+def _all_fallbacks(gm: GraphModule) -> list[TimedStep]:
     nodes = [node for node in gm.graph.nodes if is_operator(node.target)]
     steps = [Invoke(Host(str(x.target), "fallback", x.target), (), (), (), (), origin_of(x)) for x in nodes]
     program = Program(0, (), {}, {}, (), tuple(steps), ())
-    return [Timed(program, step, number, {}) for number, step in enumerate(steps)]
+    return [TimedStep(program, step, number, {}) for number, step in enumerate(steps)]

@@ -13,8 +13,8 @@ from torch.fx.node import map_aggregate, map_arg
 
 from castiron.compat.operators import is_operator, is_random, returns_view, writes_arguments
 from castiron.frontend.values import flatten
-from castiron.reports.rounding import mismatch
-from castiron.reports.ties import Eager
+from castiron.reports.stable_eager import StableEager
+from castiron.reports.tolerance import mismatch
 
 _NOISY_RUNS = 3
 
@@ -29,7 +29,7 @@ def _promoted(value: Any) -> Any:
     return value.double() if _is_float(value) else value
 
 
-class _InFloat64(Eager):
+class _InFloat64(StableEager):
     def run_node(self, node: Node) -> Any:
         op: Any = node.target
         if node.op != "call_function" or op is operator.getitem:
@@ -53,7 +53,7 @@ class _InFloat64(Eager):
         return value.to(node.meta["val"].dtype) if _is_float(value) and "val" in node.meta else value
 
 
-class _WithNoise(Eager):
+class _WithNoise(StableEager):
     """Moves each computed float by a few units in its last place, which shows what rounding can turn into."""
 
     def __init__(self, gm: GraphModule, seed: int) -> None:
@@ -107,7 +107,7 @@ class References:
 
     def values(self) -> dict[Node, Any]:
         """Each node's value in eager. Inputs have the values that they started with."""
-        interpreter = Eager(self.gm, garbage_collect_values=False)
+        interpreter = StableEager(self.gm, garbage_collect_values=False)
         inputs = self.gm.graph.find_nodes(op="placeholder")
         writes = [x for x in self.gm.graph.nodes if is_operator(x.target) and writes_arguments(x.target)]
         self.again(
@@ -117,7 +117,7 @@ class References:
 
     @cached_property
     def _eager(self) -> list[Any]:
-        return self._interpreted(Eager(self.gm))
+        return self._interpreted(StableEager(self.gm))
 
     @cached_property
     def _exact(self) -> list[Any]:
@@ -131,7 +131,7 @@ class References:
     def _noisy(self) -> list[list[Any]]:
         return [self._interpreted(_WithNoise(self.gm, seed)) for seed in range(_NOISY_RUNS)]
 
-    def objection(self, found: Sequence[Any], least: float) -> str | None:
+    def find_mismatch(self, found: Sequence[Any], least: float) -> str | None:
         """What is wrong with some results, which are followed by the written arguments."""
         nodes = [*flatten(self.gm.graph.output_node().args[0])]
         names = [*(f"result {n}" for n in range(len(nodes))), *(f"argument {n}" for n in self.written)]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from castiron.ir.graph import Origin
 from castiron.jit.dump import write_graph
-from castiron.reports import limits, units
+from castiron.reports import peak_rates, units
 from castiron.reports.recording import Run
 
 FORMAT = 1  # of the JSON
@@ -39,7 +39,7 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
-class Moment:
+class TimelineEvent:
     """One launch, or one call of PyTorch."""
 
     kernel: int  # in `Report.work`
@@ -49,7 +49,7 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Border:
+class FusionBarrier:
     """Why two of `Report.work` are not one kernel, although one reads what the other makes."""
 
     producer: int
@@ -75,8 +75,8 @@ def _tally(names: Iterable[str]) -> str:
 class Report:
     name: str
     work: list[KernelReport]  # the distinct ones, in the order of their first launch
-    timeline: list[Moment]
-    borders: list[Border]
+    timeline: list[TimelineEvent]
+    borders: list[FusionBarrier]
     graph_breaks: list[Remark]
     recompiles: list[Remark]
     uncaptured: list[Remark]  # what runs between CUDA graphs
@@ -118,8 +118,8 @@ class Report:
     def limits(self, kernel: KernelReport) -> tuple[float, float]:
         """The bytes and the FLOPs a second that this machine was seen to reach, on that device and in that dtype."""
         alike = (x for x in self.kernels if (x.kind, x.device, x.dtype) == ("product", kernel.device, kernel.dtype))
-        flops = max([limits.flops_a_second(kernel.device, kernel.dtype), *(x.flops / x.seconds for x in alike)])
-        return limits.bytes_a_second(kernel.device), flops
+        flops = max([peak_rates.peak_flops(kernel.device, kernel.dtype), *(x.flops / x.seconds for x in alike)])
+        return peak_rates.peak_bandwidth(kernel.device), flops
 
     def share(self, kernel: KernelReport) -> tuple[float, str] | None:
         """How much of the nearer limit it reaches, and which that is. Data in a cache can make it more than 1."""

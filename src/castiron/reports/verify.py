@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from castiron.compat.threads import tracing_alone
+from castiron.compat.threads import tracing_lock
 from castiron.errors import InternalError
 from castiron.frontend.lower import lower_graph
 from castiron.frontend.origins import origin_of
@@ -19,11 +19,11 @@ from castiron.ir.program import Launch, Program, all_steps
 from castiron.jit.aten import compile_aten
 from castiron.jit.code import Code
 from castiron.pipeline import optimise
-from castiron.reports.calling import call_once, load_plainly
+from castiron.reports.calling import call_once, load_without_cuda_graphs
+from castiron.reports.minifier import Subgraph, minify
 from castiron.reports.probes import Probes, Suspect
 from castiron.reports.references import References
-from castiron.reports.rounding import allowance
-from castiron.reports.slicing import Slice, smallest_slice
+from castiron.reports.tolerance import allowance
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,15 @@ class _Finding:
     suspect: Suspect | None
 
 
-class _Examiner:
+class _CheckedGraph:
     """One ATen graph's code, with probes around its kernels."""
 
     def __init__(self, gm: GraphModule, code: Code) -> None:
         self.gm, self.code, self.probes = gm, code, Probes()
         prepare = code.prepare and self.probes.instrument(code.prepare)
-        self.probed = load_plainly(replace(code, program=self.probes.instrument(code.program), prepare=prepare))
+        self.probed = load_without_cuda_graphs(
+            replace(code, program=self.probes.instrument(code.program), prepare=prepare)
+        )
         self.least = allowance(torch.float16) if code.options.tf32_matmul else 0
 
     def run(self, args: list[Any]) -> tuple[Sequence[Any], _Finding | None]:
@@ -74,17 +76,17 @@ class _Examiner:
         suspect: Suspect | None = self.probes.suspect
         if suspect and suspect.certain:
             return results, _Finding(suspect.problem, references, suspect)
-        problem = references.objection([*results, *written], self.least)
+        problem = references.find_mismatch([*results, *written], self.least)
         return results, _Finding(problem, references, suspect) if problem else None
 
     def _interprets_wrongly(self, graph: Graph, references: References) -> bool:
         def run(args: list[Any]) -> Any:
             args[:] = (x.cpu() if isinstance(x, torch.Tensor) and x.is_cuda else x for x in args)
-            border = self.code.border
-            return border.call(partial(run_graph, graph), list(args)) if border else run_graph(graph, args)
+            boundary = self.code.boundary
+            return boundary.call(partial(run_graph, graph), list(args)) if boundary else run_graph(graph, args)
 
         try:
-            return references.objection(references.again(run), self.least) is not None
+            return references.find_mismatch(references.again(run), self.least) is not None
         except InternalError:
             return True
 
@@ -97,7 +99,7 @@ class _Examiner:
             except InternalError:
                 wrong = True
             return "kernel generation" if wrong else "code generation"
-        with tracing_alone():
+        with tracing_lock():
             graph = lower_graph(self.gm, [], self.code.options)
         if self._interprets_wrongly(graph, finding.references):
             return "lowering"
@@ -113,24 +115,26 @@ def _kernel_for(program: Program, origins: Sequence[Origin]) -> str | None:
     )
 
 
-def _investigate(examiner: _Examiner, finding: _Finding, settings: Mapping[str, Any]) -> Verdict:
-    smallest = examiner, finding
+def _investigate(checked_graph: _CheckedGraph, finding: _Finding, settings: Mapping[str, Any]) -> Verdict:
+    smallest = checked_graph, finding
 
-    def fails(part: Slice) -> bool:
+    def fails(part: Subgraph) -> bool:
         nonlocal smallest
         try:
-            smaller = _Examiner(part.gm, compile_aten(part.gm, [], examiner.code.options))
+            smaller = _CheckedGraph(part.gm, compile_aten(part.gm, [], checked_graph.code.options))
             _, found = smaller.run(References(part.gm, part.args, smaller.code.program.written).arguments())
         except Exception:  # not every cut makes a graph that can run
             return False
         smallest = (smaller, found) if found else smallest
         return found is not None
 
-    part = smallest_slice(examiner.gm, finding.references.values(), fails)
+    part = minify(checked_graph.gm, finding.references.values(), fails)
     origins = list(dict.fromkeys(map(origin_of, part.operators)))
     suspect = finding.suspect
     kernel = (
-        suspect.snapshot.launches[0].variants[0].kernel.name if suspect else _kernel_for(examiner.code.program, origins)
+        suspect.snapshot.launches[0].variants[0].kernel.name
+        if suspect
+        else _kernel_for(checked_graph.code.program, origins)
     )
     stage = smallest[0].stage_at_fault(smallest[1])
     return Verdict(0, smallest[1].problem, kernel, stage, tuple(map(str, origins)), part.save(settings))
@@ -149,16 +153,16 @@ def verify(
     def watch(role: str, gm: GraphModule, code: Code | None, run: Any) -> Any:
         if code is None:  # PyTorch runs this graph
             return run
-        examiner = _Examiner(gm, code)
+        checked_graph = _CheckedGraph(gm, code)
 
         def examined(args: list[Any]) -> Sequence[Any]:
             nonlocal verdict, launches
             if not verdict:
                 return run(args)
             with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                results, finding = examiner.run(args)
-                launches += examiner.probes.checked
-                verdict = _investigate(examiner, finding, compile_settings) if finding else verdict
+                results, finding = checked_graph.run(args)
+                launches += checked_graph.probes.checked
+                verdict = _investigate(checked_graph, finding, compile_settings) if finding else verdict
             return results
 
         return examined

@@ -14,7 +14,7 @@ from castiron.ir.operators import Host
 from castiron.ir.partial import Partial
 from castiron.ir.program import Buffer, Invoke, Launch, View
 from castiron.ir.scalar import Apply, Const, Position, Scalar, walk
-from castiron.reports.stopwatch import Timed
+from castiron.reports.step_timer import TimedStep
 from castiron.schedule.jobs import Job, Slot
 from castiron.schedule.members import Role
 from castiron.schedule.reads import Footprints
@@ -31,7 +31,7 @@ class Work:
     dtype: DType = DType.F32  # of the operands of its products
 
 
-def work_of(timed: Timed, continues: bool) -> Work:
+def work_of(timed: TimedStep, continues: bool) -> Work:
     """A launch that `continues` the job of the one before only combines partial results."""
     step = timed.step
     if isinstance(step, Invoke):
@@ -104,7 +104,7 @@ def _keys_seen(node: Attention, value: Value) -> int:
     return max(min(typical(node.stop, length), length) - max(typical(node.start, 0), 0), 1)
 
 
-def _of_call(timed: Timed, step: Invoke) -> Work:
+def _of_call(timed: TimedStep, step: Invoke) -> Work:
     assert isinstance(step.operator, Host)
     results = [timed.program.buffers[number] for number in step.results if number is not None]
     tensors: list[Buffer | View] = [*step.operands, *results]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from castiron.compat.threads import tracing_alone
+from castiron.compat.threads import tracing_lock
 from castiron.compat.workarounds import Workaround as W
 from castiron.selfcheck.checks import REPRODUCERS, agrees, compiled, raising, reproduces, require
 
@@ -130,7 +130,7 @@ def _() -> None:
     compiled(lambda x: layer(x)[0], watch=watch)(torch.ones(1, 1, 2))
 
 
-@reproduces(W.COUNTS_OF_WRITES)
+@reproduces(W.VERSION_COUNTERS)
 def _() -> None:
     def fn(x: Tensor) -> Any:
         hidden = x @ x.T
@@ -167,7 +167,7 @@ def _() -> None:
     assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
 
 
-@reproduces(W.RELATED_RESULTS)
+@reproduces(W.OUTPUT_ALIASES)
 def _() -> None:
     whole, part = compiled(lambda x: (y := x * 2, y[1:]))(torch.ones(4))
     loss = (part * torch.ones(3, requires_grad=True)).sum()
@@ -214,7 +214,7 @@ def _beside_a_trace(call: Any) -> list[str]:
             other.submit(call, torch.ones(2)).result()
         return x
 
-    with tracing_alone():
+    with tracing_lock():
         return [node.op for node in torch.fx.symbolic_trace(traced).graph.nodes]
 
 

@@ -89,9 +89,9 @@ def _check(x: Tensor, experts: Tensor, weights: Tensor, *parameters: Tensor) -> 
         "experts": ((tokens, top), (torch.int64, torch.int32)),
         "weights": ((tokens, top), _FLOATS),
     }
-    for name, columns, depth in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
-        wanted[f"{name}_blocks"] = (count, columns, depth // BLOCK, BLOCK // 2), (torch.uint8,)
-        wanted[f"{name}_scales"] = (count, columns, depth // BLOCK), (torch.uint8,)
+    for name, columns, k in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
+        wanted[f"{name}_blocks"] = (count, columns, k // BLOCK, BLOCK // 2), (torch.uint8,)
+        wanted[f"{name}_scales"] = (count, columns, k // BLOCK), (torch.uint8,)
         wanted[f"{name}_bias"] = (count, columns), _FLOATS
     for (name, (shape, dtypes)), tensor in zip(wanted.items(), (x, experts, weights, *parameters), strict=True):
         if tensor.dtype not in dtypes:

@@ -15,10 +15,10 @@ from castiron.errors import CastironError, SetupError
 from castiron.ir.grouped import BLOCK
 from castiron.serving.experts import mxfp4_experts
 
-_NAMES = [f"{product}_proj_{part}" for product in ("gate_up", "down") for part in ("blocks", "scales", "bias")]
+_NAMES = [f"{matmul}_proj_{part}" for matmul in ("gate_up", "down") for part in ("blocks", "scales", "bias")]
 
 
-def arranged(scales: Tensor) -> Tensor:
+def column_major(scales: Tensor) -> Tensor:
     """The same scales with neighbouring columns side by side in memory, which is how kernels read them."""
     return scales.mT.contiguous().mT
 
@@ -131,10 +131,10 @@ def _switch(model: Any, read: Callable[..., Tensor]) -> Any:
     found = []
     for number, layer in enumerate(model.base_model.layers):
         tensors, prefix = {}, f"model.layers.{number}.mlp.experts."
-        for name, columns, depth in (("gate_up_proj", 2 * inner, hidden), ("down_proj", hidden, inner)):
-            shape = count, columns, depth // BLOCK
+        for name, columns, k in (("gate_up_proj", 2 * inner, hidden), ("down_proj", hidden, inner)):
+            shape = count, columns, k // BLOCK
             tensors[f"{name}_blocks"] = read(f"{prefix}{name}_blocks", (*shape, BLOCK // 2), is_bytes=True)
-            tensors[f"{name}_scales"] = arranged(read(f"{prefix}{name}_scales", shape, is_bytes=True))
+            tensors[f"{name}_scales"] = column_major(read(f"{prefix}{name}_scales", shape, is_bytes=True))
             tensors[f"{name}_bias"] = read(f"{prefix}{name}_bias", shape[:2])
         found.append((layer.mlp, tensors))
     for mlp, tensors in found:

@@ -21,7 +21,7 @@ from castiron.plan.memory import buffers_of
 from castiron.runtime.piece import Piece
 from castiron.schedule.jobs import Job, Slot
 from castiron.schedule.members import Member, Role
-from castiron.serving.obstacles import Gap, Lessons, can_copy_result, draws_a_seed, gap_at
+from castiron.serving.uncapturable import CaptureFeedback, Gap, can_copy_result, draws_a_seed, gap_at
 
 _KEPT = 128  # graphs for one piece, beyond those that capture_sizes asks for
 _PATIENCE = 64  # in a training loop, PyTorch's allocator can take forty steps to settle on its addresses
@@ -41,8 +41,10 @@ def dynamic_size(program: Program) -> Index | None:
     return next((size for size in sizes if size in symbols), None)
 
 
-def cut(program: Program, options: Options, targets: Mapping[str, Target], lessons: Lessons | None = None) -> Cut:
-    return _Cutter(program, options, targets, lessons or Lessons()).cut()
+def cut(
+    program: Program, options: Options, targets: Mapping[str, Target], feedback: CaptureFeedback | None = None
+) -> Cut:
+    return _Cutter(program, options, targets, feedback or CaptureFeedback()).cut()
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,10 @@ class _Run:
 
 
 class _Cutter:
-    def __init__(self, program: Program, options: Options, targets: Mapping[str, Target], lessons: Lessons) -> None:
-        self._program, self._options, self._lessons = program, options, lessons
+    def __init__(
+        self, program: Program, options: Options, targets: Mapping[str, Target], feedback: CaptureFeedback
+    ) -> None:
+        self._program, self._options, self._feedback = program, options, feedback
         self._buffers = list(program.buffers)
         self._nodes = Builder()
         self._launcher = Launcher(
@@ -82,10 +86,10 @@ class _Cutter:
         gaps = {
             n: gap
             for n, step in enumerate(program.steps)
-            if (gap := gap_at(program, step, self._options, self._lessons))
+            if (gap := gap_at(program, step, self._options, self._feedback))
         }
-        while awkward := self._awkward_results(gaps):
-            gaps |= awkward
+        while uncopyable := self._uncopyable_results(gaps):
+            gaps |= uncopyable
         for run, between in self._runs(gaps):
             self._steps += run.before
             self._write(run)
@@ -127,7 +131,7 @@ class _Cutter:
                 run.touched |= roots
         yield run, []
 
-    def _awkward_results(self, gaps: Mapping[int, Gap]) -> dict[int, Gap]:
+    def _uncopyable_results(self, gaps: Mapping[int, Gap]) -> dict[int, Gap]:
         """Calls that would be in a piece, with a result that outlives it and shouldn't be copied."""
         numbers = {id(step): number for number, step in enumerate(self._program.steps)}
         found = {}
@@ -145,7 +149,7 @@ class _Cutter:
         """The form of the operator that is handed its result, if it has one and that is likely to stay where it is."""
         assert isinstance(step.operator, Host)
         into = getattr(step.operator.function, "into", None)
-        if into is None or step.results[0] in self._lessons.moving:
+        if into is None or step.results[0] in self._feedback.moving:
             return None
         return replace(step.operator, function=into)
 
@@ -186,7 +190,7 @@ class _Cutter:
     def _call(self, step: Invoke, outliving: set[int], temporary: set[int], stand_ins: dict[int, int]) -> list[Step]:
         host = step.operator
         assert isinstance(host, Host)
-        moving = {view.buffer for view in step.operands} & self._lessons.moving - temporary - set(stand_ins)
+        moving = {view.buffer for view in step.operands} & self._feedback.moving - temporary - set(stand_ins)
         staged = {number: self._add(self._buffers[number]) for number in sorted(moving)}
         operands = tuple(replace(x, buffer=(stand_ins | staged).get(x.buffer, x.buffer)) for x in step.operands)
         step, kept = replace(step, operands=operands), [n for n in step.results if n in outliving]

@@ -188,7 +188,7 @@ int32_t ci_run_matmul(castiron_session *session, const ci_call *invoked) {
     p->matrices[B] = matrix_of(run, &items[0]);
     p->matrices[C] = p->addend_rank == 2 ? matrix_of(run, &items[2]) : result;
     p->matrices[D] = result;
-    if (session->recorder) return ci_driven(session->model, ci_record_action(session->recorder, act, session->blas, &c, sizeof c));
+    if (session->recorder) return ci_check_cuda(session->model, ci_record_action(session->recorder, act, session->blas, &c, sizeof c));
     if (!act(session->blas, &c, session->stream)) return CASTIRON_OK;
     return ci_fail(CASTIRON_DEVICE_ERROR, "cuBLASLt reported the status %d for a matmul of %lld rows and %lld columns",
                    session->blas->status, (long long)rows, (long long)columns);

@@ -22,7 +22,7 @@ int32_t ci_fail(int32_t code, const char *format, ...) {
 
 int32_t ci_no_memory(void) { return ci_fail(CASTIRON_OUT_OF_MEMORY, "out of memory"); }
 
-int32_t ci_driven(const castiron_model *model, int result) {
+int32_t ci_check_cuda(const castiron_model *model, int result) {
     if (!result) return CASTIRON_OK;
     return ci_fail(result == CUDA_OUT_OF_MEMORY ? CASTIRON_OUT_OF_MEMORY : CASTIRON_DEVICE_ERROR,
                    "the CUDA driver reported an error: %s", ci_driver_error(&model->driver, result));

@@ -125,7 +125,7 @@ struct castiron_session {
 /* errors.c */
 int32_t ci_fail(int32_t code, const char *format, ...);
 int32_t ci_no_memory(void);
-int32_t ci_driven(const castiron_model *, int result); /* from a CUresult */
+int32_t ci_check_cuda(const castiron_model *, int result); /* from a CUresult */
 const char *ci_last_error(void);
 
 /* pool.c */

@@ -7,7 +7,7 @@
 /* Device memory, in reference-counted blocks. */
 
 int32_t ci_enter(castiron_model *model) {
-    return model->context ? ci_driven(model, model->driver.cuCtxPushCurrent(model->context)) : CASTIRON_OK;
+    return model->context ? ci_check_cuda(model, model->driver.cuCtxPushCurrent(model->context)) : CASTIRON_OK;
 }
 
 void ci_leave(castiron_model *model) {
@@ -22,7 +22,7 @@ int32_t ci_grow(castiron_model *model, ci_block *block, size_t bytes) {
     block->data = NULL;
     block->bytes = 0;
     if (!bytes) return CASTIRON_OK;
-    if (CI_ON_GPU) CI_TRY(ci_driven(model, model->driver.cuMemAlloc(&memory, bytes)));
+    if (CI_ON_GPU) CI_TRY(ci_check_cuda(model, model->driver.cuMemAlloc(&memory, bytes)));
     else if (!(memory = ci_allocate(bytes)))
         return ci_fail(CASTIRON_OUT_OF_MEMORY, "out of memory: could not allocate %llu bytes", (unsigned long long)bytes);
     block->data = memory;
@@ -59,9 +59,9 @@ int32_t ci_copy(castiron_model *model, void *to, int32_t to_memory, const void *
     const ci_driver *driver = &model->driver;
     if (!bytes) return CASTIRON_OK;
     if (to_memory == CASTIRON_CPU && from_memory == CASTIRON_CPU) return memmove(to, from, bytes), CASTIRON_OK;
-    if (to_memory == CASTIRON_CPU) return ci_driven(model, driver->cuMemcpyDtoHAsync(to, from, bytes, stream));
-    if (from_memory == CASTIRON_CPU) return ci_driven(model, driver->cuMemcpyHtoDAsync(to, from, bytes, stream));
-    return ci_driven(model, driver->cuMemcpyDtoDAsync(to, from, bytes, stream));
+    if (to_memory == CASTIRON_CPU) return ci_check_cuda(model, driver->cuMemcpyDtoHAsync(to, from, bytes, stream));
+    if (from_memory == CASTIRON_CPU) return ci_check_cuda(model, driver->cuMemcpyHtoDAsync(to, from, bytes, stream));
+    return ci_check_cuda(model, driver->cuMemcpyDtoDAsync(to, from, bytes, stream));
 }
 
 /* References to a model's weights, which may be swapped while a run still uses them. */
@@ -84,8 +84,8 @@ void ci_drop_weights(castiron_model *model, ci_weights *weights) {
 
 /* Before memory is freed. It waits for one stream, since a wait for the whole GPU would break any thread's capture. */
 static int32_t drain(castiron_session *session) {
-    if (session->recorder) CI_TRY(ci_driven(session->model, ci_flush(session->recorder)));
-    return CI_ON_GPU ? ci_driven(session->model, session->model->driver.cuStreamSynchronize(session->stream)) : CASTIRON_OK;
+    if (session->recorder) CI_TRY(ci_check_cuda(session->model, ci_flush(session->recorder)));
+    return CI_ON_GPU ? ci_check_cuda(session->model, session->model->driver.cuStreamSynchronize(session->stream)) : CASTIRON_OK;
 }
 
 /* The first free block of its kind. The same requests then get the same blocks, which by then are large enough. */

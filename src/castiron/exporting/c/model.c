@@ -29,7 +29,7 @@ static int32_t load_kernels(castiron_model *model, const ci_build *build) {
     for (int n = 0; n < build->code_count; n++) {
         const ci_code *code = &build->codes[n];
         model->codes[n] = code->kernel;
-        if (CI_ON_GPU && ci_driven(model, ci_driver_load(&model->driver, ci_data + code->place, code->symbol, code->kernel.shared_bytes,
+        if (CI_ON_GPU && ci_check_cuda(model, ci_driver_load(&model->driver, ci_data + code->place, code->symbol, code->kernel.shared_bytes,
                                                          &model->modules[n], &model->codes[n].function)))
             return ci_fail(CASTIRON_UNSUPPORTED, "the kernels for %s did not load, and the driver may be too old: %s", build->arch, ci_last_error());
     }
@@ -41,8 +41,8 @@ static int32_t pick_kernels(castiron_model *model) {
     int major = 0, minor = 0;
     int32_t error = CASTIRON_OK;
     if (CI_ON_GPU) {
-        CI_TRY(ci_driven(model, model->driver.cuDeviceGetAttribute(&major, CAPABILITY_MAJOR, model->device)));
-        CI_TRY(ci_driven(model, model->driver.cuDeviceGetAttribute(&minor, CAPABILITY_MINOR, model->device)));
+        CI_TRY(ci_check_cuda(model, model->driver.cuDeviceGetAttribute(&major, CAPABILITY_MAJOR, model->device)));
+        CI_TRY(ci_check_cuda(model, model->driver.cuDeviceGetAttribute(&minor, CAPABILITY_MINOR, model->device)));
     }
     int gpu = 10 * major + minor;
     for (const ci_build *build = ci_library.builds; build < ci_library.builds + ci_library.build_count; build++)
@@ -61,7 +61,7 @@ static int32_t open_gpu(castiron_model *model, int number) {
     void *context;
     if (problem) return ci_fail(CASTIRON_UNSUPPORTED, "this model needs an NVIDIA GPU: %s", problem);
     if (model->driver.cuDeviceGet(&model->device, number)) return ci_fail(CASTIRON_UNSUPPORTED, "there is no GPU %d", number);
-    CI_TRY(ci_driven(model, ci_driver_context(&model->driver, number, &context)));
+    CI_TRY(ci_check_cuda(model, ci_driver_context(&model->driver, number, &context)));
     model->context = context;
     return CASTIRON_OK;
 }

@@ -6,7 +6,7 @@
 
 /* The last run's stream may have been destroyed, so only the whole GPU can be waited for. */
 static int32_t wait_for_last_run(castiron_session *session) {
-    if (session->queued) CI_TRY(ci_driven(session->model, session->model->driver.cuCtxSynchronize()));
+    if (session->queued) CI_TRY(ci_check_cuda(session->model, session->model->driver.cuCtxSynchronize()));
     ci_set_queued(session, NULL);
     return CASTIRON_OK;
 }
@@ -52,8 +52,8 @@ static int32_t init_session(castiron_session *session, uint32_t flags) {
     if (flags & CASTIRON_CUDA_GRAPHS && !(session->recorder = ci_new_recorder(&model->driver, &session->stream, &session->run.driver)))
         return ci_no_memory();
     if (model->build->uses_cublaslt) CI_TRY(ci_open_blas(session));
-    CI_TRY(ci_driven(model, ci_driver_event(&model->driver, &session->run.event)));
-    return ci_driven(model, ci_driver_status(&model->driver, &session->run.gpu_status));
+    CI_TRY(ci_check_cuda(model, ci_driver_event(&model->driver, &session->run.event)));
+    return ci_check_cuda(model, ci_driver_status(&model->driver, &session->run.gpu_status));
 }
 
 int32_t ci_new_session(castiron_model *model, uint32_t flags, castiron_session **result) {
@@ -72,7 +72,7 @@ static int32_t reset_one(castiron_session *session, const ci_weight *weight, con
     if (!bytes) return CASTIRON_OK;
     if (!state->owner) CI_TRY(ci_new_block(model, bytes, state));
     if (first->data) return ci_copy(model, state->data, ci_library.description.memory, first->data, ci_library.description.memory, bytes, session->stream);
-    if (CI_ON_GPU) return ci_driven(model, model->driver.cuMemsetD8Async(state->data, 0, bytes, session->stream));
+    if (CI_ON_GPU) return ci_check_cuda(model, model->driver.cuMemsetD8Async(state->data, 0, bytes, session->stream));
     memset(state->data, 0, bytes);
     return CASTIRON_OK;
 }
@@ -171,7 +171,7 @@ static int32_t take_inputs(castiron_session *session, const castiron_entry *entr
 }
 
 static int32_t return_uploads(castiron_session *session, const castiron_entry *entry, const castiron_tensor *inputs) {
-    if (session->recorder) CI_TRY(ci_driven(session->model, ci_flush(session->recorder)));
+    if (session->recorder) CI_TRY(ci_check_cuda(session->model, ci_flush(session->recorder)));
     for (int n = 0; n < entry->input_count; n++)
         if (entry->inputs[n].is_written && session->inputs[n].owner)
             CI_TRY(ci_copy(session->model, inputs[n].data, CASTIRON_CPU, session->inputs[n].data, CASTIRON_CUDA,

@@ -56,7 +56,7 @@ static int32_t check_shape(const reader *r, const ci_weight *weight, const ci_st
 /* The driver may read `from` at any time until it is waited for. */
 static int32_t upload(castiron_model *model, char *to, const void *from, size_t bytes) {
     CI_TRY(ci_copy(model, to, CASTIRON_CUDA, from, CASTIRON_CPU, bytes, NULL));
-    return ci_driven(model, model->driver.cuStreamSynchronize(NULL));
+    return ci_check_cuda(model, model->driver.cuStreamSynchronize(NULL));
 }
 
 /* Reads a tensor to the device, or only through its checksum if `to` is NULL. */

@@ -11,7 +11,7 @@ from castiron.compat.operators import argument_names
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Meta, Misfit, Operand, Value, element
+from castiron.frontend.values import At, InvalidArguments, Meta, Operand, Value, element
 from castiron.ir.attention import Attention, AttentionCandidates, Score, mentions
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, estimate
@@ -252,7 +252,7 @@ _VARIANTS = [
 def attention(ctx: Context, *args: Any, **kwargs: Any) -> Any:
     given = _named(ctx)
     if len({given[name].dtype for name in ("query", "key", "value")}) > 1 or not given["query"].dtype.is_float:
-        raise Misfit
+        raise InvalidArguments
     heads = _heads(ctx, given)
     if heads is not None and _is_tuned(ctx, heads, given):
         return [_both_ways(ctx, heads, given), *[None] * (len(ctx.outs) - 1)]

@@ -8,7 +8,7 @@ import torch
 
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
-from castiron.frontend.lowerings.assembly import inside
+from castiron.frontend.lowerings.concat_pad import inside
 from castiron.frontend.lowerings.matmul import contract
 from castiron.frontend.lowerings.pooling import over_window
 from castiron.frontend.registry import lowers

@@ -6,7 +6,7 @@ from castiron.frontend.lowerings.scans import scan
 from castiron.frontend.lowerings.sorts import search, sorted_along
 from castiron.frontend.lowerings.views import permuted, reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import DTYPES, At, Misfit, Value, replaced
+from castiron.frontend.values import DTYPES, At, InvalidArguments, Value, replaced
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, estimate, maximum, product
 from castiron.ir.scalar import Ensure, Scalar, apply, const, guard, holds, position
@@ -22,7 +22,7 @@ def _not_negative(count: Scalar, message: str) -> Scalar:
 @lowers("repeat_interleave.Tensor")
 def repeat_interleave(ctx: Context, repeats: Value, output_size: Index | None = None) -> Value:
     if repeats.dtype not in (DType.I32, DType.I64):
-        raise Misfit
+        raise InvalidArguments
     length = repeats.node.numel
     counts = reshaped(ctx, repeats, [length])
 
@@ -50,7 +50,7 @@ def repeat_interleave(ctx: Context, repeats: Value, output_size: Index | None = 
 def bincount(ctx: Context, x: Value, weights: Value | None = None, minlength: Index = 0) -> Value:
     dtype, message = DTYPES[ctx.fake.dtype], "bincount only supports 1-d non-negative integral inputs"
     if x.ndim != 1 or not x.dtype.is_integer:
-        raise Misfit
+        raise InvalidArguments
     if weights:
         ctx.require_shape(weights.shape, x.shape)
     if x.shape == (0,):

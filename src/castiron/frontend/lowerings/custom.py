@@ -19,9 +19,9 @@ from castiron.compat.tracing import NeedsGuard, fake_mode_of
 from castiron.errors import CastironError
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import Kind, call_eager, is_pytorchs
+from castiron.frontend.mutation import MutatingContext, WriteTarget
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import flatten, map_leaves
-from castiron.frontend.writing import Target, Writer
 from castiron.ir.dtype import DType
 
 _REGISTERED: dict[Any, Callable[..., Any]] = {}  # it belongs with PyTorch's own table of operators, which is global
@@ -112,14 +112,14 @@ def _on_copies(op: Any, /, **kwargs: Any) -> Any:
     return *(results if isinstance(results, tuple) else [results]), *_filled(tree, copies)
 
 
-def _target(ctx: Context, written: Written, fakes: list[torch.Tensor]) -> Target:
+def _target(ctx: Context, written: Written, fakes: list[torch.Tensor]) -> WriteTarget:
     if written.view is None:
-        return Target(written.base)
+        return WriteTarget(written.base)
     base = fakes[written.base]
     with fake_mode_of(fakes):
         view = written.of(fakes)
     numbers = view.storage_offset() - base.storage_offset(), *view.shape, *view.stride()
-    return Target(written.base, tuple(map(ctx.sizes.index, numbers)))
+    return WriteTarget(written.base, tuple(map(ctx.sizes.index, numbers)))
 
 
 @lowers("higher_order::auto_functionalized higher_order::auto_functionalized_v2", raw=True)
@@ -133,7 +133,7 @@ def mutating(ctx: Context, op: Any, /, **kwargs: Any) -> Any:
     examples, fakes = unpack_functional(op, map_arg(ctx.node.kwargs, lambda node: node.meta["val"]))
     if any(base.eager.foreign or base.eager.fake.is_neg() for base in bases):
         return NotImplemented
-    writer = Writer(ctx, op, ctx.fake[: len(ctx.fake) - len(tree)], bases)
+    writer = MutatingContext(ctx, op, ctx.fake[: len(ctx.fake) - len(tree)], bases)
     targets = (_target(ctx, leaf, _bases(fakes)) for leaf in flatten(examples) if isinstance(leaf, Written))
     arguments = map_leaves(lambda x: writer.argument(next(targets)) if isinstance(x, Written) else x, arguments)
     results, written = writer.run((), arguments, "fallback" if is_pytorchs(op) else "custom")
@@ -145,8 +145,8 @@ def triton_kernel(ctx: Context, /, *, kwargs: dict[str, Any], tensors_to_clone: 
     names = [name for name in kwargs if name in tensors_to_clone]
     if any(kwargs[name].eager.foreign for name in names):
         return call_eager(ctx, ctx.args, ctx.kwargs, "custom")
-    writer = Writer(ctx, LAUNCH_TRITON_KERNEL, None, [kwargs[name] for name in names])
-    arguments = dict(kwargs) | {name: writer.argument(Target(n)) for n, name in enumerate(names)}
+    writer = MutatingContext(ctx, LAUNCH_TRITON_KERNEL, None, [kwargs[name] for name in names])
+    arguments = dict(kwargs) | {name: writer.argument(WriteTarget(n)) for n, name in enumerate(names)}
     _, written = writer.run((), {**launch, "kwargs": arguments}, "custom")
     return dict(zip(names, written, strict=True))
 

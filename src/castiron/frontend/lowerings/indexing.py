@@ -7,7 +7,7 @@ from castiron.frontend.context import Context
 from castiron.frontend.lowerings.pointwise import add, floored_quotient, times
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Misfit, Operand, Value, common_shape, element, padded, replaced
+from castiron.frontend.values import At, InvalidArguments, Operand, Value, common_shape, element, padded, replaced
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, maximum, product
 from castiron.ir.layout import Shape
@@ -19,7 +19,7 @@ _COMBINE = {"add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod"
 
 def _place(index: Value, at: At) -> Scalar:
     if not index.dtype.is_integer:
-        raise Misfit
+        raise InvalidArguments
     return index.at(at).to(DType.I64)
 
 
@@ -256,7 +256,7 @@ def index_reduce(
     ctx: Context, x: Value, dim: int, index: Value, source: Value, reduce: str | None = None, include_self: bool = True
 ) -> Value:
     if x.ndim != source.ndim and max(x.ndim, source.ndim) > 1:
-        raise Misfit
+        raise InvalidArguments
     ctx.require_shape(source.shape or (1,), replaced(x.shape, x.dim(dim), index.node.numel))
     return _scattered(ctx, x, dim, source.shape, lambda at: _place(index, [at[dim]]), source.at, reduce, include_self)
 

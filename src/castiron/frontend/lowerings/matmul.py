@@ -7,7 +7,7 @@ from typing import Any
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import Misfit, Operand, Value, element
+from castiron.frontend.values import InvalidArguments, Operand, Value, element
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract
 from castiron.ir.index import Index, interval, product
@@ -42,7 +42,7 @@ def contract(
 def _matmul(ctx: Context, a: Value, b: Value) -> Value:
     """Of two matrices or two batches of them, or of a matrix and a vector, or of two vectors."""
     if a.dtype is not b.dtype:
-        raise Misfit
+        raise InvalidArguments
     if b.ndim == 1:
         return contract(ctx, a.shape[:-1], b.shape, lambda at, k: a[*at, *k], lambda at, k: b[k])
     shape = (*a.shape[:-1], b.shape[-1])
@@ -95,7 +95,7 @@ def add_summed_matmul(ctx: Context, bias: Value, a: Value, b: Value, *, beta: Op
 
 @lowers("_cslt_sparse_mm _sparse_semi_structured_mm _sparse_semi_structured_addmm _sparse_semi_structured_linear")
 @lowers("_weight_int4pack_mm _scaled_grouped_mm _scaled_grouped_mm_v2", raw=True)
-def vendor_product(ctx: Context, *args: Any, **kwargs: Any) -> Any:
+def vendor_matmul(ctx: Context, *args: Any, **kwargs: Any) -> Any:
     """Their operands are in layouts that belong to the vendor's kernels."""
     if ctx.device == "cpu":
         return NotImplemented

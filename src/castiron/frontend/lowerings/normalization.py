@@ -10,7 +10,7 @@ from castiron.frontend.lower import UnsupportedGraph
 from castiron.frontend.lowerings.reductions import count_of, dims_of, mean_of, moments
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import TORCH_DTYPES, At, Misfit, Operand, Value, element
+from castiron.frontend.values import TORCH_DTYPES, At, InvalidArguments, Operand, Value, element
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index
 from castiron.ir.scalar import Scalar, apply, select
@@ -51,7 +51,7 @@ def log_softmax(ctx: Context, x: Value, dim: int, half_to_float: bool) -> Value:
 @lowers("_softmax_backward_data")
 def softmax_backward(ctx: Context, grad: Value, y: Value, dim: int, dtype: Any) -> Value:
     if grad.dtype is not y.dtype:
-        raise Misfit
+        raise InvalidArguments
     total = ctx.reduce("add", y.shape, dims_of(y, dim), lambda at: grad.wide(at) * y.wide(at))
     return ctx.result(lambda at: y.wide(at) * (grad.wide(at) - total.at(at)))
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from castiron.frontend.context import Context
-from castiron.frontend.lowerings.assembly import inside
+from castiron.frontend.lowerings.concat_pad import inside
 from castiron.frontend.lowerings.pointwise import is_nan
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Misfit, Value
+from castiron.frontend.values import At, InvalidArguments, Value
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, ceildiv, estimate, exact_quotient, maximum, minimum, product
 from castiron.ir.layout import Shape, dense_strides, offset
@@ -242,7 +242,7 @@ def _mean_backward(ctx: Context, grad: Value, axes: Axes, *counting: Any) -> Val
 
 def avg_pool(rank: int, ctx: Context, x: Value, *settings: Any) -> Value:
     if settings[5:] == (0,):  # the divisor
-        raise Misfit
+        raise InvalidArguments
     return _mean(ctx, x, _fixed(rank, x.shape, ctx.out.shape, *settings[:3]), *settings[4:])
 
 

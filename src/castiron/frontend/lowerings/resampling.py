@@ -1,4 +1,4 @@
-"""Grid sampling and antialiased resizing. Plain interpolation is in compat/resizing.py."""
+"""Grid sampling and antialiased resizing. Plain interpolation is in compat/interpolate.py."""
 
 import functools
 import math

@@ -65,7 +65,7 @@ def _swizzled_scale(scale: Value, row: Index, block: Index, blocks: Index) -> Sc
     return bitcast(bits, DType.F32)
 
 
-def _scaled_product(
+def _scaled_matmul(
     ctx: Context,
     matrices: Sequence[Value],
     scales: Sequence[Sequence[tuple[Recipe, Value]]],
@@ -142,7 +142,7 @@ def scaled_matmul(
                 return NotImplemented
             recipe = shapes[scale.shape[0], scale.shape[1]]
         scales.append([(recipe, scale)])
-    return _scaled_product(ctx, (a, b), scales, bias, use_fast_accum)
+    return _scaled_matmul(ctx, (a, b), scales, bias, use_fast_accum)
 
 
 @lowers("_scaled_mm_v2", raw=True)
@@ -169,7 +169,7 @@ def scaled_matmul_by_recipe(
             return NotImplemented
         pairs = zip(map(Recipe, recipes), tensors, strict=True)
         scales.append([(recipe, _transposed(ctx, x) if recipe is Recipe.SQUARE else x) for recipe, x in pairs])
-    return _scaled_product(ctx, (a, b), scales, bias, use_fast_accum)
+    return _scaled_matmul(ctx, (a, b), scales, bias, use_fast_accum)
 
 
 @lowers("_weight_int8pack_mm")

@@ -9,13 +9,13 @@ from castiron.frontend.lowerings.pointwise import is_nan
 from castiron.frontend.lowerings.scans import moved_back, moved_last
 from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Misfit, Operand, Value, element, promote, replaced
+from castiron.frontend.values import At, InvalidArguments, Operand, Value, element, promote, replaced
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Sort
 from castiron.ir.index import Index, ceildiv, estimate, maximum
 from castiron.ir.jagged import Search
 from castiron.ir.layout import axes
-from castiron.ir.ordering import LONGEST_SORT, can_pack, packed_key, place_of
+from castiron.ir.ordering import LONGEST_SORT, cache_entry_for, can_pack, packed_key
 from castiron.ir.scalar import Scalar, apply, const, guard, holds, position, select
 
 _LAST_KEY = DType.I64.highest
@@ -85,7 +85,7 @@ def _candidates(ctx: Context, keys: Value, count: Index, group: int) -> Value:
         return (least[at] & -(2**32)) | position(at[-1])
 
     def member(at: At) -> Scalar:
-        column = place_of(best[at[:-1]]) * group + position(at[-1])
+        column = cache_entry_for(best[at[:-1]]) * group + position(at[-1])
         return guard(column < position(length), keys[(*at[:-2], column)], _LAST_KEY)
 
     least = ctx.reduce("min", (*rows, maximum(ceildiv(length, group), count), group), [len(rows) + 1], grouped, False)
@@ -113,7 +113,7 @@ def topk(
     )
     keys = ctx.map(moved_last(x.shape, dim), lambda at: packed_key(x[moved_back(at, dim)], largest, at[-1]))
     best = _smallest(ctx, keys, k)
-    return _picked(ctx, x, dim, ctx.map(ctx.out.shape, lambda at: place_of(best[moved_last(at, dim)])))
+    return _picked(ctx, x, dim, ctx.map(ctx.out.shape, lambda at: cache_entry_for(best[moved_last(at, dim)])))
 
 
 def _by_rank(ctx: Context, x: Value, dim: int, rank: Callable[[At], Index | Scalar]) -> tuple[Value, Value]:
@@ -193,5 +193,5 @@ def searchsorted(
 @lowers("bucketize")
 def bucketize(ctx: Context, x: Operand, boundaries: Value, out_int32: bool = False, right: bool = False) -> Value:
     if boundaries.ndim != 1:
-        raise Misfit
+        raise InvalidArguments
     return searchsorted(ctx, boundaries, x, right=right)

@@ -5,10 +5,10 @@ from typing import Any
 
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
-from castiron.frontend.lowerings.assembly import inside
+from castiron.frontend.lowerings.concat_pad import inside
 from castiron.frontend.lowerings.views import permuted, reinterpreted, reshaped, with_copies
 from castiron.frontend.registry import lowers
-from castiron.frontend.values import At, Misfit, Value
+from castiron.frontend.values import At, InvalidArguments, Value
 from castiron.ir.index import Index, estimate, nonnegative
 from castiron.ir.layout import is_dense, offset, span, stride_order
 from castiron.ir.scalar import Scalar, position
@@ -81,6 +81,6 @@ def as_strided_scatter(ctx: Context, x: Value, part: Value, sizes: Any, steps: A
         return x
     room, reach = x.eager.fake.untyped_storage().nbytes() // x.eager.fake.itemsize, (start or 0) + span(sizes, steps)
     if isinstance(room, int) and isinstance(reach, int) and reach > room:
-        raise Misfit
+        raise InvalidArguments
     written = _written(ctx, _memory(ctx, x), ctx.here(part), *_window(ctx, x, steps, start))
     return ctx.map(x.shape, lambda at: written[[ctx.lowerer.start_of(x) + offset(at, x.eager.node_strides)]])

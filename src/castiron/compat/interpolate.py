@@ -1,0 +1,173 @@
+"""`interpolate` as gathers and sums that agree with eager's kernels. Nothing here adds a guard.
+
+PyTorch's own decompositions make NaN of an infinity, round bytes otherwise, and pick other neighbours.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from castiron.compat.operators import argument_names, find_operator
+from castiron.compat.tracing import run_on_dummies
+from castiron.compat.workarounds import release
+
+_KEYS = -0.75  # the parameter of the cubic kernel
+
+
+class _Side:
+    """One dimension of a resize."""
+
+    def __init__(self, x: Tensor, dim: int, count: Any, factor: float | None) -> None:
+        self.dim, self.count, self.factor = dim, count, factor or None
+        self.old, self.new = (x.new_full((), size, dtype=torch.int64) for size in (x.shape[dim], count))
+        self.places = torch.arange(count, device=x.device)
+        self._after = x.ndim - 1 - dim
+
+    def step(self, dtype: torch.dtype, aligned: bool = False) -> Tensor:
+        if aligned:
+            return torch.where(self.new > 1, (self.old - 1).to(dtype) / (self.new - 1).clamp(min=1).to(dtype), 0)
+        if self.factor:
+            return self.old.new_full((), 1 / self.factor, dtype=dtype)
+        return self.old.to(dtype) / self.new.to(dtype)
+
+    def centres(self, dtype: torch.dtype, fused: Tensor | None = None) -> Tensor:
+        """Eager mostly rounds these once, by a fused multiply-add, and that decides which neighbours a tie has."""
+        once = (self.step(dtype).double() * (self.places.double() + 0.5) - 0.5).to(dtype)
+        return once if fused is None else once.where(fused, self.step(dtype) * (self.places.to(dtype) + 0.5) - 0.5)
+
+    def inside(self, places: Tensor) -> Tensor:
+        return places.minimum(self.old - 1).clamp(min=0)
+
+    def along(self, values: Tensor) -> Tensor:
+        return values[(slice(None), *[None] * self._after)]
+
+
+def _gathered(x: Tensor, sides: Sequence[_Side], places: Sequence[Tensor]) -> Tensor:
+    indices = [side.along(each) for side, each in zip(sides, places, strict=True)]
+    gathered: Tensor = torch.ops.aten._unsafe_index(x, [None, None, *indices])
+    return gathered
+
+
+def _is_vectorized(x: Tensor, sides: Sequence[_Side]) -> Tensor:
+    """Whether eager takes the CPU's kernel for channels last, which finds its neighbours otherwise."""
+    is_last = x.ndim > 3 and suggest_memory_format(x) is not torch.contiguous_format
+    has_many = sides[0].old.new_full((), x.shape[1] if is_last else 0) > 3
+    return has_many | (sides[0].new + sides[1].new <= 128) if x.ndim == 4 else has_many
+
+
+def _nearest(x: Tensor, sides: Sequence[_Side], aligned: bool, exact: bool = False) -> Tensor:
+    def source(side: _Side) -> Tensor:
+        at, step = side.places.float(), side.step(torch.float32)
+        plain = ((at + 0.5 * exact) * step).long()
+        if not x.is_cpu:
+            return torch.where(side.old == side.new, side.places, plain) if x.ndim == 4 else plain
+        wide = torch.promote_types(x.dtype, torch.float32)
+        if exact:
+            general = side.centres(wide).clamp(min=0).double() + 0.5
+        else:
+            general = at.to(wide) * side.step(wide)
+            plain = torch.where(side.new == 2 * side.old, side.places >> 1, plain)
+            plain = torch.where(side.new == side.old, side.places, plain)
+        return torch.where(_is_vectorized(x, sides), plain, general.float().long())
+
+    def repeated(side: _Side) -> Tensor | None:
+        size = x.shape[side.dim]
+        times = side.factor or (side.count / size if isinstance(size, int) and isinstance(side.count, int) else 0)
+        is_exact = times in (1, 2, 4, 8, 16) and statically_known_true(size * int(times) == side.count)
+        return side.places >> int(times).bit_length() - 1 if is_exact else None
+
+    return _gathered(x, sides, [side.inside(source(side)) if (y := repeated(side)) is None else y for side in sides])
+
+
+def _taps(
+    side: _Side, dtype: torch.dtype, aligned: bool, cubic: bool, fused: Tensor | None = None
+) -> list[tuple[Tensor, Tensor]]:
+    """The neighbours of each result, with their weights."""
+    centre = side.step(dtype, aligned) * side.places.to(dtype) if aligned else side.centres(dtype, fused)
+    left = (centre if cubic else centre.clamp(min=0)).floor().long().minimum(side.old - 1)
+    t = (centre - left).clamp(0, 1)
+    if not cubic:
+        return [(side.inside(left), 1 - t), (side.inside(left + 1), t)]
+    near = [((_KEYS + 2) * x - (_KEYS + 3)) * x * x + 1 for x in (t, 1 - t)]
+    far = [((_KEYS * x - 5 * _KEYS) * x + 8 * _KEYS) * x - 4 * _KEYS for x in (t + 1, 2 - t)]
+    return [(side.inside(left + n), weight) for n, weight in enumerate((far[0], *near, far[1]), -1)]
+
+
+def _blended(x: Tensor, sides: Sequence[_Side], aligned: bool, cubic: bool = False) -> Tensor:
+    if x.dtype is torch.uint8:
+        return functools.reduce(lambda y, side: _bytes_blended(y, side, aligned, cubic), reversed(sides), x)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    fused = _is_vectorized(x, sides) if x.is_cpu and not cubic and release() >= (2, 15) else None
+    source, taps = x.to(wide), [_taps(side, wide, aligned, cubic, fused) for side in sides]
+    if x.is_cpu and not cubic:  # a side that keeps its size reads each element twice, whatever its factor
+        for side, each in zip(sides, taps, strict=True):
+            same = side.old == side.new
+            each[:] = [(side.places.where(same, at), torch.where(same, 1.0 - n, y)) for n, (at, y) in enumerate(each)]
+
+    def total(places: Sequence[Tensor]) -> Tensor:
+        if (n := len(places)) == len(sides):
+            return _gathered(source, sides, places)
+        return functools.reduce(torch.add, (total([*places, at]) * sides[n].along(weight) for at, weight in taps[n]))
+
+    result = total([])
+    if not x.is_cpu:  # which copies if all of them keep their sizes
+        same = functools.reduce(torch.logical_and, (side.old == side.new for side in sides))
+        if not any(statically_known_true(side.count != x.shape[side.dim]) for side in sides):
+            result = _gathered(source, sides, [side.inside(side.places) for side in sides]).where(same, result)
+    return result.to(x.dtype)
+
+
+def _bytes_blended(x: Tensor, side: _Side, aligned: bool, cubic: bool) -> Tensor:
+    """With weights of as many bits as an int16 holds, after those of one element have been added up."""
+    if x.ndim != 4:
+        raise NotImplementedError("it blends bytes as eager does only in two dimensions")
+    places, weights = (torch.stack(each) for each in zip(*_taps(side, torch.float64, aligned, cubic), strict=True))
+    same = places[:, None] == places
+    is_first = ~same.permute(2, 0, 1).tril(-1).any(2).T
+    weights = torch.where(is_first, (same * weights).sum(1), 0)
+    bits = ((0.5 + weights.amax() * 2.0 ** torch.arange(1, 23, device=x.device)).long() < 1 << 15).sum().int()
+    whole = (weights * (1 << bits) + 0.5 * weights.sign()).int()
+    terms = (x.index_select(side.dim, at).int() * side.along(weight) for at, weight in zip(places, whole, strict=True))
+    blended = (functools.reduce(torch.add, terms, 1 << (bits - 1)) >> bits).clamp(0, 255).to(x.dtype)
+    return x.index_select(side.dim, side.inside(side.places)).where(side.old == side.new, blended)
+
+
+def _layout(op: Any, x: Tensor) -> torch.memory_format:
+    """From 2.16 on, eager blends one image of bytes as channels last whatever its batch stride."""
+    blends_bytes = x.dtype is torch.uint8 and x.is_cpu and "nearest" not in op.name()
+    if blends_bytes and statically_known_true(x.shape[0] == 1) and release() >= (2, 16):
+        x = x[0].movedim(0, -1)[None].movedim(-1, 1)
+    layout: torch.memory_format = suggest_memory_format(x)
+    return layout
+
+
+def _resize(op: Any, method: Callable[..., Tensor], x: Tensor, sizes: Any, *rest: Any, **named: Any) -> Tensor:
+    names = argument_names(op)[2:]
+    given: dict[Any, Any] = dict.fromkeys(names) | dict(zip(names, rest, strict=False)) | named
+    aligned = given.pop("align_corners", False)
+    if not x.is_floating_point():  # for eager's error
+        run_on_dummies(op, [x, sizes, *rest], named)
+    if "scale_factors" in given:
+        sizes = upsample_compute_output_size(x.shape, sizes, given["scale_factors"])
+        given = dict(enumerate(given["scale_factors"] or [None] * len(sizes)))
+    sides = [_Side(x, dim, *pair) for dim, pair in enumerate(zip(sizes, given.values(), strict=True), 2)]
+    return method(x, sides, aligned).contiguous(memory_format=_layout(op, x))
+
+
+_METHODS: dict[str, Callable[..., Tensor]] = {
+    **{f"upsample_nearest{rank}d": _nearest for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": functools.partial(_nearest, exact=True) for rank in (1, 2, 3)},
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), _blended),
+    "upsample_bicubic2d": functools.partial(_blended, cubic=True),
+}
+RESIZES: dict[Any, Callable[..., Tensor]] = {
+    (op := find_operator(f"aten.{name}.{overload}")): functools.partial(_resize, op, method)
+    for name, method in _METHODS.items()
+    for overload in ("default", "vec")
+}
