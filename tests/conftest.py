@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+os.environ["CASTIRON_VERIFY"] = "1"  # every Options that a test or its subprocess makes then runs the verifiers
+
 
 def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="run the PTX of every GPU kernel that a test interprets")

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,10 @@ MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagrap
 _SWITCHES = ("strict", "freeze", "eager_random")
 _SIZES = ("capture_sizes", "compile_sizes")
 _KEYS = ("mode", "choices", "matmul_candidates", "split_at", *_SIZES, *_SWITCHES)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Options:
     capture_sizes: tuple[int, ...] = ()
     compile_sizes: tuple[int, ...] = ()
     known_sizes: tuple[tuple[str, int], ...] = ()  # symbols with their values, while one of those sizes is compiled
+    verify: bool = field(default_factory=lambda: _is_set("CASTIRON_VERIFY"))  # run the verifiers between passes
+    dump: bool = False  # keep what each pass gives, as text
     # These mirror PyTorch's global settings at the time of the compile.
     deterministic: bool = False
     tf32_matmul: bool = False
@@ -98,7 +104,7 @@ def _operators(names: Any) -> tuple[str, ...]:
 def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:
     """Options from the arguments of torch.compile and from the environment."""
     given: dict[str, Any] = {"mode": mode or "default"}
-    given["strict"] = os.environ.get("CASTIRON_STRICT", "0") not in ("", "0")
+    given["strict"] = _is_set("CASTIRON_STRICT")
     given |= options or {}
     for key, value in given.items():
         if key not in _KEYS:

@@ -1,13 +1,13 @@
-"""The whole compiler on one page: from a Graph to a Program."""
+"""The whole compiler on one page: the passes from a Graph to a Program, in order."""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from castiron.ir.graph import Graph
-from castiron.ir.program import Launch, Program
+from castiron.ir.program import Program
 from castiron.ir.target import Target
-from castiron.kernels.routine import Routine
 from castiron.options import Options
+from castiron.pass_manager import Pass, Unit, run_passes
 from castiron.passes.batch_read_backs import batch_read_backs
 from castiron.passes.decompose_attention import decompose_attention
 from castiron.passes.hoist_constants import hoist_constants
@@ -24,77 +24,107 @@ from castiron.passes.simplify import simplify
 from castiron.passes.split_kv import split_kv
 from castiron.passes.split_reductions import split_reductions
 from castiron.passes.tile_statistics import tile_statistics
-from castiron.plan.checks import Policy, plan_checks
-from castiron.plan.launches import Made
+from castiron.plan.checks import Policy, plan_checks, unless_checked
+from castiron.plan.horizontal_fusion import fuse_horizontally
+from castiron.plan.launches import bind_kernels, build_kernels, distinct_jobs
 from castiron.plan.memory import plan_memory
-from castiron.plan.steps import ProgramWriter
-from castiron.schedule.placement import Placement
+from castiron.plan.steps import compile_regions, write_steps
+from castiron.plan.storage import reuse_buffers
+from castiron.schedule.groups import fuse
+from castiron.schedule.jobs import make_jobs
+from castiron.schedule.placement import place
+
+
+def _is_frozen(unit: Unit) -> bool:
+    return unit.weights is not None
+
+
+def _untuned(options: Options) -> Options:
+    return replace(options, mode="default", choices="")
+
+
+# fmt: off
+PASSES: tuple[Pass, ...] = (
+    # What is computed.
+    Pass("prepack_scales", "graph", lambda u: prepack_scales(u.graph, u.weights or ()), _is_frozen),
+    Pass("prepack_weights", "graph", lambda u: prepack_weights(u.graph, u.weights or (), u.targets), _is_frozen),
+    Pass("select_attention", "graph", lambda u: select_attention(
+        u.graph, u.options, u.targets, lambda trial: compile_graph(trial, Options(), u.targets))),
+    Pass("simplify", "graph", lambda u: simplify(u.graph)),
+    Pass("prepare_sorts_and_scans", "graph", lambda u: prepare_sorts_and_scans(u.graph, u.targets)),
+    Pass("batch_read_backs", "graph", lambda u: batch_read_backs(u.graph)),
+    Pass("recognise_attention", "graph", lambda u: recognise_attention(u.graph, u.targets)),
+    Pass("decompose_attention", "graph", lambda u: decompose_attention(u.graph, u.targets)),
+    Pass("split_kv", "graph", lambda u: split_kv(u.graph, u.targets)),
+    Pass("pad_channels", "graph", lambda u: pad_channels(u.graph, u.targets)),
+    Pass("propagate_layouts", "graph", lambda u: propagate_layouts(u.graph)),
+    Pass("lay_out_operands", "graph", lambda u: lay_out_operands(u.graph, u.targets)),
+    Pass("select_matmuls", "graph", lambda u: select_matmuls(
+        u.graph, u.options, u.targets, lambda trial: write_program(trial, _untuned(u.options), u.targets))),
+
+    # The work on frozen weights alone becomes a program of its own, which runs once.
+    Pass("hoist_constants", "constants, graph", lambda u: hoist_constants(u.graph, u.weights or ()), _is_frozen),
+    Pass("compile_constants", "prepare", lambda u: u.constants and run_passes(
+        SCHEDULING, u.part("constants", u.constants)).program, _is_frozen),
+
+    # What is computed together, and in which memory.
+    Pass("tile_statistics", "graph", lambda u: tile_statistics(u.graph, u.targets)),
+    Pass("split_reductions", "graph", lambda u: split_reductions(u.graph, u.targets)),
+    Pass("place", "placement", lambda u: place(u.graph, u.targets)),
+    Pass("fuse", "schedule", lambda u: fuse(u.placement, u.targets, u.options.deterministic)),
+    Pass("reuse_buffers", "sharing", lambda u: reuse_buffers(u.placement, u.schedule)),
+    Pass("make_jobs", "instances", lambda u: make_jobs(u.placement, u.schedule, u.sharing.in_place)),
+
+    # What the host does.
+    Pass("compile_regions", "regions", lambda u: compile_regions(
+        u.schedule, lambda body: run_passes(PASSES, u.part("body", body)).program)),
+    Pass("write_steps", "steps", lambda u: write_steps(
+        u.graph, u.placement, u.schedule, u.sharing, u.instances, u.regions)),
+    Pass("fuse_horizontally", "steps", lambda u: fuse_horizontally(u.steps)),
+
+    # How each distinct job is computed.
+    Pass("distinct_jobs", "jobs", lambda u: distinct_jobs(u.steps)),
+    Pass("build_kernels", "routines", lambda u: build_kernels(
+        u.jobs, u.targets, u.options, unless_checked(u.on_routine, u.checks, u.targets))),
+    Pass("bind_kernels", "launches", lambda u: bind_kernels(u.steps, u.routines)),
+
+    # How errors reach the caller, and where each buffer lies.
+    Pass("plan_checks", "launches", lambda u: plan_checks(
+        u.graph, u.launches, u.checks, u.targets, lambda body: run_passes(PASSES, u.part("checks", body)).program,
+        u.on_routine)),
+    Pass("plan_memory", "program", lambda u: plan_memory(u.launches)),
+)
+# fmt: on
+
+
+def _between(first: str, last: str) -> tuple[Pass, ...]:
+    names = [each.name for each in PASSES]
+    return PASSES[names.index(first) : names.index(last) + 1]
+
+
+OPTIMISING = _between("select_attention", "select_matmuls")
+SCHEDULING: tuple[Pass, ...] = _between("tile_statistics", "plan_memory")
 
 
 def compile_graph(
-    graph: Graph,
-    options: Options,
-    targets: Mapping[str, Target],
-    made: Made | None = None,
-    checks: Policy | None = None,
+    graph: Graph, options: Options, targets: Mapping[str, Target], checks: Policy | None = None
 ) -> Program:
     """`targets` has the machine for each device that the graph names. With no `checks`, the host waits for them all."""
-    return write_program(optimise(graph, options, targets), options, targets, made, checks)
+    return run_passes(PASSES, Unit(graph, options, targets, checks=checks)).program
 
 
 def compile_frozen(
-    graph: Graph,
-    weights: Container[int],
-    options: Options,
-    targets: Mapping[str, Target],
-    made: Made | None = None,
-    checks: Policy | None = None,
+    graph: Graph, weights: Container[int], options: Options, targets: Mapping[str, Target], checks: Policy | None = None
 ) -> tuple[Program | None, Program]:
     """A program that runs once for a set of weights, and one that takes its results after the graph's own arguments."""
-    graph = prepack_scales(graph, weights)
-    graph = optimise(prepack_weights(graph, weights, targets), options, targets)
-    prepare, rest = hoist_constants(graph, weights)
-    once = write_program(prepare, options, targets, made) if prepare else None
-    return once, write_program(rest, options, targets, made, checks)
+    unit = run_passes(PASSES, Unit(graph, options, targets, weights, checks))
+    return unit.prepare, unit.program
 
 
 def optimise(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Graph:
-    graph = select_attention(graph, options, targets, lambda trial: compile_graph(trial, Options(), targets))
-    graph = simplify(graph)
-    graph = prepare_sorts_and_scans(graph, targets)
-    graph = batch_read_backs(graph)
-    graph = recognise_attention(graph, targets)
-    graph = split_kv(decompose_attention(graph, targets), targets)
-    graph = pad_channels(graph, targets)
-    graph = propagate_layouts(graph)
-    graph = lay_out_operands(graph, targets)
-    untuned = replace(options, mode="default", choices="")
-    return select_matmuls(graph, options, targets, lambda trial: write_program(trial, untuned, targets))
+    return run_passes(OPTIMISING, Unit(graph, options, targets)).graph
 
 
-def write_program(
-    graph: Graph,
-    options: Options,
-    targets: Mapping[str, Target],
-    made: Made | None = None,
-    checks: Policy | None = None,
-) -> Program:
-    """The part of the compiler that makes no more choices about what is computed."""
-    graph = split_reductions(tile_statistics(graph, targets), targets)
-    placement = Placement(graph, targets)
-    gpus = [device for device, target in targets.items() if target.is_gpu and checks]
-
-    def compile_body(body: Graph) -> Program:
-        return compile_graph(body, options, targets, made)
-
-    def made_for_good(routine: Routine, device: str) -> None:
-        if made and not (routine.failures and device in gpus):  # planning the checks changes the others
-            made(routine, device)
-
-    program = ProgramWriter(graph, placement, targets, options, compile_body, made_for_good).write()
-    if checks:
-        program = plan_checks(graph, program, checks, gpus, compile_body)
-        planned = (x for x in program.steps if isinstance(x, Launch) and x.failures and x.device in gpus)
-        for variants, device in dict.fromkeys((launch.variants, launch.device) for launch in planned):
-            made_for_good(Routine((variants,)), device)
-    return plan_memory(program)
+def write_program(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Program:
+    """Compiles an optimised graph."""
+    return run_passes(SCHEDULING, Unit(graph, options, targets)).program

@@ -9,7 +9,6 @@ from castiron.frontend.lower import lower_graph
 from castiron.frontend.stride_corrections import stride_corrections
 from castiron.interpret.program import run_program
 from castiron.ir.program import Launch
-from castiron.ir.verify import verify_program
 from castiron.jit.code import Code
 from castiron.jit.machine import target_for
 from castiron.jit.partition import partition
@@ -23,7 +22,7 @@ class Compiled:
 
     def __init__(self, fn, machine, dynamic=False, checks=None, **options):
         self.machine, self.checks, self.programs = machine, checks, []
-        self.options = Options(for_gpu=machine == "interpreted-gpu", **options)
+        self.options = Options(for_gpu=machine == "interpreted-gpu", verify=True, **options)
         self.run = torch.compile(fn, backend=self._backend, dynamic=dynamic, fullgraph=True)
 
     def _backend(self, gm, inputs):
@@ -35,7 +34,6 @@ class Compiled:
         }
         targets |= {"cuda:0": target_for("cuda:0")} if self.machine == "cuda" else {}
         program = compile_graph(lower_graph(gm, inputs, self.options), self.options, targets, checks=self.checks)
-        verify_program(program, targets)
         self.programs.append(program)
         executable = (
             None

@@ -314,6 +314,9 @@ def _program(program: p.Program, kernels: dict[k.Kernel, str]) -> Iterator[str]:
                         yield f"  {declared(number)} at byte {part.within[1]}"
             case p.Release():
                 yield f"release m{step.buffer}"
+            case p.Launch(variants=()):
+                operators = _commas(dict.fromkeys(origin.operator for origin in step.origins))
+                yield f"launch ({_commas(f'm{number}' for number in step.buffers)}){_comment(operators)}"
             case p.Launch():
                 for n, variant in enumerate(step.variants):
                     name = kernels.setdefault(variant.kernel, f"{variant.kernel.name}.{len(kernels)}")

@@ -18,7 +18,8 @@ from castiron.jit.code import Code
 from castiron.jit.machine import devices_of, target_for
 from castiron.jit.opaque_arguments import Passthrough
 from castiron.options import Options
-from castiron.pipeline import compile_frozen, compile_graph
+from castiron.pass_manager import PassRecord, Unit, run_passes
+from castiron.pipeline import PASSES
 from castiron.plan.checks import Policy
 
 
@@ -38,14 +39,14 @@ def compile_aten(
     targets = {device: target_for(device) for device in sorted({"cpu", *devices_of(graph)})}
     builds = BackgroundBuilds(open_store())
     checks = Policy(early=not is_backward, traps=True)  # a backward's checks repeat those that its forward passed
+    records: list[PassRecord] | None = [] if options.dump else None
+    unit = Unit(graph, options, targets, weights if options.freeze else None, checks, builds.add, records)
     with builds.finishing():
         set_stage("optimising and writing kernels")
-        if options.freeze:
-            prepare, program = compile_frozen(graph, weights, options, targets, builds.add, checks)
-        else:
-            prepare, program = None, compile_graph(graph, options, targets, builds.add, checks)
+        run_passes(PASSES, unit)
         set_stage("building kernels")
-    return Code(program, boundary, options, targets, passthrough, prepare, builds.binaries)
+    passes = tuple(records or ())
+    return Code(unit.program, boundary, options, targets, passthrough, unit.prepare, builds.binaries, passes=passes)
 
 
 @contextlib.contextmanager

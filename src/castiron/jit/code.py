@@ -25,6 +25,7 @@ from castiron.targets.binary import Binary, Store
 
 if TYPE_CHECKING:  # a warm start imports this module, and none of the compiler
     from castiron.frontend.boundary import Boundary
+    from castiron.pass_manager import PassRecord
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,7 @@ class Code:
     binaries: dict[Kernel, Binary] = field(default_factory=dict)
     by_size: "SizeDispatch[Code] | None" = None
     autograd_adapter: AutogradAdapter | None = None
+    passes: "tuple[PassRecord, ...]" = ()  # for a dump
 
     @property
     def uses_cuda_graphs(self) -> bool:

@@ -76,7 +76,7 @@ def compile_captured(
     if watch is None and (folder := os.environ.get("CASTIRON_DUMP")):
         from castiron.jit.dump import dumping
 
-        watch = dumping(folder)
+        watch, options = dumping(folder), replace(options, dump=True)
     cache_entry = None if watch else cache_entry_for(gm, example_inputs, options, store)
     wrapped, compiled = None, cache_entry.load(example_inputs) if cache_entry else None
     if compiled is None:

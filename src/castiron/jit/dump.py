@@ -84,6 +84,14 @@ def _kernel_files(code: Code) -> dict[Kernel, tuple[str, str]]:
     return files
 
 
+def _pass_files(code: Code) -> dict[str, str]:
+    """The IR after each pass that changed it, and the seconds of every pass."""
+    named = {f"{n:03}_{record.name}": record for n, record in enumerate(code.passes)}
+    files = {f"passes/{name}.txt": f"{record.text}\n" for name, record in named.items() if record.text}
+    times = "".join(f"{record.seconds:8.4f} s  {name}\n" for name, record in named.items())
+    return files | {"passes/seconds.txt": times} if named else {}
+
+
 def _new_folder(parent: Path, role: str) -> Path:
     """Other processes may be writing theirs at the same time."""
     parent.mkdir(parents=True, exist_ok=True)
@@ -102,15 +110,20 @@ def write_graph(parent: Path, role: str, gm: GraphModule, code: Code, examples: 
     texts = {name: source_of(kernel, device) for kernel, (device, name) in files.items()}
     texts["aten.py"] = gm.print_readable(print_output=False, include_stride=True, include_device=True)
     texts["program.txt"] = "\n\n".join(show(program) for program in (code.prepare, code.program) if program)
+    texts |= _pass_files(code)
     texts["version.json"] = json.dumps(VERSION)
     try:
-        saved, texts["run.py"] = pickle.dumps((replace(code, binaries={}, by_size=None), files, examples)), _SCRIPT
+        saved, texts["run.py"] = (
+            pickle.dumps((replace(code, binaries={}, by_size=None, passes=()), files, examples)),
+            _SCRIPT,
+        )
     except Exception as error:  # such as an operator that holds a user's function; the source is still worth having
         saved, texts["run.py"] = b"", f"raise SystemExit({f'This graph cannot run outside its process: {error}'!r})\n"
     try:
         folder = _new_folder(parent, role)
         (folder / "kernels").mkdir()
         for name, text in texts.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
         (folder / "program.pickle").write_bytes(saved)
     except OSError as error:

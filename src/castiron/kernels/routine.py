@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from castiron.ir.graph import Node
+from castiron.ir.kernel import Kernel
 from castiron.ir.program import Failure, Variant
 from castiron.schedule.jobs import Slot
 
@@ -14,3 +15,7 @@ class Routine:
     temporaries: tuple[
         Slot, ...
     ] = ()  # more slots, numbered after the job's, that last from the first launch to the last
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(variant.kernel for variants in self.launches for variant in variants)

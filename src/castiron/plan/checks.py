@@ -4,7 +4,7 @@ A check that is proved needs nothing. One that depends only on the program's inp
 program that goes first, and the host waits for that once all the rest is queued. Any other traps, as PyTorch's do.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 from itertools import chain
@@ -33,6 +33,9 @@ from castiron.ir.layout import Shape, axes, unflatten
 from castiron.ir.operators import Region
 from castiron.ir.program import NOTHING, Failure, Invoke, Launch, Program, ReadBack, Step, View
 from castiron.ir.scalar import Ensure, Guard, Holds, Load, Position, Scalar, guard, holds, position, rewrite, walk
+from castiron.ir.target import Target
+from castiron.kernels.routine import Routine
+from castiron.plan.launches import OnRoutine
 from castiron.plan.value_ranges import TRUE, ValueRanges
 
 # Checking more elements apart takes longer than a GPU would idle while the host begins its next call, some 20 us.
@@ -216,10 +219,27 @@ class _EarlyChecks:
         return replace(program, steps=tuple(steps))
 
 
+def _planned_devices(policy: Policy | None, targets: Mapping[str, Target]) -> list[str]:
+    return [device for device, target in targets.items() if policy and target.is_gpu]
+
+
+def unless_checked(on_routine: OnRoutine, policy: Policy | None, targets: Mapping[str, Target]) -> OnRoutine:
+    """Holds back the routines whose kernels `plan_checks` may yet change. That hands them on itself."""
+    gpus = _planned_devices(policy, targets)
+    return lambda routine, device: None if routine.failures and device in gpus else on_routine(routine, device)
+
+
 def plan_checks(
-    graph: Graph, program: Program, policy: Policy, gpus: Sequence[str], write: Callable[[Graph], Program]
+    graph: Graph,
+    program: Program,
+    policy: Policy | None,
+    targets: Mapping[str, Target],
+    write: Callable[[Graph], Program],
+    on_routine: OnRoutine,
 ) -> Program:
-    """`program` is the graph's, before its memory is planned. `gpus` are the devices that are GPUs."""
+    """`program` is the graph's, before its memory is planned. `write` compiles the checks that go first."""
+    if policy is None or not (gpus := _planned_devices(policy, targets)):
+        return program
     waited: set[str] = set()  # a later step waits for these anyway
     launches: dict[int, Launch] = {}
     for n, step in reversed(list(enumerate(program.steps))):
@@ -247,4 +267,7 @@ def plan_checks(
         needless = frozenset(code for code, failure in enumerate(failures) if failure.on_gpu == "ruled out")
         variants = tuple(replace(x, kernel=unchecked(x.kernel, needless)) for x in launch.variants)
         steps[n] = replace(launch, variants=variants, failures=failures)
+    checking = (step for step in steps if isinstance(step, Launch) and step.failures and step.device in gpus)
+    for variants, device in dict.fromkeys((launch.variants, launch.device) for launch in checking):
+        on_routine(Routine((variants,)), device)
     return replace(program, steps=(*first, *steps))

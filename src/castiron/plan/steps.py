@@ -1,44 +1,46 @@
-"""Writes the Program for a schedule."""
+"""Writes the Program for a schedule. Its launches say which jobs they do, and have no kernels yet."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from castiron.ir.builder import Builder, load, symbols_in
-from castiron.ir.graph import Call, Check, Constant, Graph, Input, Map, Node, Origin, Result, Size, Window
+from castiron.ir.builder import Builder, symbols_in
+from castiron.ir.graph import Call, Check, Constant, Graph, Input, Node, Result, Size, Window
 from castiron.ir.index import Symbol
-from castiron.ir.layout import axes, stride_order
 from castiron.ir.operators import Region
 from castiron.ir.program import Buffer, Failure, Invoke, Program, ReadBack, Require, Step, View
-from castiron.ir.target import Target
-from castiron.options import Options
-from castiron.plan.launches import Launcher, Made, Request
-from castiron.plan.storage import Storage, share_storage
-from castiron.schedule.groups import Group, Grouper
-from castiron.schedule.jobs import Job, JobMaker, Slot
-from castiron.schedule.members import Member, Role
+from castiron.plan.requests import Request, copy_request, launch_of
+from castiron.plan.storage import Sharing, Storage
+from castiron.schedule.groups import Group, Schedule
+from castiron.schedule.jobs import Instance, Slot
 from castiron.schedule.placement import Place, Placement
 
 
-class ProgramWriter:
-    """`compile_body` compiles the graphs inside branches and loops."""
+def compile_regions(schedule: Schedule, compile_body: Callable[[Graph], Program]) -> dict[Node, Region]:
+    """Each branch and loop, with Programs for its bodies."""
+    return {
+        call: Region(region.kind, (compile_body(region.bodies[0]), compile_body(region.bodies[1])))
+        for group in schedule.groups
+        if isinstance(call := group.host, Call) and isinstance(region := call.operator, Region)
+    }
 
+
+def write_steps(
+    graph: Graph,
+    placement: Placement,
+    schedule: Schedule,
+    sharing: Sharing,
+    instances: Mapping[Group, Instance],
+    regions: Mapping[Node, Region],
+) -> Program:
+    return _StepWriter(placement, schedule, sharing, regions).write(graph, instances)
+
+
+class _StepWriter:
     def __init__(
-        self,
-        graph: Graph,
-        placement: Placement,
-        targets: Mapping[str, Target],
-        options: Options,
-        compile_body: Callable[[Graph], Program],
-        made: Made | None = None,
+        self, placement: Placement, schedule: Schedule, sharing: Sharing, regions: Mapping[Node, Region]
     ) -> None:
-        self._graph, self._placement, self._targets, self._options = graph, placement, targets, options
-        self._compile_body = compile_body
-        self._grouper = Grouper(placement, targets, options.deterministic)
-        self._groups = self._grouper.form()
-        self._sharing = share_storage(self._groups, placement, self._grouper)
-        self._jobs, self._copy_nodes = JobMaker(placement), Builder()
-        self._launcher = Launcher(targets, options, self._new_buffer, made)
-        self._requests: list[Request] = []
+        self._placement, self._schedule, self._sharing, self._regions = placement, schedule, sharing, regions
+        self._copy_nodes = Builder()
         self._buffers: list[Buffer] = []
         self._numbers: dict[Storage, int] = {}
         self._results: dict[Node, list[Result]] = {}
@@ -49,18 +51,16 @@ class ProgramWriter:
         self._unread: dict[Symbol, View] = {}  # read-backs wait until they are needed, so that they can share a wait
         self._unchecked: list[Require] = []
 
-    def write(self) -> Program:
-        graph, stored = self._graph, self._stored()
-        for number, group in enumerate(self._groups):
+    def write(self, graph: Graph, instances: Mapping[Group, Instance]) -> Program:
+        for number, group in enumerate(self._schedule.groups):
             self._catch_up(group)
             self._copy(number)
             if group.host:
                 self._host_step(group.host)
             else:
-                self._request(group, stored)
+                self._launch(group, instances[group])
         self._read_back()
-        self._copy(len(self._groups))
-        self._add()
+        self._copy(len(self._schedule.groups))
         returns = tuple(self._window(item) if isinstance(item, Window) else item for item in graph.returns)
         owners = {number: storage.nodes[0] for storage, number in self._numbers.items()}
         return Program(
@@ -74,25 +74,14 @@ class ProgramWriter:
             frozenset(target.argument for target, _ in graph.writes),
         )
 
-    def _stored(self) -> set[Node]:
-        stored = {*self._placement.outputs, *(value for _, value in self._placement.writes)}
-        for group in self._groups:
-            inside = set(group.nodes)
-            for node in inside:
-                stored.update(source for source in self._grouper.sources(node) if source not in inside)
-        return stored
-
     def _buffer(self, node: Node) -> int:
         storage = self._sharing.storages.setdefault(node, Storage([node], -1))
         if storage not in self._numbers:
             owner = storage.nodes[0]
             strides = owner.strides if isinstance(owner, Input) else self._placement.strides[owner]
-            self._numbers[storage] = self._new_buffer(Slot(owner.dtype, owner.shape, strides), owner.device)
+            self._numbers[storage] = len(self._buffers)
+            self._buffers.append(Buffer(owner.dtype, owner.shape, strides, owner.device))
         return self._numbers[storage]
-
-    def _new_buffer(self, slot: Slot, device: str) -> int:
-        self._buffers.append(Buffer(slot.dtype, slot.shape, slot.strides, device))
-        return len(self._buffers) - 1
 
     def _view(self, place: Place) -> View:
         return View(self._buffer(place.node), place.node.dtype, place.shape, place.strides, place.offset)
@@ -109,7 +98,7 @@ class ProgramWriter:
             (place,) = self._placement.operands[group.host]
             used = symbols_in((place.offset, place.node.shape))
         else:
-            used = {symbol for node in group.nodes for symbol in self._grouper.symbols(node)}
+            used = {symbol for node in group.nodes for symbol in self._schedule.dependences.symbols(node)}
         waiting = {*self._unread, *symbols_in(tuple(step.condition for step in self._unchecked))}
         held = {view.buffer for view in self._unread.values()}
         overwrites = any(self._numbers.get(self._sharing.storages[node]) in held for node in group.nodes)
@@ -118,7 +107,7 @@ class ProgramWriter:
 
     def _read_back(self) -> None:
         if self._unread:
-            self._add(ReadBack(tuple(self._unread), tuple(self._unread.values())), *self._unchecked)
+            self._steps += [ReadBack(tuple(self._unread), tuple(self._unread.values())), *self._unchecked]
         self._unread, self._unchecked = {}, []
 
     def _host_step(self, node: Node) -> None:
@@ -126,9 +115,8 @@ class ProgramWriter:
         if isinstance(node, Size):
             self._unread[node.symbol] = self._view(places[0])
         elif isinstance(node, Check):
-            (self._unchecked.append if self._unread else self._add)(
-                Require(node.condition, Failure("value", node.message, origin))
-            )
+            steps = self._unchecked if self._unread else self._steps
+            steps.append(Require(node.condition, Failure("value", node.message, origin)))
         elif isinstance(node, Call):
             operands = list(map(self._view, places))
             results: list[int | None] = [None] * node.results
@@ -137,32 +125,19 @@ class ProgramWriter:
                     results[result.number] = self._buffer(result)
                 else:
                     operands[result.overwrites] = replace(operands[result.overwrites], buffer=self._buffer(result))
-            operator = node.operator
-            if isinstance(operator, Region):
-                operator = Region(
-                    operator.kind, (self._compile_body(operator.bodies[0]), self._compile_body(operator.bodies[1]))
-                )
-            self._add(Invoke(operator, tuple(operands), node.sizes, tuple(results), node.defines, origin))
+            operator = self._regions.get(node, node.operator)
+            self._steps.append(Invoke(operator, tuple(operands), node.sizes, tuple(results), node.defines, origin))
 
     def _copy(self, step: int) -> None:
         for to, source in self._sharing.copies.get(step, ()):
-            if 0 in to.shape:
-                continue
-            slots = tuple(Slot(node.dtype, node.shape, self._placement.strides[node]) for node in (source, to))
-            old = self._copy_nodes.add(Input(to.shape, to.dtype, to.device, 0, slots[0].strides))
-            new = self._copy_nodes.add(Map(to.shape, to.dtype, to.device, load(old, axes(to.shape))))
-            member = Member(new, Role.MAP, stride_order(slots[1].strides), width=to.numel)
-            buffers = (self._buffer(source), self._buffer(to))
-            self._requests.append(Request(Job((member,), (1,), slots, False), buffers, {new: Origin("aten.copy_")}))
+            if 0 not in to.shape:
+                old, new = (Slot(node.dtype, node.shape, self._placement.strides[node]) for node in (source, to))
+                buffers = (self._buffer(source), self._buffer(to))
+                self._steps.append(launch_of(copy_request(self._copy_nodes, old, new, to.device, buffers)))
 
-    def _request(self, group: Group, stored: set[Node]) -> None:
-        instance, known = self._jobs.make(group, stored, group in self._sharing.in_place), self._placement.origins
+    def _launch(self, group: Group, instance: Instance) -> None:
+        known = self._placement.origins
         origins = {node: known[original] for node, original in instance.originals.items() if original in known}
         buffers = tuple(map(self._buffer, instance.nodes))
-        refusals = {self._buffer(node): why for node, why in self._grouper.refusals(group).items()}
-        self._requests.append(Request(instance.job, buffers, origins, refusals, instance.originals))
-
-    def _add(self, *steps: Step) -> None:
-        """Adds steps, after the launches that have been asked for."""
-        self._steps += [*self._launcher.launches(self._requests), *steps]
-        self._requests = []
+        refusals = {self._buffer(node): why for node, why in self._schedule.refusals[group].items()}
+        self._steps.append(launch_of(Request(instance.job, buffers, origins, refusals, instance.originals)))

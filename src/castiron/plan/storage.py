@@ -6,13 +6,12 @@ at another index in the same kernel. Anywhere else there is a copy.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from castiron.ir.graph import Computed, Constant, Empty, Input, Map, Node, Reduce, Result, Update
 from castiron.ir.layout import same_strides
 from castiron.ir.scalar import Scalar
-from castiron.schedule.groups import Group, Grouper
+from castiron.schedule.groups import Group, Schedule
 from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.members import Member, Role
 from castiron.schedule.placement import Placement
@@ -36,13 +35,13 @@ class Sharing:
     in_place: set[Group] = field(default_factory=set)  # kernels that write over something that they read
 
 
-def share_storage(groups: Sequence[Group], placement: Placement, grouper: Grouper) -> Sharing:
-    return _Sharer(groups, placement, grouper).sharing
+def reuse_buffers(placement: Placement, schedule: Schedule) -> Sharing:
+    return _Sharer(placement, schedule).sharing
 
 
 class _Sharer:
-    def __init__(self, groups: Sequence[Group], placement: Placement, grouper: Grouper) -> None:
-        self._groups, self._placement, self._grouper = groups, placement, grouper
+    def __init__(self, placement: Placement, schedule: Schedule) -> None:
+        self._groups, self._placement, self._dependences = schedule.groups, placement, schedule.dependences
         self.sharing = Sharing()
         self._storages = self.sharing.storages
         self._steps: dict[Node, int] = {}
@@ -70,7 +69,7 @@ class _Sharer:
             self._storages[node] = Storage([node], step)
         for step, group in enumerate(self._groups):
             for node in group.nodes:
-                for source in self._grouper.sources(node):
+                for source in self._dependences.sources(node):
                     self._storages[source].last = step
         for number, node in enumerate(placement.outputs):
             self._storages[node].last, self._storages[node].ends_in = end, number
@@ -102,12 +101,12 @@ class _Sharer:
     def _reads_only_what_it_writes(self, node: Node, old: Storage) -> bool:
         group = self._groups[self._steps[node]]
         if group.host:
-            return sum(self._storages[source] is old for source in self._grouper.sources(group.host)) == 1
+            return sum(self._storages[source] is old for source in self._dependences.sources(group.host)) == 1
         assert isinstance(node, Update)
         others = [other for other in group.nodes if other is not node]
-        if any(self._storages[source] is old for other in others for source in self._grouper.sources(other)):
+        if any(self._storages[source] is old for other in others for source in self._dependences.sources(other)):
             return False
-        reads = [a for a in self._grouper.footprints[node].accesses if self._storages[a.node] is old]
+        reads = [a for a in self._dependences.footprints[node].accesses if self._storages[a.node] is old]
         if any(isinstance(index, Scalar) for index in node.target) and reads:
             return False
         if any(access.position != node.target for access in reads):
@@ -137,7 +136,7 @@ class _Sharer:
             return
         if all(member.role is not Role.TEMPLATE for member in self._groups[step].members):
             return  # other kernels lose speed when they work in place
-        for source in self._grouper.sources(output):
+        for source in self._dependences.sources(output):
             old = self._storages[source]
             is_spent = old.last == step > self._steps[source] and old.ends_in is None
             is_ours = isinstance(old.nodes[0], Computed | Empty) and source.dtype is output.dtype
@@ -159,7 +158,7 @@ class _Sharer:
     def _reads_in_step(self, reader: Member, writer: Member, old: Storage) -> bool:
         if self._storages[reader.node] is old:
             return False
-        reads = [a for a in self._grouper.footprints[reader.node].accesses if self._storages[a.node] is old]
+        reads = [a for a in self._dependences.footprints[reader.node].accesses if self._storages[a.node] is old]
         if reads and reader.role is Role.TEMPLATE:
             return False
         point = reader.flat // reader.width if writer.is_row_value else reader.flat

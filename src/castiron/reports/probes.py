@@ -23,7 +23,7 @@ from castiron.ir.partial import Partial
 from castiron.ir.program import Buffer, Invoke, Launch, Program, Step, View
 from castiron.ir.scalar import Apply, Load, Scalar, walk
 from castiron.ir.target import Target
-from castiron.plan.launches import Request
+from castiron.plan.requests import Request
 from castiron.reports.tolerance import allowance, mismatch
 from castiron.schedule.jobs import Job
 

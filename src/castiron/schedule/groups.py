@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from castiron.ir.builder import bind_axes, defined_symbols, symbols_in
-from castiron.ir.graph import Call, Check, Computed, Map, Node, Result, Size, Update
+from castiron.ir.graph import Call, Check, Computed, Node, Result, Size
 from castiron.ir.index import Index, Symbol, Var, estimate, recombine, substitute
 from castiron.ir.layout import offset
 from castiron.ir.target import Target
+from castiron.schedule.dependences import Dependences
 from castiron.schedule.fusion import arrange, reorderings
 from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.members import Member, Role, first_member
 from castiron.schedule.placement import Placement
-from castiron.schedule.reads import Footprints
 
 _MOST_MEMBERS = 32
 _MOST_ACCESSES = 96
@@ -37,16 +37,31 @@ class Group:
         return [self.host] if self.host else [member.node for member in self.members]
 
 
-class Grouper:
-    def __init__(self, placement: Placement, targets: Mapping[str, Target], deterministic: bool) -> None:
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    groups: Sequence[Group]  # in the order in which they run
+    dependences: Dependences
+    refusals: Mapping[Group, Mapping[Node, str]]  # why a group wasn't fused with the producer of a value that it reads
+
+
+def fuse(placement: Placement, targets: Mapping[str, Target], deterministic: bool) -> Schedule:
+    dependences = Dependences(placement)
+    grouper = _Grouper(placement, dependences, targets, deterministic)
+    groups = grouper.form()
+    return Schedule(groups, dependences, {group: grouper.refusals(group) for group in groups})
+
+
+class _Grouper:
+    def __init__(
+        self, placement: Placement, dependences: Dependences, targets: Mapping[str, Target], deterministic: bool
+    ) -> None:
         self._placement, self._targets, self._deterministic = placement, targets, deterministic
         self._numbers = {node: n for n, node in enumerate(placement.nodes)}
-        self.footprints = Footprints(self._numbers.__contains__)
+        self._dependences, self._footprints = dependences, dependences.footprints
         self._private_bases = {u: base for u, base in placement.bases.items() if base in placement.private}
         self._group_of: dict[Node, Group] = {}
         self._streams: dict[tuple[Node, Index], list[Node]] = defaultdict(list)  # who reads what, in which order
         self._settled_by: dict[Symbol, Group] = {}
-        self._symbols: dict[Node, set[Symbol]] = {}
         self._refusals: dict[tuple[Node, Node], str | None] = {}
 
     def form(self) -> list[Group]:
@@ -60,7 +75,7 @@ class Grouper:
             elif isinstance(node, Computed):
                 target = self._targets[node.device]
                 member = first_member(node, self._placement.strides, target, self._deterministic)
-                members = arrange([member], self.footprints, {}, target)
+                members = arrange([member], self._footprints, {}, target)
                 assert not isinstance(members, str)
                 self._start(Group(position, members), node)
                 for neighbour in self._neighbours(member):
@@ -68,32 +83,15 @@ class Grouper:
                     self._refusals[neighbour, node] = self._try_to_join(a, b, target)
         return sorted(set(self._group_of.values()), key=lambda group: group.position)
 
-    def sources(self, node: Node) -> list[Node]:
-        """The nodes whose memory this one reads, an Update's base among them."""
-        if not isinstance(node, Computed):
-            return [place.node for place in self._placement.operands.get(node, ())]
-        base = [self._placement.bases[node]] if isinstance(node, Update) else []
-        return [*base, *(access.node for access in self.footprints[node].accesses)]
-
     def refusals(self, group: Group) -> dict[Node, str]:
         """For each node of another kernel that a group reads, why it wasn't joined with its first reader there."""
-        pairs = ((source, node) for node in reversed(group.nodes) for source in self.sources(node))
+        pairs = ((source, node) for node in reversed(group.nodes) for source in self._dependences.sources(node))
         return {a: why for a, b in pairs if (why := self._refusals.get((a, b))) and self._group_of[a] is not group}
 
-    def symbols(self, node: Node) -> set[Symbol]:
-        """The symbols that must be known to compute a node."""
-        if node not in self._symbols:
-            found = symbols_in(node) | symbols_in(self._placement.strides.get(node, ()))
-            for source in node.sources:
-                inlined = isinstance(source, Map) and source not in self._numbers
-                found |= self.symbols(source) if inlined else symbols_in(source.shape)
-            self._symbols[node] = found
-        return self._symbols[node]
-
     def _start(self, group: Group, node: Node) -> Group:
-        group.needs = {self._group_of[source] for source in self.sources(node) if source in self._group_of}
+        group.needs = {self._group_of[source] for source in self._dependences.sources(node) if source in self._group_of}
         if self._settled_by:
-            group.needs |= {self._settled_by[s] for s in self.symbols(node) if s in self._settled_by}
+            group.needs |= {self._settled_by[s] for s in self._dependences.symbols(node) if s in self._settled_by}
         for needed in group.needs:
             needed.feeds.add(group)
         self._group_of[node] = group
@@ -102,12 +100,12 @@ class Grouper:
     def _neighbours(self, member: Member) -> Iterator[Node]:
         """Nodes worth joining, best first: producers, then other readers of the same data, then small siblings."""
         node = member.node
-        producers = [s for s in dict.fromkeys(self.sources(node)) if isinstance(s, Computed)]
+        producers = [s for s in dict.fromkeys(self._dependences.sources(node)) if isinstance(s, Computed)]
         yield from sorted(producers, key=lambda source: -size_in_bytes(source))
         if member.role is Role.TEMPLATE:
             return
         points = estimate(member.points)
-        for access in self.footprints[node].accesses:
+        for access in self._footprints[node].accesses:
             if 4 * estimate(access.node.numel) >= points:
                 readers = self._streams[access.node, self._stream(member, access.node, access.position)]
                 yield from (reader for reader in reversed(readers[-4:]) if self._is_near(reader, node))
@@ -158,19 +156,19 @@ class Grouper:
 
     def _arrangement(self, a: list[Member], b: list[Member], target: Target) -> list[Member] | str:
         nodes = {member.node for member in a + b}
-        if len({access for node in nodes for access in self.footprints[node].accesses}) > _MOST_ACCESSES:
+        if len({access for node in nodes for access in self._footprints[node].accesses}) > _MOST_ACCESSES:
             return f"together they would make more than {_MOST_ACCESSES} loads, which is slow to compile"
         if any(self._placement.bases.get(node) in nodes and node not in self._private_bases for node in nodes):
             return "the reader writes into a value that is needed elsewhere too, and may have to copy it first"
 
         def candidates() -> Iterator[list[Member]]:
             yield a + b
-            yield from (a + moved for moved in reorderings(b, a, self.footprints))
-            yield from (moved + b for moved in reorderings(a, b, self.footprints))
+            yield from (a + moved for moved in reorderings(b, a, self._footprints))
+            yield from (moved + b for moved in reorderings(a, b, self._footprints))
 
         for members in candidates():
             members.sort(key=lambda member: self._numbers[member.node])
-            found = arrange(members, self.footprints, self._private_bases, target)
+            found = arrange(members, self._footprints, self._private_bases, target)
             if not isinstance(found, str):
                 break
         return found

@@ -7,7 +7,7 @@ from castiron.ir.builder import Builder, with_sources
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Computed, Input, Node, Update
 from castiron.ir.layout import Shape
-from castiron.schedule.groups import Group
+from castiron.schedule.groups import Group, Schedule
 from castiron.schedule.members import Member
 from castiron.schedule.placement import Placement
 
@@ -31,6 +31,10 @@ class Job:
     slots: tuple[Slot, ...]
     in_place: bool  # a slot that is written may be the memory of one that is read, at the same element
 
+    @property
+    def device(self) -> str:
+        return self.members[0].node.device
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -39,7 +43,17 @@ class Instance:
     originals: Mapping[Node, Node]  # the graph's node for each one that the job computes
 
 
-class JobMaker:
+def make_jobs(placement: Placement, schedule: Schedule, in_place: Container[Group]) -> dict[Group, Instance]:
+    """For each group that is a kernel. Those `in_place` write over something that they read."""
+    stored = {*placement.outputs, *(value for _, value in placement.writes)}
+    for group in schedule.groups:
+        inside = set(group.nodes)
+        stored.update(x for node in inside for x in schedule.dependences.sources(node) if x not in inside)
+    maker = _JobMaker(placement)
+    return {group: maker.make(group, stored, group in in_place) for group in schedule.groups if group.members}
+
+
+class _JobMaker:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._kept = set(placement.nodes)

@@ -1,11 +1,11 @@
 """Finds a node with the right strides for everything that must be in memory, adding copies where there is none."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from castiron.ir.builder import load
-from castiron.ir.graph import Call, Computed, Empty, Graph, Map, Node, Origin, Result, Size, Stored, Update
+from castiron.ir.graph import Call, Computed, Empty, Graph, Input, Map, Node, Origin, Result, Size, Stored, Update
 from castiron.ir.index import Expr, Index, Var, coefficient, nonnegative, substitute
 from castiron.ir.layout import Shape, axes, offset, same_strides
 from castiron.ir.scalar import Load, Scalar
@@ -28,9 +28,26 @@ def _is_view(node: Node) -> bool:
     return isinstance(node, Map) and node.is_view
 
 
+@dataclass(frozen=True, eq=False)
 class Placement:
-    """`nodes` are the graph's nodes that aren't inlined, and the copies, in order. `strides` lays each one out."""
+    """What is materialised, and with which strides."""
 
+    nodes: Sequence[Node]  # the graph's nodes that aren't inlined, and the copies, in order
+    strides: Mapping[Node, Shape]
+    origins: Mapping[Node, Origin]
+    outputs: tuple[Node, ...]  # the node that holds each of the graph's outputs
+    writes: tuple[tuple[Input, Node], ...]
+    operands: Mapping[Node, tuple[Place, ...]]  # of each Call and Size
+    bases: Mapping[Node, Node]  # the node in whose memory each Update works
+    private: Set[Node]  # the bases that nothing else reads
+
+
+def place(graph: Graph, targets: Mapping[str, Target]) -> Placement:
+    p = _Placer(graph, targets)
+    return Placement(p.nodes, p.strides, p.origins, p.outputs, p.writes, p.operands, p.bases, p.private)
+
+
+class _Placer:
     def __init__(self, graph: Graph, targets: Mapping[str, Target]) -> None:
         self.strides = preferred_strides(graph)
         self.origins: dict[Node, Origin] = dict(graph.origins)
@@ -57,7 +74,6 @@ class Placement:
                 self.operands[node] = (self._operand(Stored(node.value, ())),)
         self._fixed.update(graph.effects)
 
-        # An Update works in the memory of its base. A private base is one that nothing else ever reads.
         self.bases: dict[Node, Node] = {}
         self.private: set[Node] = set()
         uses = Counter(source for node in graph.nodes for source in node.sources)

@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from castiron.ir.builder import Builder, load
-from castiron.ir.graph import Input, Map, Origin
+from castiron.ir.builder import Builder
 from castiron.ir.index import Index
-from castiron.ir.layout import axes, span
+from castiron.ir.layout import span
 from castiron.ir.operators import Host
-from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, Release, Require, Step, View
+from castiron.ir.program import NOTHING, Allocate, Buffer, Invoke, Launch, Program, Release, Require, Step, View
 from castiron.ir.target import Target
+from castiron.kernels.routine import Routine
 from castiron.options import Options
-from castiron.plan.launches import Launcher, Request
+from castiron.plan.horizontal_fusion import fuse_horizontally
+from castiron.plan.launches import RoutineKey, bind_kernels, build_kernels, distinct_jobs
 from castiron.plan.memory import buffers_of
+from castiron.plan.requests import copy_request, launch_of
 from castiron.runtime.piece import Piece
-from castiron.schedule.jobs import Job, Slot
-from castiron.schedule.members import Member, Role
+from castiron.schedule.jobs import Slot
 from castiron.serving.uncapturable import CaptureFeedback, Gap, can_copy_result, draws_a_seed, gap_at
 
 _KEPT = 128  # graphs for one piece, beyond those that capture_sizes asks for
@@ -75,9 +76,8 @@ class _Cutter:
         self._program, self._options, self._feedback = program, options, feedback
         self._buffers = list(program.buffers)
         self._nodes = Builder()
-        self._launcher = Launcher(
-            targets, options, lambda slot, device: self._add(Buffer(slot.dtype, slot.shape, slot.strides, device))
-        )
+        self._targets = targets
+        self._routines: dict[RoutineKey, Routine] = {}
         self._steps: list[Step] = []
         self._pieces: list[Piece] = []
 
@@ -206,19 +206,18 @@ class _Cutter:
             step = replace(step, operator=host, results=results)
         return [*map(Allocate, staged.values()), *self._copies(staged), step, *map(Release, staged.values())]
 
-    def _copies(self, pairs: Mapping[int, int]) -> Iterator[Launch]:
+    def _copies(self, pairs: Mapping[int, int]) -> tuple[Step, ...]:
         """From each key to its value, which has the same layout."""
         requests = []
         for source, to in pairs.items():
             buffer = self._buffers[source]
             slot = Slot(buffer.dtype, (span(buffer.shape, buffer.strides),), (1,))
-            if 0 in slot.shape:
-                continue
-            old = self._nodes.add(Input(slot.shape, slot.dtype, buffer.device, 0, slot.strides))
-            new = self._nodes.add(Map(slot.shape, slot.dtype, buffer.device, load(old, axes(slot.shape))))
-            job = Job((Member(new, Role.MAP, (0,), width=new.numel),), (1,), (slot, slot), False)
-            requests.append(Request(job, (source, to), {new: Origin("aten.copy_")}))
-        return self._launcher.launches(requests)
+            if 0 not in slot.shape:
+                requests.append(copy_request(self._nodes, slot, slot, buffer.device, (source, to)))
+        copies = fuse_horizontally(replace(NOTHING, steps=tuple(map(launch_of, requests))))
+        new = {key: launch for key, launch in distinct_jobs(copies).items() if key not in self._routines}
+        self._routines |= build_kernels(new, self._targets, self._options, lambda routine, device: None)
+        return bind_kernels(copies, self._routines).steps  # a copy has no temporaries
 
 
 def _can_go_first(step: Step) -> bool:

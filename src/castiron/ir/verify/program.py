@@ -12,9 +12,20 @@ from castiron.ir.verify.kernel import verify_kernel, written_arguments
 from castiron.ir.verify.rules import bound_symbols, inside, require, require_defined, require_layout, require_region
 
 
-def verify_program(program: Program, targets: Mapping[str, Target] | None = None) -> None:
-    """Verifies its kernels too: against their targets, if those are given, by device."""
-    state = _State(program, targets or {})
+def verify_program(
+    program: Program,
+    targets: Mapping[str, Target] | None = None,
+    *,
+    has_kernels: bool = True,
+    has_memory: bool = True,
+    verified: set[Kernel] | None = None,
+) -> None:
+    """Verifies its kernels too: against their targets, if those are given, by device.
+
+    A program that the pipeline is still working on may lack its kernels, or its steps that allocate and release.
+    Kernels in `verified` are skipped, and the others are added to it.
+    """
+    state = _State(program, targets or {}, has_kernels, has_memory, set() if verified is None else verified)
     for argument, buffer in program.inputs.items():
         require(0 <= argument < program.arguments, f"there is no argument {argument}")
         state.make(buffer)
@@ -32,11 +43,18 @@ def verify_program(program: Program, targets: Mapping[str, Target] | None = None
 
 
 class _State:
-    def __init__(self, program: Program, targets: Mapping[str, Target]) -> None:
-        self.program, self.targets = program, targets
+    def __init__(
+        self,
+        program: Program,
+        targets: Mapping[str, Target],
+        has_kernels: bool,
+        has_memory: bool,
+        verified: set[Kernel],
+    ) -> None:
+        self.program, self.targets, self.verified = program, targets, verified
+        self.has_kernels, self.has_memory = has_kernels, has_memory
         self.known = bound_symbols(program.bindings, program.arguments)
         self.live: set[int] = set()
-        self.verified: set[Kernel] = set()
         self.inputs = set(program.inputs.values())
         self.read_only = {buffer for argument, buffer in program.inputs.items() if argument not in program.written}
         self.read_only.update(program.constants)
@@ -57,6 +75,8 @@ class _State:
             require_defined([offset], self.known)
             require(not isinstance(offset, int) or offset % 64 == 0, "a part of a workspace is misaligned")
             require(self.program.buffers[number].device == buffer.device, "a workspace is on another device")
+        if not self.has_memory and number not in self.live:
+            self.make(number)
         require(number in self.live, f"buffer {number} is used before it is made or after it is released")
 
     def view(self, view: View) -> None:
@@ -93,7 +113,7 @@ class _State:
             require_region(step.operator, len(step.operands) + len(step.sizes), len(step.results) + len(step.defines))
             for body in step.operator.bodies:
                 require(not body.written, "a body writes its inputs")
-                verify_program(body, self.targets)
+                verify_program(body, self.targets, verified=self.verified)
         self.known.update(step.defines)
         for result in step.results:
             if result is not None:
@@ -103,6 +123,8 @@ class _State:
         for number in launch.buffers:
             self.use(number)
             require(self.program.buffers[number].device == launch.device, f"buffer {number} is on another device")
+        if not self.has_kernels:
+            return
         require(launch.variants, "there is no variant")
         for variant in launch.variants:
             kernel = variant.kernel
