@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import results
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -29,10 +30,13 @@ def make(folder: Path, device: str) -> None:
     save_file({"output_0": model(x).detach()}, folder / "eager.safetensors")
 
 
-def run(folder: Path, outputs: Path) -> None:
-    subprocess.run([folder / "model_run", folder / "inputs.safetensors", outputs, "--repeat", "2000"], check=True)
+def run(folder: Path, outputs: Path) -> float:
+    """The seconds of a call."""
+    command = [folder / "model_run", folder / "inputs.safetensors", outputs, "--repeat", "2000"]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     torch.testing.assert_close(load_file(outputs), load_file(folder / "eager.safetensors"))
-    print("The result agrees with eager's.")
+    print(printed, "The result agrees with eager's.", sep="")
+    return float(printed.split()[0]) / 1e6
 
 
 def main() -> None:
@@ -40,6 +44,7 @@ def main() -> None:
     parser.add_argument("--make", type=Path, metavar="FOLDER")
     parser.add_argument("--run", type=Path, metavar="FOLDER")
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
+    results.add_arguments(parser)
     options = parser.parse_args()
     if options.make:
         make(options.make, options.device)
@@ -49,7 +54,8 @@ def main() -> None:
         if not options.run:
             command = [sys.executable, __file__, "--make", folder, "--device", options.device]
             subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
-        run(folder, Path(scratch, "outputs.safetensors"))
+        time = run(folder, Path(scratch, "outputs.safetensors"))
+    results.Results(options, options.device).add({"time": time})
 
 
 if __name__ == "__main__":

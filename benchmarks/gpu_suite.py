@@ -38,7 +38,7 @@ STAGES = {
     "tests": Stage("first", 160, "-m pytest -q -m gpu -n {jobs} --dist worksteal --tb=short -rfEs --durations 5", 2),
     "fuzz": Stage("first", 110, f"-m tools.fuzz {WORKERS} --programs 500 --seconds 85 --reduce 5", 1),
     "operators": Stage("first", 130, f"-m tools.operators {WORKERS} --seconds 90 --results {{out}}/operators.json", 1),
-    "export": Stage("first", 50, "benchmarks/gpu_export.py --device {device}"),
+    "export": Stage("first", 50, SCRIPT.format("gpu_export") + " --device {device}"),
     "small": Stage("second", 100, f"{COMPARE} castiron,inductor fusion gemm tiny_mlp", 2),
     "jagged": Stage("second", 40, f"{COMPARE} castiron jagged"),  # Inductor takes minutes to compile it
     "sweep": Stage("second", 70, SCRIPT.format("sweep") + " --device {device} --jobs {jobs}", 1),

@@ -31,7 +31,8 @@ def main() -> None:
         times = measure.alternate(runs, settings.device)
         peaks = {name: measure.peak_bytes(run, settings.device) for name, run in runs.items()}
         print(f"{rows:8}", *(f"{x * 1e6:11.0f}" for x in times.values()), *(f"{x / 1e6:11.1f}" for x in peaks.values()))
-        kept.add({"rows": rows, "times": times, "peaks": peaks})
+        growth = times["castiron"] / (kept.rows[0]["times"] if kept.rows else times)["castiron"]
+        kept.add({"rows": rows, "times": times, "growth": growth, "peaks": peaks})
 
 
 if __name__ == "__main__":

@@ -47,4 +47,4 @@ def build(name: str, device: str, dynamic: bool) -> Job | None:
 
 def label(name: str, contender: str) -> dict:
     """The start of a row of results."""
-    return {"workload": name, "group": WORKLOADS[name][0], "contender": contender}
+    return {"workload": name, "contender": contender}

@@ -29,6 +29,7 @@ import results
 import selection
 import torch
 from contenders import applies, contender_runner, runner
+from workloads import WORKLOADS
 
 # What a worker says to the survey, on lines of its standard output.
 READY, TIMED, ROWS = "survey: ready", "survey: timed", "survey: rows "
@@ -69,7 +70,7 @@ def time_one(name: str, contender: str, options: argparse.Namespace, folder: Pat
         if gpu:
             profile, row["reserved"] = measure.gpu_profile(run, 2), torch.cuda.memory_reserved()
         eager_row = {"time": min(measure.seconds(eager, device) for _ in range(4))}
-        if gpu and selection.label(name, contender)["group"] in ("fusion", "gemm"):  # compared by kernel time
+        if gpu and WORKLOADS[name][0] in ("fusion", "gemm"):  # compared by kernel time
             eager_row["kernels"] = measure.kernel_seconds(eager, 2)
         bandwidth = measure.copy_bandwidth(device) if job.least_bytes else 0
         torch.cuda.empty_cache()
