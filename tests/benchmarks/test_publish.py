@@ -20,15 +20,15 @@ def rows(workload, **contenders):
 @pytest.mark.parametrize(
     "contenders, expected",
     [
-        (dict(castiron=2, eager=8, inductor=6, onnxruntime=4, openvino=3), 1.5),
-        (dict(castiron=4, castiron_frozen=2, eager=3, inductor=6), 1.5),
-        (dict(castiron=2, eager=8, inductor={"failed": "no"}), 4),
-        (dict(castiron_graphs={"failed": "no"}, castiron=2, eager=8, inductor_graphs=1), 0.5),
-        (dict(castiron={"failed": "no"}, eager=8, inductor=6), "castiron fails"),
-        (dict(castiron={"time": 2, "error": "nan"}, eager=8, inductor=6), "castiron's result is not finite"),
-        (dict(castiron=2, eager=8, inductor={"unfinished": "late"}), "a peer was not measured"),
-        (dict(castiron=2, eager=8), "a peer was not measured"),
-        (dict(), "not measured"),
+        ({"castiron": 2, "eager": 8, "inductor": 6, "onnxruntime": 4, "openvino": 3}, 1.5),
+        ({"castiron": 4, "castiron_frozen": 2, "eager": 3, "inductor": 6}, 1.5),
+        ({"castiron": 2, "eager": 8, "inductor": {"failed": "no"}}, 4),
+        ({"castiron_graphs": {"failed": "no"}, "castiron": 2, "eager": 8, "inductor_graphs": 1}, 0.5),
+        ({"castiron": {"failed": "no"}, "eager": 8, "inductor": 6}, "castiron fails"),
+        ({"castiron": {"time": 2, "error": "nan"}, "eager": 8, "inductor": 6}, "castiron's result is not finite"),
+        ({"castiron": 2, "eager": 8, "inductor": {"unfinished": "late"}}, "a peer was not measured"),
+        ({"castiron": 2, "eager": 8}, "a peer was not measured"),
+        ({}, "not measured"),
     ],
 )
 def test_a_ratio_is_to_the_best_peer(script, contenders, expected):
