@@ -102,7 +102,7 @@ class Emulator:
 
     @contextlib.contextmanager
     def in_use(self):
-        """Meanwhile, the program interpreter runs a GPU's kernels here."""
+        """Temporarily makes the Program interpreter run GPU kernels on this emulator."""
         with mock.patch.object(program, "run_kernel", self.run_kernel):
             yield
 

@@ -96,7 +96,7 @@ static double extreme(const step *s, double a, double b) {
     return first_is_less == (s->is->operation == MIN) ? a : b;
 }
 
-/* A card's approximations are within a few ulps of these. */
+/* A GPU's approximations are within a few ulps of these. */
 static inline uint64_t on_floats(const step *s, uint64_t x, uint64_t y, uint64_t z) {
     int type = s->is->type;
     uint64_t sign = 1ull << (bits_of(type) - 1);

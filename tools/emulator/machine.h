@@ -25,7 +25,7 @@ enum special { SINK, TRUE, CARRY, TID, CTAID, NCTAID, LANEID }; /* the first reg
 typedef struct {
     int64_t operation, type, source, mode, rounding, flags, guard;
     int64_t results, count, first; /* `count` registers from `first` in the table of operands, the results first */
-    int64_t offsets[2]; /* of its addresses; for a product, its columns and depth */
+    int64_t offsets[2]; /* of its addresses; for an MMA, its N and K */
 } instruction;
 
 typedef struct { uint64_t start, end, writable; } region;

@@ -81,7 +81,7 @@ static void from_shared(const step *s, operand to, uint64_t descriptor, int firs
         }
 }
 
-/* Each instruction's sum is rounded once. A card keeps fewer bits, above all for fp8. */
+/* Each instruction's sum is rounded once. A GPU keeps fewer bits, above all for fp8. */
 void multiply(const step *s) {
     operand left, right;
     int results = s->is->results, columns = s->is->offsets[0], depth = s->is->offsets[1], type = s->is->type;

@@ -76,7 +76,7 @@ class _Maker:
         scan, sort = Scan(self.shape, DType.I64, "cpu", "add", body), partial(Sort, self.shape, DType.I64, "cpu", body)
         return self.builder.add(self.random.choice([scan, sort(False, False), sort(True, True)]))
 
-    def product(self):
+    def matmul(self):
         i, j, k = axes((*self.shape, self.size))
         return self.builder.add(Contract(self.shape, DType.I64, "cpu", (self.size,), self.read(i, k), self.read(k, j)))
 
@@ -106,7 +106,7 @@ class _Maker:
         return self.builder.update(self.pick(), self.shape, target, value, op, mask)
 
     def graph(self):
-        steps = [self.map, self.map, self.reduce, self.sweep, self.product, *[self.slice, self.scatter] * 2]
+        steps = [self.map, self.map, self.reduce, self.sweep, self.matmul, *[self.slice, self.scatter] * 2]
         for _ in range(self.random.randint(2, 9)):
             self.nodes.append(self.random.choice(steps)())
         outputs = tuple(Stored(self.pick(), self.random.choice(self.layouts)) for _ in range(self.random.randint(1, 2)))

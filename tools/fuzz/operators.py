@@ -83,7 +83,7 @@ INDEXING = [
     *["F.embedding({r}, {x}.movedim({d}, 0))", "{x}.movedim({d}, 0).index_put(({r},), {x}.new_ones(()), True)"],
     *["{x}[{m}]", "{m}.nonzero()", "F.one_hot({r} % 3, 3)"],
 ]
-PRODUCTS = [
+MATMULS = [
     *["{x} @ {M}", "{x} @ {M}", "{x} @ {s}.mT", "{x}.mT @ {s}", "{x} @ {V}", "F.linear({x}, {M}.t())"],
     *[
         "F.max_pool2d({f}, {k}, 2, ceil_mode={q})",
@@ -108,5 +108,5 @@ WRITES = [
     *["{x}.copy_({x}.mT.clone())", "{x}.cumsum_({d})", "{x}.sub_({x}.amax({d}, keepdim=True))"],
 ]
 
-FAMILIES = [VIEWS, MOVES, POINTWISE, CASTS, REDUCTIONS, SCANS, INDEXING, PRODUCTS, WRITES]
+FAMILIES = [VIEWS, MOVES, POINTWISE, CASTS, REDUCTIONS, SCANS, INDEXING, MATMULS, WRITES]
 WEIGHTS = [6, 3, 7, 1, 4, 1, 2, 1, 4]

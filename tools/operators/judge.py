@@ -180,7 +180,7 @@ def _judge_refusal(case: Case, refusal: Exception, compiles: bool) -> dict:
 
 
 def is_gpu_lost() -> bool:
-    """Eager refuses some calls by an assertion on the card, after which this process can't use it."""
+    """Eager rejects some calls by a device-side assertion, after which this process can't use the GPU."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()

@@ -50,7 +50,7 @@ class DiskStore:
     """Any number of processes may share one: a file appears whole, by a rename, or not at all."""
 
     root: Path
-    limit: int  # bytes; the entries used longest ago go first
+    limit: int  # bytes; the least recently used entries are evicted first
 
     def _path(self, kind: str, key: str) -> Path:
         return self.root / FORMAT / kind / address(kind, key)
@@ -88,12 +88,12 @@ class DiskStore:
             except BaseException:
                 os.unlink(unfinished)
                 raise
-            # The checksum serves as a die, so that writers need no shared count of bytes.
+            # The checksum serves as a random number, so that writers need no shared count of bytes.
             if int.from_bytes(checksum[:8]) % max(self.limit // _CHECKS_PER_LIMIT, 1) <= len(data):
                 self.prune(self.limit - self.limit // 8, above=self.limit)
 
     def entries(self) -> Iterator[Entry]:
-        """Those of every format. Other files in the folder are never touched."""
+        """The entries of every format version. Other files in the folder are never touched."""
         for path in self.root.glob("v[0-9]*/*/*"):
             with contextlib.suppress(OSError):
                 status = path.lstat()
@@ -101,7 +101,7 @@ class DiskStore:
                     yield Entry(path, path.parent.name, status.st_size, status.st_mtime)
 
     def prune(self, size: int, above: int = 0) -> list[Entry]:
-        """Shrink to `size` bytes, if there are more than `above`. Gives the entries that went."""
+        """Evicts down to `size` bytes, if there are more than `above`. Returns the evicted entries."""
         entries = sorted(self.entries(), key=lambda entry: entry.used)
         total = sum(entry.size for entry in entries)
         if total <= above:

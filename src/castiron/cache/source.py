@@ -8,7 +8,7 @@ from pathlib import Path
 
 @functools.cache
 def own_source() -> str:
-    """Every warm start pays for this, and pathlib would take three times as long."""
+    """Hashes every source file. Each warm start pays for this, and pathlib would take three times as long."""
     root, digest = str(Path(__file__).parents[1]), hashlib.sha256()
     for folder, inner, names in os.walk(root):
         inner[:] = sorted(name for name in inner if name != "__pycache__")

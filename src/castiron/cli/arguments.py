@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--platform", choices=["linux", "windows"])
     export.add_argument("--name", default="model", help="of the files, and the start of each C function's")
     export.add_argument("--embed-weights", action="store_true", help="put the weights inside the library")
-    export.add_argument("--cublaslt", action="store_true", help="leave large plain products to cuBLASLt")
+    export.add_argument("--cublaslt", action="store_true", help="leave large plain matmuls to cuBLASLt")
     export.add_argument(
         "--trust-size-one", action="store_true", help="say that no line goes another way for a size of 1"
     )

@@ -1,4 +1,4 @@
-"""`castiron doctor`. Each check tries the thing itself, and its error says how to mend it."""
+"""`castiron doctor`. Each check tries the feature itself, and its error says how to fix it."""
 
 import ctypes
 import importlib
@@ -22,7 +22,7 @@ from castiron.targets.cpu.toolchain import compile_flags, explain_failure, find_
 
 
 class _Absent(Exception):
-    """Something that castiron can do without."""
+    """An optional dependency is missing."""
 
 
 def _pytorch() -> str:

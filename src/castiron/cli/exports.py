@@ -73,7 +73,7 @@ def _values(item: Any) -> Any:
 
 
 def _account(outputs: Mapping[str, torch.Tensor], file: Path | None, as_json: bool) -> Outcome:
-    """With their values, unless those went to a file."""
+    """Describes the outputs, with their values unless those were written to a file."""
     lines, facts = [], {}
     for name, tensor in outputs.items():
         lines.append(f"{name}: {dtype_name(tensor)}{list(tensor.shape)}")

@@ -14,7 +14,7 @@ class Outcome:
 
 
 def finite(number: float) -> float | None:
-    """JSON has no other numbers."""
+    """JSON has no NaN or infinity."""
     return number if math.isfinite(number) else None
 
 

@@ -58,7 +58,7 @@ class Call:
 
 
 def read_call(arguments: Namespace) -> Call:
-    """It has been seen to run in eager PyTorch."""
+    """Reads the program and its inputs, and checks that they run in eager PyTorch."""
     program = read_program(arguments.program)
     from castiron.compat import exported
     from castiron.exporting.pytrees import input_names

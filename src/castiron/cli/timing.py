@@ -1,4 +1,4 @@
-"""Times some ways to make one call, side by side, and checks that they agree."""
+"""Times several ways to run one call, side by side, and checks that their results agree."""
 
 import math
 import statistics
@@ -60,7 +60,7 @@ def _duration(seconds: float) -> str:
 def compare(
     makers: Mapping[str, Callable[[], Callable[[], Any]]], float_bytes: int = 4, is_random: bool = False
 ) -> Outcome:
-    """A maker gives a function that makes the call. The first is eager PyTorch, and the rest are measured by it."""
+    """Each maker returns a function that runs the call. The first is eager PyTorch, the baseline for the rest."""
     calls, first, results = {}, {}, {}
     for name, make in makers.items():
         start = time.perf_counter()

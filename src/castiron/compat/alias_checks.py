@@ -1,7 +1,8 @@
-"""The sharing of memory that AOTAutograd would get wrong, so that PyTorch must run the graph.
+"""Detects aliasing that AOTAutograd would get wrong, so that the graph falls back to eager.
 
-It makes each returned view again from its base. Where it can't replay the view's operators, as when they take a size
-that varies, it goes by the traced strides. `argument_views` spares it most views, and this is for the rest.
+AOTAutograd regenerates each returned view from its base. Where it can't replay the view's operators, as with dynamic
+sizes, it uses as_strided with the traced strides. `argument_views` takes most views out of its hands, and this module
+checks the rest.
 """
 
 from collections import defaultdict
@@ -20,7 +21,7 @@ from castiron.compat.workarounds import Workaround
 
 
 def merges_arguments(aten_gm: GraphModule) -> bool:
-    """Whether arguments that overlap, one of which is written, are passed as the one tensor that they came from."""
+    """Whether AOTAutograd replaced overlapping arguments, one of them mutated, by their common (synthetic) base."""
     return any("BaseAOTInput" in repr(node.meta.get("desc")) for node in aten_gm.graph.find_nodes(op="placeholder"))
 
 
@@ -64,7 +65,8 @@ def _faults_in_arguments(
         histories = any(x.mutates_data and x.requires_grad and not x.is_leaf for x in meta.input_info)
         if histories and torch.is_grad_enabled() and role == "inference":
             yield Workaround.OVERLAPPING_NO_GRAD
-    # It takes such matrices to be apart. The runtime would notice, but doesn't see a write that needs gradients.
+    # AOTAutograd assumes that these matrices are disjoint. The runtime's overlap check would catch it, but doesn't see
+    # a write that requires gradients.
     for group in _by_memory(inputs).values() if meta.num_mutated_inp_runtime_indices else ():
         if len(matrices := [x for x in group if x.ndim == 2]) > 1 and not all(map(is_contiguous, matrices)):
             yield Workaround.SLICES_OF_A_MATRIX
@@ -95,7 +97,7 @@ def _faults_in_results(gm: GraphModule, merged: bool, meta: Any) -> Iterator[Wor
 
 
 def check_aliasing(gm: GraphModule, aten_gm: GraphModule, inputs: Sequence[Any], role: str, meta: Any) -> None:
-    """`gm` is Dynamo's graph. The rest is the forward that AOTAutograd has made of it, and what it has noted."""
+    """`gm` is Dynamo's graph, `aten_gm` the forward that AOTAutograd traced from it, and `meta` its metadata."""
     merged = merges_arguments(aten_gm)
     for found in (*_faults_in_arguments(gm, merged, inputs, role, meta), *_faults_in_results(gm, merged, meta)):
         if found.is_on:

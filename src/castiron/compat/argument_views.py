@@ -1,7 +1,8 @@
-"""Returned views of a graph's arguments, which are taken after the graph has run, by the program's own calls.
+"""Outputs that are views of arguments. They are cut from the graph, and the user's own view calls are replayed after
+it.
 
-AOTAutograd would make them from the strides of traced values. Those differ from eager's if the graph writes the
-argument, and say nothing of a change of dtype or sign.
+AOTAutograd would regenerate them from traced strides. Those differ from eager's if the graph mutates the argument, and
+don't capture a change of dtype or of the conjugate and negative bits.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from castiron.compat.output_aliases import share_memory
 from castiron.compat.workarounds import Workaround
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)  # vLLM hands over fake ones
-# After one of these, the same call might give another view than it did.
+# After one of these, replaying a view call could give a different view.
 _METADATA_MUTATIONS = frozenset(
     "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ resize_ resize_as_ set_ detach_ requires_grad_ "
     "register_hook retain_grad".split()
@@ -43,11 +44,11 @@ class _Step:
 
 @dataclass(frozen=True)
 class Views:
-    """It can be pickled."""
+    """The view calls to replay after the graph has run. It can be pickled."""
 
-    count: int  # of the graph's own results. After them comes what else the steps need, such as sizes.
+    count: int  # of the graph's own outputs; after them come values that the steps need, such as sizes
     steps: tuple[_Step, ...]
-    results: tuple[tuple[int, int, set[int]], ...]  # each with its slot, and its dimensions that vary
+    results: tuple[tuple[int, int, set[int]], ...]  # each output's index, its slot and its dynamic dimensions
 
     def after(self, call: Callable[..., Any]) -> Callable[..., Any]:
         if any(varying for _, _, varying in self.results):
@@ -84,7 +85,7 @@ def _is_size(node: Node) -> bool:
 
 
 def _takes_views(node: Node) -> bool:
-    """Whether it does nothing else, so that it can be called again."""
+    """Whether the node is a pure view operation, and so is safe to replay."""
     if node.target in (operator.getitem, getattr):
         return True
     name = name_of(node)
@@ -105,14 +106,14 @@ def _is_view_of(node: Node, source: Node) -> bool:
 
 
 def _is_mere_view(view: Any, source: torch.Tensor) -> bool:
-    """What is detached and then written may gain a gradient of its own, which taking it again would lose."""
+    """A tensor that is detached and then written may gain its own grad_fn, which a replay would lose."""
     return (
         type(view) is type(source) and share_memory(view, source) and (view._base is not None or view.grad_fn is None)
     )
 
 
 def _makers(gm: GraphModule, inputs: Sequence[Any]) -> dict[Node, Node]:
-    """For each node that is an argument or a view of one, the first node that gave that very object."""
+    """Maps each argument, or view of one, to the first node that returned the same tensor object."""
     unsettled = {
         memory_of(x) for node in gm.graph.nodes if name_of(node) in _METADATA_MUTATIONS for x in node.all_input_nodes
     }
@@ -145,7 +146,7 @@ def _steps(gm: GraphModule, wanted: set[Node], place: Callable[[Node], Any]) -> 
 
 @contextlib.contextmanager
 def defer_argument_views(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[Views | None]:
-    """Meanwhile, the graph returns None for each such view."""
+    """Temporarily makes the graph return None in place of each view of an argument."""
     output, arguments = gm.graph.output_node(), gm.graph.find_nodes(op="placeholder")
     given = {memory_of(node) for node in arguments} - {None}
     returns_some = any(memory_of(node) in given for node in output.all_input_nodes)

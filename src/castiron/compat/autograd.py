@@ -23,7 +23,7 @@ from castiron.compat.cache_key import has_only_builtin_derivatives
 from castiron.compat.tracing_workarounds import tracing_workarounds
 from castiron.compat.workarounds import Workaround
 
-# What it raises for a graph that eager can run and it can't trace.
+# What AOTAutograd raises for a graph that eager can run but it can't trace.
 REFUSALS = (RuntimeError, AssertionError, NotImplementedError, ZeroDivisionError, GuardOnDataDependentSymNode)
 # Tells Dynamo that these dimensions of a result vary, so that the graph after a break is dynamic from the start.
 mark_varying: Callable[[torch.Tensor, set[int]], None] = (
@@ -37,7 +37,7 @@ def _metadata() -> Any:
 
 
 def current_wrapper(gm: GraphModule, role: str, arguments: int) -> AotWrapper:
-    """Ask this inside the compiler of `gm`. `arguments` is how many the Dynamo graph has."""
+    """Call this from the compiler callback for `gm`. `arguments` is the Dynamo graph's number of arguments."""
     meta = _metadata()
     inputs = [node.meta.get("desc") for node in gm.graph.find_nodes(op="placeholder")]
     outputs = list(gm.graph.output_node().meta.get("desc", ()))
@@ -57,9 +57,10 @@ def current_wrapper(gm: GraphModule, role: str, arguments: int) -> AotWrapper:
 
 
 def keep_version_counters() -> None:
-    """Say this inside the compiler of a forward whose results aren't views to autograd.
+    """Call this from the compiler callback of a forward whose outputs autograd doesn't see as views.
 
-    AOTAutograd would give a result that was traced as a view a count of writes of its own, apart from what is saved.
+    AOTAutograd would give an output that was traced as a view its own version counter, separate from the saved
+    tensor's.
     """
     if Workaround.VERSION_COUNTERS.is_on:
         meta = _metadata()
@@ -67,8 +68,10 @@ def keep_version_counters() -> None:
 
 
 def fix_detached_views() -> None:
-    """Say this inside the compiler of a forward. If it returns y.t() and y.t().detach(), AOTAutograd makes the second
-    from the first by replaying its views, and so transposes twice. With none to replay, it goes by the strides.
+    """Call this from the compiler callback of a forward.
+
+    If it returns y.t() and y.t().detach(), AOTAutograd regenerates the second from the first by replaying its views,
+    and so transposes twice. With no views to replay, it uses the strides.
     """
     outputs = _metadata().output_info
     for n, info in enumerate(outputs if Workaround.DETACHED_VIEWS.is_on else ()):
@@ -108,9 +111,9 @@ class _Output(OutputCode):
 
 @contextlib.contextmanager
 def _making_an_entry() -> Iterator[None]:
-    """AOTAutograd then builds an entry of its cache, but neither looks in that cache nor writes to it.
+    """Makes AOTAutograd build a cache entry without reading or writing its own cache.
 
-    That cache is in a folder that isn't private, has no checksums, and its keys cost more than a warm start may.
+    That cache's folder isn't private, it has no checksums, and its keys are too slow to compute for a warm start.
     """
     key, save = os.urandom(16).hex(), autograd_cache.AOTAutogradCache.save
 
@@ -132,13 +135,14 @@ def _making_an_entry() -> Iterator[None]:
 
 
 def keeping_unused_random() -> contextlib.AbstractContextManager[None]:
-    """A random operator whose result is unused still moves the generator on. FX reads this setting to know that."""
+    """Keeps FX from eliminating an unused random operator, which must still advance the generator."""
     patched: contextlib.AbstractContextManager[None] = torch._inductor.config.patch(fallback_random=True)
     return patched if Workaround.UNUSED_RANDOM.is_on else contextlib.nullcontext()
 
 
 def _backward_without_autocast(gm: GraphModule) -> contextlib.AbstractContextManager[None]:
-    """By default it is traced under the caller's autocast, which rounds what the forward kept in float32.
+    """By default the backward is traced under the caller's autocast, which rounds values that the forward kept in
+    float32.
 
     A user's own backward may count on that autocast, if `backward()` is called under it.
     """
@@ -164,7 +168,7 @@ def through_autograd(
 ) -> Callable[..., Any]:
     """`compile_aten` is told whether its graph is an "inference", a "forward" or a "backward".
 
-    With `keep`, the backward is handed over at once, and the result has an `entry_of`.
+    With `keep`, the backward is passed to `compile_aten` at once, and the result can be saved with `entry_of`.
     """
 
     def compiler(role: str) -> Callable[[GraphModule, Sequence[Any]], Boxed]:
@@ -195,7 +199,7 @@ def through_autograd(
 
 
 def entry_of(wrapped: Any) -> Any:
-    """All that `from_entry` needs to wrap the same graphs again, or None. It pickles if they do."""
+    """The cache entry from which `from_entry` rebuilds the wrapper, or None. It pickles if its graphs do."""
     entry = wrapped.serialize() if getattr(wrapped, "serialize", None) else None
     # Tokens order the operators that have effects, and AOTAutograd doesn't pass them to a graph from its cache.
     if entry is None or entry.runtime_metadata.tokens:

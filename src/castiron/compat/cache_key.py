@@ -1,6 +1,6 @@
-"""Text that tells a Dynamo graph, and the state that its tracing depends on, from any that would compile differently.
+"""The cache key of a Dynamo graph: text that covers its operations, its inputs and the settings that tracing reads.
 
-It holds no names, paths or addresses. Whatever it can't vouch for makes the graph `Uncacheable`.
+The key holds no variable names, paths or addresses. Anything that it can't describe reliably raises `Uncacheable`.
 """
 
 import operator
@@ -31,7 +31,7 @@ _SYMBOL = re.compile(r"\b[su]\d+\b")
 
 
 class Uncacheable(Exception):
-    """The message says what stands in the way."""
+    """The message says what prevents caching."""
 
 
 def _target(function: Any) -> str:

@@ -1,4 +1,4 @@
-"""What PyTorch must do, and what it knows of an operator, when a CUDA graph is captured."""
+"""PyTorch's side of CUDA graph capture: its allocator's private pools, and which operators can be captured."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 
 
 class GraphPool:
-    """Memory of PyTorch's allocator that only captures get, with the one stream on which they are made."""
+    """A private pool of PyTorch's caching allocator, with the one stream on which captures into it are made."""
 
     def __init__(self, gpu: int, stream: int) -> None:
         self.stream, self.lock = stream, threading.Lock()
@@ -35,7 +35,7 @@ class GraphPool:
 
 
 def is_unsafe_to_capture(op: Any) -> bool:
-    """Whether its author says that it is, or that it has effects of which a replay would know nothing."""
+    """Whether the operator is tagged cudagraph_unsafe, or has side effects that a replay would skip."""
     return isinstance(op, OpOverload) and (torch.Tag.cudagraph_unsafe in op.tags or _get_effect(op) is not None)
 
 

@@ -1,4 +1,4 @@
-"""What Dynamo notes about graph breaks and recompiles, and a way to keep a GPU waiting."""
+"""Dynamo's records of graph breaks and recompiles, and a GPU sleep kernel for timing."""
 
 import contextlib
 import re
@@ -23,9 +23,9 @@ class DynamoEvents:
 
 @contextlib.contextmanager
 def record_dynamo_events() -> Iterator[DynamoEvents]:
-    """Gives what happens inside, once that is over, and makes Dynamo forget the functions that it compiled there.
+    """Yields Dynamo's events inside the block, filled in on exit, and then resets the functions that it compiled there.
 
-    After a graph break those are the user's own, which may only be compiled so many times.
+    After a graph break those are the user's own functions, whose recompile limit must not be used up.
     """
     events, breaks, compiled = DynamoEvents(), len(utils.graph_break_reasons), set(utils.orig_code_map.values)
     versions = dict(convert_frame.FRAME_COMPILE_COUNTER)

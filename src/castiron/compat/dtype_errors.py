@@ -1,6 +1,6 @@
-"""Calls whose dtypes eager refuses, and which tracing takes apart, or makes functional, before anything has looked.
+"""Calls whose dtypes eager rejects, but which tracing decomposes or functionalises before anything checks them.
 
-Each is tried on eager's kernel first. An error ends an export, or leaves the graph to PyTorch, which raises it again.
+Each is run on eager's kernel first. An error fails an export, or sends the graph to eager, which raises it again.
 """
 
 import operator
@@ -15,7 +15,7 @@ from castiron.compat.dynamo import example_of, pytorchs_name, tensors_in
 from castiron.compat.tracing import refusal, run_on_dummies
 
 Call = Callable[..., Any]
-# `x *= y`, and the same without the write.
+# Each in-place Python operator, such as `*=`, and its out-of-place form.
 ASSIGNING = {
     getattr(operator, f"i{name}"): getattr(operator, f"__{name}__")
     for name in "add sub mul truediv floordiv mod pow and or xor".split()
@@ -47,7 +47,7 @@ def _casts(functional: Call, args: Any, kwargs: Any) -> bool:
 
 
 def with_eager_dtype_check(node: Node, call: Call) -> Call:
-    """`call`, which does what the node does, or one that gives eager's error before it."""
+    """Wraps `call`, which computes the node, so that it first raises eager's dtype error if there is one."""
     examples = [x for x in map(example_of, node.all_input_nodes) if x is not None]
     if any(x.is_cuda for x in examples) and not torch.cuda.is_available():
         return call

@@ -1,4 +1,4 @@
-"""Dynamo's settings, and the trees of values that it handles."""
+"""Dynamo's settings and guards, and queries on its graphs."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -55,7 +55,7 @@ def makes_quantized_tensors(gm: GraphModule) -> bool:
 
 
 def all_calls(gm: GraphModule) -> list[Node]:
-    """With those of the bodies of higher-order operators."""
+    """Every call node, including those in the bodies of higher-order operators."""
     graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
     return [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
 
@@ -65,14 +65,16 @@ def name_of(node: Node) -> str:
 
 
 def pytorchs_name(node: Node) -> str:
-    """The same for a method, a function and an overload of ATen's. It is empty for what isn't PyTorch's own."""
+    """One name for an operator's method, function and ATen overloads. Empty if it isn't PyTorch's own."""
     module = "torch" if isinstance(node.target, str) else getattr(node.target, "__module__", None) or ""
     is_own = module == "torch._ops.aten" or (module.partition(".")[0] == "torch" and "._ops." not in module)
     return name_of(node).partition(".")[0] if is_own else ""
 
 
 def guard_offsets(gm: GraphModule) -> None:
-    """`as_strided` counts from the start of a tensor's memory, and Dynamo doesn't guard an argument's place in it."""
+    """Guards the storage offsets of arguments that `as_strided` reads. It depends on them, and Dynamo doesn't guard
+    them.
+    """
     if not Workaround.UNGUARDED_OFFSET.is_on:
         return
     strided = (node for node in all_calls(gm) if name_of(node).startswith("as_strided"))
@@ -85,7 +87,7 @@ def guard_offsets(gm: GraphModule) -> None:
 
 
 def guard_setting(read: Callable[[], object]) -> None:
-    """Dynamo compiles again once a setting that it doesn't know of has changed."""
+    """Adds a guard, so that Dynamo recompiles when a setting that it doesn't track has changed."""
     value = read()
 
     def add(builder: Any, guard: Any) -> None:
@@ -108,7 +110,7 @@ def _sizes(example_inputs: Sequence[Any]) -> list[torch.SymInt]:
 
 
 def assumptions(example_inputs: Sequence[Any]) -> str | None:
-    """What tracing has assumed so far about the symbolic sizes among the inputs, as Python."""
+    """The guards so far on the inputs' symbolic sizes, as a Python expression."""
     if not (sizes := _sizes(example_inputs)):
         return None
     env = sizes[0].node.shape_env

@@ -33,7 +33,7 @@ no_backend_decompositions = _ignore_backend_decomps
 
 @contextmanager
 def quietly(*loggers: str) -> Iterator[None]:
-    """Without PyTorch's warnings about its own deprecated calls, nor what these of its loggers say."""
+    """Silences PyTorch's FutureWarnings about its own calls, and these loggers."""
     silence = logging.Filter("nothing")
     for name in loggers:
         logging.getLogger(name).addFilter(silence)
@@ -52,7 +52,7 @@ def _shape_env(program: ExportedProgram) -> Any:
 
 
 def composite_decompositions() -> dict[Any, Any]:
-    """For all that torch.compile would take apart while tracing, but for attention."""
+    """The composite operators that torch.compile would decompose while tracing, except attention."""
     table = torch.export.default_decompositions()
     return {op: RESIZES.get(op, table[op]) for op in table if is_composite(op) and "attention" not in str(op)}
 
@@ -63,7 +63,7 @@ def identity(x: torch.Tensor) -> object:
 
 
 def _with_each_buffer_once(program: ExportedProgram) -> ExportedProgram:
-    """PyTorch can't take apart a write to a buffer with two names, so the graph of this copy uses only the first."""
+    """PyTorch can't functionalise a write to a buffer with two names, so this copy's graph uses only the first."""
     tensors = {**program.state_dict, **program.constants}
     first: dict[object, str] = {}
     repeats = {}
@@ -103,7 +103,7 @@ def buffer_slots(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str
 
 @contextmanager
 def on_assigning_data(tell: Callable[[str], None]) -> Iterator[None]:
-    """Tells of each line outside PyTorch that sets the `data` of a traced tensor. Hold the lock for tracing."""
+    """Reports each line outside PyTorch that sets a traced tensor's `data`. Hold `tracing_lock`."""
     plain: Any = torch.Tensor.data
 
     def assign(tensor: FakeTensor, value: torch.Tensor) -> None:
@@ -121,7 +121,7 @@ def on_assigning_data(tell: Callable[[str], None]) -> Iterator[None]:
 
 
 def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
-    """A copy with no operator that writes, whose graph may be edited. It may add to the original's `guards`."""
+    """A functionalised copy whose graph may be edited. It may add to the original's `guards`."""
     if shape_env := _shape_env(program):
         for derived in [
             key for key in shape_env.var_to_range if not key.is_Symbol and Workaround.LOADED_DERIVED_SIZES.is_on
@@ -141,7 +141,7 @@ def functional_on_cpu(program: ExportedProgram, decompositions: dict[Any, Any]) 
 
 
 def on_device(program: ExportedProgram, device: str) -> ExportedProgram:
-    """It changes the program, but none of the tensors that were its weights."""
+    """Moves the program in place, without changing the tensors that were its weights."""
     from torch.export.passes import move_to_device_pass
 
     program._state_dict, program._constants = copy.copy(program.state_dict), copy.copy(program.constants)
@@ -160,7 +160,7 @@ def user_inputs(program: ExportedProgram) -> list[Any]:
 
 
 def arguments_for(program: ExportedProgram, tensors: Sequence[torch.Tensor] | None) -> Any:
-    """The args and kwargs that have these for what isn't constant, or else the program's example."""
+    """The program's args and kwargs, with `tensors` for the non-constant leaves. With None, its example inputs."""
     given = iter(leaves(program.example_inputs) if tensors is None else tensors)
 
     def leaf(traced: Any) -> Any:
@@ -179,7 +179,7 @@ def arguments_for(program: ExportedProgram, tensors: Sequence[torch.Tensor] | No
 
 
 def module_of(program: ExportedProgram, checked: bool = False) -> torch.nn.Module:
-    """It has buffers of its own. Unless `checked`, it spends no time on checking its inputs."""
+    """A module that runs the program, with its own copies of the buffers. It validates inputs only if `checked`."""
     with quietly():
         module = program.module(check_guards=checked)
     for name, buffer in list(module.named_buffers()):
@@ -192,7 +192,7 @@ def module_of(program: ExportedProgram, checked: bool = False) -> torch.nn.Modul
 
 
 def guards(program: ExportedProgram) -> list[str]:
-    """Conditions on the inputs that tracing came upon, as Python such as `L['x'].size()[0] % 2 == 0`."""
+    """The guards that tracing recorded on the inputs, as Python such as `L['x'].size()[0] % 2 == 0`."""
     shape_env = _shape_env(program)
     later = []
     if hasattr(shape_env, "as_exported"):
@@ -202,7 +202,7 @@ def guards(program: ExportedProgram) -> list[str]:
 
 
 def assumed_nonnegative(value: torch.SymInt, ranges: Mapping[Any, tuple[int, int]]) -> str | None:
-    """A guard like those, if tracing knows that the value is at least 0 and these ranges of symbols don't say so."""
+    """A guard that the value is at least 0, if tracing assumed so and `ranges` don't imply it."""
     expression = symbolic.expression(value)
     if not expression.free_symbols <= ranges.keys() or not statically_known_true(value >= 0):
         return None

@@ -1,4 +1,4 @@
-"""What autograd's engine may hand a backward, and the state that it runs one in."""
+"""Private state of the autograd engine, and the special tensors that it may pass to a backward."""
 
 import contextlib
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 # A gradient under `is_grads_batched`, which doesn't use the vmap of torch.func.
 is_batched = torch._C._functorch.is_legacy_batchedtensor
-_LEVELS = 64  # of such batches, one inside another
+_LEVELS = 64  # the deepest nesting of such batches
 Leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
@@ -30,7 +30,7 @@ def being_traced() -> bool:
 
 
 def node_that_may_create_graph() -> Any:
-    """The node that autograd is running, or None if it surely wasn't told to `create_graph`.
+    """The autograd node that is running, or None if `create_graph` is certainly off.
 
     AOTAutograd may then run a backward as the forward of a Function, where both modes of differentiation are off.
     """
@@ -39,13 +39,15 @@ def node_that_may_create_graph() -> Any:
 
 
 def outside_batch() -> contextlib.AbstractContextManager[Any]:
-    """Meanwhile, random operators aren't refused for being in a batch."""
+    """Leaves vmap mode, in which random operators are refused."""
     functions: Any = torch._C
     return functions._ExcludeDispatchKeyGuard(functions.DispatchKeySet(functions._parse_dispatch_key("VmapMode")))
 
 
 def innermost_level(tensor: torch.Tensor) -> int:
-    """Or 0 for an empty batch. The thread's own count won't do: a GPU's backward runs in a thread that has none."""
+    """The tensor's innermost vmap level, or 0 for an empty batch. A GPU's backward thread has no level of its own to
+    ask.
+    """
     return next((level for level in range(_LEVELS - 1, 0, -1) if len(members(tensor, level))), 0)
 
 
@@ -63,5 +65,5 @@ def next_node_number() -> int:
 
 
 def made_before(node: Any, number: int) -> bool:
-    """Whether a node of autograd's, other than a leaf's, is older than `next_node_number`'s answer."""
+    """Whether a non-leaf autograd node was created before `next_node_number` returned `number`."""
     return bool(node._sequence_nr() < number)

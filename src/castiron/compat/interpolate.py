@@ -1,6 +1,6 @@
 """`interpolate` as gathers and sums that agree with eager's kernels. Nothing here adds a guard.
 
-PyTorch's own decompositions make NaN of an infinity, round bytes otherwise, and pick other neighbours.
+PyTorch's own decompositions turn infinities into NaN, round uint8 differently, and pick different neighbours.
 """
 
 import functools
@@ -124,7 +124,7 @@ def _blended(x: Tensor, sides: Sequence[_Side], aligned: bool, cubic: bool = Fal
 
 
 def _bytes_blended(x: Tensor, side: _Side, aligned: bool, cubic: bool) -> Tensor:
-    """With weights of as many bits as an int16 holds, after those of one element have been added up."""
+    """Interpolates uint8 in fixed point, with int16 weights. Weights of the same source element are summed first."""
     if x.ndim != 4:
         raise NotImplementedError("it blends bytes as eager does only in two dimensions")
     places, weights = (torch.stack(each) for each in zip(*_taps(side, torch.float64, aligned, cubic), strict=True))

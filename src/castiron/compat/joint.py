@@ -1,4 +1,4 @@
-"""The joint graph of a forward and its backward: its tags, and how AOTAutograd wants its two halves."""
+"""AOTAutograd's joint forward and backward graph: its node tags, and how to split it in two."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +36,7 @@ def traced_in_backward(node: Node) -> bool:
 
 
 def pin(node: Node, backward: bool) -> None:
-    """Keep a node with an effect out of the other half, which would else run it too wherever it has the operands."""
+    """Pins a node with a side effect to one graph. Otherwise the other would run it too, if it had the operands."""
     node.meta["partitioner_tag"] = "must_be_in_backward" if backward else "must_be_in_forward"
 
 

@@ -1,4 +1,4 @@
-"""How a functional graph holds a call that writes to its arguments."""
+"""Unpacks `auto_functionalized`, which is how a functional graph holds a call that mutates its arguments."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ def unpack_functional(op: OpOverload, kwargs: Mapping[str, Any]) -> tuple[dict[s
 
 
 def can_unpack(op: Any) -> bool:
-    """A higher-order operator can stand there too, and so can one that makes its own `out` tensors."""
+    """False for a higher-order operator, and for one that allocates its own `out` tensors."""
     return isinstance(op, OpOverload) and getattr(torch.Tag, "out", None) not in op.tags
 
 

@@ -66,7 +66,7 @@ def is_random(op: Any) -> bool:
 
 
 def is_composite(op: Any) -> bool:
-    """Whether PyTorch itself defines the operator only by others, as `linear` is."""
+    """Whether the operator is CompositeImplicitAutograd: defined only in terms of others, as `linear` is."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     if not isinstance(op, OpOverload) or not torch._C._dispatch_has_kernel(op.name()):
         return False

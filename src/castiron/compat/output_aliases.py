@@ -1,4 +1,4 @@
-"""How the results of a Dynamo graph that share memory are related in eager."""
+"""Finds how the outputs of a Dynamo graph alias one another in eager."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,11 +14,12 @@ share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 @dataclass(frozen=True)
 class AliasGroup:
-    """Results in one block of new memory, by their positions. Those that need gradients are AOTAutograd's concern."""
+    """Outputs, by index, that share one new storage. AOTAutograd handles those that require gradients."""
 
-    head: int  # the others count their writes with this one
-    apart: tuple[int, ...]  # unrelated as far as gradients go
-    views: tuple[tuple[int | None, tuple[int, ...]], ...]  # each base, if it is a result, with its views
+    head: int  # the others share this one's version counter
+    apart: tuple[int, ...]  # not views, as far as autograd is concerned
+    # Each base's index (None if it isn't an output), with its views.
+    views: tuple[tuple[int | None, tuple[int, ...]], ...]
     repeats: tuple[tuple[int, int], ...]  # each with the earlier result that is the same object
 
 
@@ -43,7 +44,7 @@ def _alias_group(group: dict[int, torch.Tensor]) -> AliasGroup:
             continue
         if first.setdefault(id(x), n) != n:
             repeats.append((n, first[id(x)]))
-        elif torch.is_inference_mode_enabled():  # nothing counts writes
+        elif torch.is_inference_mode_enabled():  # inference tensors have no version counters
             continue
         elif base is not None and torch.is_grad_enabled() and _is_plain_view(x, base):
             views[id(base)].append(n)

@@ -1,4 +1,4 @@
-"""PyTorch's own operators that a program has replaced, through `torch.library` or by assignment."""
+"""Finds the PyTorch operators that the user has overridden, through `torch.library` or by monkeypatching."""
 
 import os
 import re
@@ -27,13 +27,13 @@ def _registered() -> Iterator[tuple[str, str]]:
 
 
 def replaced_kernels() -> tuple[str, ...]:
-    """The operators that have a kernel of the program's own for the CPU or for CUDA, named as `qualified_name` does."""
+    """The operators whose CPU or CUDA kernel the user has overridden, named as by `qualified_name`."""
     names = (operator for operator, key in _registered() if key in _DEVICES)
     return tuple(sorted({name if "." in name else f"{name}.default" for name in names}))
 
 
 def replaced_in_traces() -> Iterator[str]:
-    """The operators whose tracing runs the program's own code, which may differ in the next process."""
+    """The operators whose tracing runs the user's code, which may differ in the next process."""
     yield from (operator for operator, key in _registered() if _TRACED.fullmatch(key))
     for owner in (torch, torch.Tensor, torch.nn.functional):
         for name, value in list(vars(owner).items()):

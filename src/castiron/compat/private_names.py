@@ -1,4 +1,4 @@
-"""Whether this PyTorch has the private names that this folder uses, as far as its source shows them."""
+"""Checks that the installed PyTorch has every private name that this folder's source mentions."""
 
 import ast
 import functools
@@ -46,7 +46,7 @@ def _is_submodule(package: object, name: str) -> bool:
 
 
 def _is_missing(name: str) -> bool:
-    """What lies in a module that hasn't been imported passes, since importing those takes seconds."""
+    """Names in modules that aren't imported yet are assumed to exist, since importing those takes seconds."""
     found: object = sys.modules["torch"]
     path, *parts = name.split(".")
     for part in parts:

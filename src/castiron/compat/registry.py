@@ -1,4 +1,4 @@
-"""Dynamo's table of backends. This works on versions of PyTorch that castiron doesn't, so that it can say so."""
+"""Dynamo's registry of backends. It works on unsupported versions of PyTorch too, so that castiron can report them."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Makes an ATen graph again from its Python text, for the scripts that reproduce a failure."""
+"""Rebuilds an ATen graph from its Python source, for reproducer scripts."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

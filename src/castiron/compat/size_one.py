@@ -1,4 +1,4 @@
-"""Finds where a model asks whether a dynamic size is 1. torch.export answers as for a larger one, with no guard."""
+"""Finds where a model branches on whether a dynamic size is 1. torch.export assumes not, and adds no guard."""
 
 import inspect
 import os
@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_leaves
 from castiron.compat import symbolic
 
 _DEPTH = 10  # calls from such a line down to _line_that_asks
-# PyTorch, Dynamo's guards, and where every Hugging Face model asks, only to skip a causal mask that hides nothing.
+# Ignored: PyTorch, Dynamo's guards, and Hugging Face's test that only skips a causal mask which hides nothing.
 _HARMLESS = torch.__path__[0] + os.sep, "<string>", "transformers/integrations/sdpa_attention.py"
 
 
 @contextmanager
 def record_size_one_branches(model: torch.nn.Module) -> Iterator[dict[tuple[int, int], str]]:
-    """Once the tracing inside is over: by input and dimension, a line that would go another way if that were 1."""
+    """Yields a dict, filled in on exit: by input and dimension, a line that would branch differently at size 1."""
     found: dict[tuple[int, int], str] = {}
     places: dict[Any, tuple[int, int]] = {}
     asked: dict[tuple[Any, Any], str | None] = {}  # with no line if it left a guard
@@ -55,7 +55,7 @@ def _differs_at_one(expression: Any, answer: Any, symbols: Iterable[Any]) -> boo
 
 
 def _line_that_asks() -> str | None:
-    """The Python outside PyTorch that is taking the truth of a symbolic value, if any is."""
+    """The line outside PyTorch that is converting a symbolic value to bool, if there is one."""
     # It keeps no frame: a tensor that outlives its function changes what PyTorch traces.
     stack = [(x.f_code, line) for x, line in islice(traceback.walk_stack(inspect.currentframe()), _DEPTH)]
     callers = [caller for (code, _), caller in pairwise(stack) if code.co_name == "__bool__"]
@@ -66,7 +66,7 @@ def _line_that_asks() -> str | None:
 
 @contextmanager
 def _noting(shape_env: Any, note: Callable[[Any, Any, bool], None]) -> Iterator[None]:
-    """Tells `note` of each expression that this one ShapeEnv evaluates, of its value, and if that left a guard."""
+    """Calls `note` with each expression that this ShapeEnv evaluates, its value, and whether that added a guard."""
 
     def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
         before = len(shape_env.guards)

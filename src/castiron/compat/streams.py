@@ -1,4 +1,4 @@
-"""Streams and events in Dynamo's graphs. `with stream:` leaves only a note on each node, which `forward` ignores."""
+"""Streams and events in Dynamo's graphs. `with stream:` only annotates each node, and `forward` ignores that."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

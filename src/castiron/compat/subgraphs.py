@@ -1,4 +1,4 @@
-"""Parts of a Dynamo graph that a server has cut out, and hands over with fake inputs."""
+"""Subgraphs that a server such as vLLM has split from a Dynamo graph, and passes in with fake inputs."""
 
 import copy
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 
 def fingerprint(gm: GraphModule, inputs: Sequence[Any]) -> str:
-    """Equal, within one process, only for graphs that do the same with the same kind of inputs."""
+    """Equal, within one process, only for graphs with the same operations and the same kinds of inputs."""
     numbers: dict[Any, Any] = {node: (Ellipsis, n) for n, node in enumerate(gm.graph.nodes)}
     storages: dict[int, int] = {}
     lines: list[object] = []
@@ -32,7 +32,7 @@ def fingerprint(gm: GraphModule, inputs: Sequence[Any]) -> str:
 
 
 def outlives_the_process(gm: GraphModule) -> bool:
-    """A user's Triton kernel, for one, is known only by its number in this process."""
+    """Whether the graph can be cached on disk. A user's Triton kernel, for one, has only a per-process number."""
     return not any(
         node.op in ("get_attr", "call_module") or isinstance(node.target, HigherOrderOperator)
         for node in gm.graph.nodes

@@ -87,7 +87,7 @@ def _workspace(size: int) -> torch.Tensor:
 def restride(
     base: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int
 ) -> torch.Tensor:
-    """Any look at a tensor's memory, starting `offset` bytes after its first element."""
+    """An arbitrary strided view of a tensor's storage, starting `offset` bytes after its first element."""
     start, rest = divmod(int(base.storage_offset()) * base.element_size() + offset, dtype.itemsize)
     if rest:
         raise RuntimeError(f"A view as {dtype} must start at a multiple of {dtype.itemsize} bytes.")
@@ -101,6 +101,6 @@ def _realign(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def real_tensors() -> Iterator[None]:
-    """Makes ordinary tensors, although a compile has fake ones switched on."""
+    """Turns off fake and dispatch modes, so that real tensors can be made during a compile."""
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
         yield

@@ -1,4 +1,4 @@
-"""Tracing with FX changes state that every thread sees."""
+"""Confines FX tracing, which changes process-wide state, to the thread that traces."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -20,7 +20,9 @@ def _ask(*, answer: Callable[[], bool]) -> bool:
 
 @contextmanager
 def _flag_confined(thread: int) -> Iterator[None]:
-    """A compiled function refuses to run while FX traces. It holds the function that says so, so that is rewritten."""
+    """Compiled functions refuse to run while FX traces. They hold a direct reference to the flag's getter, so its code
+    is replaced.
+    """
     function: Any = _symbolic_trace.is_fx_symbolic_tracing
     plain = FunctionType(function.__code__, function.__globals__)
     function.__kwdefaults__ = {"answer": lambda: threading.get_ident() == thread and plain()}
@@ -51,7 +53,7 @@ def _patches_confined(thread: int) -> Iterator[None]:
 
 @contextmanager
 def tracing_lock() -> Iterator[None]:
-    """Holds Dynamo's own lock, and keeps other threads from noticing the tracing."""
+    """Holds Dynamo's compile lock, and hides the tracing from other threads."""
     with torch._dynamo.convert_frame.compile_lock, ExitStack() as stack:
         if (
             Workaround.GLOBAL_TRACING_FLAG.is_on

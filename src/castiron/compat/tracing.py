@@ -19,7 +19,7 @@ from castiron.compat.symbolic import SYMBOLIC, typical
 
 
 class NeedsGuard(BaseException):
-    """What was traced is right only for some values of a symbolic size. PyTorch would log a mere Exception."""
+    """The trace is valid only for some values of a symbolic size. It isn't an Exception, which PyTorch would log."""
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:
@@ -41,7 +41,7 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
 def run_on_dummies(
     op: Any, args: Sequence[Any], kwargs: Any, value: int = 0, largest: int | None = None, device: str | None = None
 ) -> Any:
-    """An operator's result for real tensors like the traced ones, all full of `value`, with no size above `largest`."""
+    """Runs an operator on real tensors like the traced ones, filled with `value`, with no size above `largest`."""
 
     def real(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
@@ -67,7 +67,7 @@ def refusal(op: Any, args: Any, kwargs: Any, largest: int | None = None) -> str 
         with without_autocast():
             run_on_dummies(op, args, kwargs, 0, largest)
     except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
-        # The zeros are at fault, or eager has no kernel at all on this device, as for `out_dtype` on a CPU.
+        # Not the user's fault: the zeros caused it, or this device has no kernel, as for `out_dtype` on a CPU.
         is_excused = isinstance(error, torch.OutOfMemoryError | torch.linalg.LinAlgError)
         if not is_excused and not re.match("ZeroDivision|Could not run", str(error)):
             return str(error).partition("\n")[0]

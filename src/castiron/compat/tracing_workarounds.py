@@ -1,4 +1,4 @@
-"""Calls in Dynamo's graph or torch.export's that AOTAutograd would trace into something other than eager does."""
+"""Workarounds for calls in Dynamo's or torch.export's graph that AOTAutograd would trace differently from eager."""
 
 import contextlib
 import functools
@@ -25,12 +25,12 @@ from castiron.compat.operators import writes_arguments
 from castiron.compat.workarounds import Workaround
 
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout".split()
-# Common, and their functional forms lay a dense tensor out as it was.
+# Common in-place operators whose functional forms keep a dense tensor's layout.
 _HARMLESS = "add_ iadd sub_ isub mul_ imul relu relu_ silu silu_ hardtanh hardtanh_ hardswish hardswish_".split()
 
 
 class _KeepingStrides(TorchDispatchMode):
-    """Made functional, a write leaves its tensor with the strides of the operator's result. Only `copy_` doesn't."""
+    """Functionalisation gives a mutated tensor the strides of the operator's result, unless the write is a `copy_`."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -68,7 +68,7 @@ def _made_contiguous(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_fixed_window(call: Callable[..., Any]) -> Callable[..., Any]:
-    """In three dimensions, strides and padding that vary give sizes whose algebra takes minutes. `int` guards them."""
+    """In 3-D, symbolic strides and padding give sizes that take sympy minutes. `int` specialises them."""
 
     def fixed(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(torch.SymInt, int, (args, kwargs))
@@ -87,7 +87,7 @@ def _one_by_one(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _members_interfere(node: Node) -> bool:
-    """Made functional, a write to a list reads all its operands first. In eager, a member sees the earlier writes."""
+    """A functionalised foreach operator reads all its operands first. In eager, each member sees the earlier writes."""
     lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
     if not ((name := pytorchs_name(node)).startswith("_foreach_") and name.endswith("_") and lists):
         return False
@@ -122,7 +122,7 @@ def _is_dense(x: torch.Tensor) -> bool:
 
 
 def _follows(x: torch.Tensor, order: Any) -> bool:
-    """Whether it has no gaps, with its dimensions in this order. Asking adds no guard."""
+    """Whether the tensor is dense with its dimensions in this order. This adds no guard."""
     known, step = torch.fx.experimental.symbolic_shapes.statically_known_true, 1
     for dim in reversed(order):
         if not known(x.shape[dim] == 1) and not known(x.stride(dim) == step):
@@ -217,7 +217,9 @@ def _replacement(node: Node, in_a_body: bool) -> Callable[..., Any] | None:
 
 
 def _fresh_with_gaps(traced: Any, n: int, x: Any, meta: Any) -> Any:
-    """A written argument that needs a gradient is cloned. With its gaps closed, `reshape` would stop copying it."""
+    """AOTAutograd clones a mutated argument that requires a gradient. The clone must keep its strides, or `reshape`
+    would return a view where eager copies.
+    """
     fresh = traced(n, x, meta)
     if fresh is x or type(x) is not FunctionalTensor or fresh._is_view() or "0" in map(str, x.stride()):
         return fresh
@@ -226,7 +228,7 @@ def _fresh_with_gaps(traced: Any, n: int, x: Any, meta: Any) -> Any:
 
 @contextlib.contextmanager
 def _override_decomposition(op: Any, definition: Callable[..., Any] | None) -> Iterator[None]:
-    """Meanwhile, this is how tracing takes the operator apart before autograd sees it. With None, it doesn't."""
+    """Temporarily sets the decomposition that tracing applies before autograd sees the operator. None turns it off."""
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
     kernels = {key: kernel for key, kernel in op.py_kernels.items() if key not in keys}
     kernels |= dict.fromkeys([keys[0], *op.py_kernels.keys() & keys], definition) if definition else {}
@@ -236,7 +238,7 @@ def _override_decomposition(op: Any, definition: Callable[..., Any] | None) -> I
 
 @contextlib.contextmanager
 def patched_operators() -> Iterator[None]:
-    """For any tracing, that of torch.export too. Hold the lock for tracing."""
+    """Patches PyTorch's operators for any tracing, torch.export's included. Hold `tracing_lock`."""
     unique = functools.partial(_fake_unique, fake_impls._unique)
     fresh = functools.partial(_fresh_with_gaps, graph_capture_wrappers.maybe_to_fresh_input)
     patches: dict[Workaround, list[contextlib.AbstractContextManager[Any]]] = {
@@ -266,7 +268,7 @@ def _retarget(calls: dict[Node, tuple[str, Any]]) -> None:
 
 @contextlib.contextmanager
 def tracing_workarounds(gm: GraphModule) -> Iterator[None]:
-    """Meanwhile, each such call, in the body of a checkpoint or a branch too, traces to what eager does."""
+    """Temporarily replaces each affected call, in nested bodies too, by one that traces as eager runs."""
     stand_ins = {x: _replacement(x, x.graph is not gm.graph) for x in all_calls(gm) if x.op != "call_module"}
     changed = {node: ("call_function", stand_in) for node, stand_in in stand_ins.items() if stand_in}
     originals = {node: (node.op, node.target) for node in changed}

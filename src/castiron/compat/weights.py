@@ -20,7 +20,7 @@ _WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
 def which_are_weights(captured: GraphModule, inputs: Sequence[Any]) -> list[bool]:
-    """For each argument of Dynamo's graph. A tensor that only has a static address is not one."""
+    """For each argument of Dynamo's graph, whether it is a parameter or a buffer. A static address isn't enough."""
     return [
         isinstance(value, torch.nn.Parameter)
         or "._buffers[" in getattr(getattr(node, "_dynamo_source", None), "name", "")
@@ -29,7 +29,7 @@ def which_are_weights(captured: GraphModule, inputs: Sequence[Any]) -> list[bool
 
 
 def weight_arguments(captured: GraphModule, inputs: Sequence[Any], aten: GraphModule) -> frozenset[int]:
-    """Of the ATen graph that AOTAutograd made from Dynamo's."""
+    """The indices of the weights among the arguments of the ATen graph that AOTAutograd traced from Dynamo's."""
     held = which_are_weights(captured, inputs)
     found = set()
     for number, node in enumerate(aten.graph.find_nodes(op="placeholder")):
@@ -42,21 +42,21 @@ def weight_arguments(captured: GraphModule, inputs: Sequence[Any], aten: GraphMo
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """How often each has been written in place, as far as PyTorch counts."""
+    """Each tensor's version counter, or 0 for an inference tensor."""
     try:
         return [tensor._version for tensor in tensors]
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-# PyTorch doesn't count a write through `.data`, by a fused optimizer, or to batch norm's statistics. But it takes a
-# storage out of copy-on-write whenever it hands out a pointer to write through, and with no second owner that is free.
+# The version counter misses writes through `.data`, by fused optimizers, and to batch norm's statistics. So weights are
+# marked copy-on-write, which is free with one owner: PyTorch clears the mark whenever it hands out a writable pointer.
 is_marked: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """A GPU's fused optimizers write through pointers that they asked to read, so each step asks again, to write."""
+    """CUDA's fused optimizers write through read-only pointers, so a hook clears the marks after each step."""
 
     def unmark(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
@@ -72,7 +72,9 @@ def _watch_optimizers() -> None:
 
 
 def mark(tensor: torch.Tensor, forget: Callable[[], object]) -> bool:
-    """Whether PyTorch owns the memory, and so could mark it. `forget` is called when a lost mark is next renewed."""
+    """Marks the tensor copy-on-write, and returns whether that worked. `forget` is called when a cleared mark is next
+    set.
+    """
     if tensor.is_cuda:
         _watch_optimizers()
     watchers = vars(tensor.untyped_storage()).setdefault("castiron_watchers", set())

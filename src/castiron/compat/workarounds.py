@@ -1,6 +1,6 @@
-"""The faults of PyTorch that this folder works around, and the releases that have each.
+"""The PyTorch bugs that this folder works around, and the releases that have each.
 
-`castiron.selfcheck` has a program for each that fails without its workaround.
+`castiron.selfcheck` has a reproducer for each, which fails without the workaround.
 """
 
 from enum import Enum
@@ -17,7 +17,7 @@ def release() -> Release:
 
 
 class Workaround(Enum):
-    """What goes wrong, then the last release in which it does, unless that is the newest, then the first."""
+    """Each value is the bug, then the last affected release (unless that is the newest), then the first."""
 
     # tracing_workarounds.py, dtype_errors.py and interpolate.py
     STRIDES_AFTER_A_WRITE = "a write in place changes a tensor's strides"

@@ -1,1 +1,1 @@
-"""A model as a small C library: writing one, and running one from Python."""
+"""Ahead-of-time export: writes a model as a small C library, and loads one from Python."""

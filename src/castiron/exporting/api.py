@@ -18,10 +18,10 @@ _RARELY = 500_000  # allocations between two collections
 
 @contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """Python would search PyTorch's millions of objects for cycles again and again, for a quarter of the time."""
+    """Makes garbage collection rare. Scanning PyTorch's millions of objects otherwise takes a quarter of the time."""
     usual = gc.get_threshold()
     with ExitStack() as undo:
-        if 0 < usual[0] < _RARELY:  # or else the user, or another thread's export, has seen to it
+        if 0 < usual[0] < _RARELY:  # otherwise the user, or another thread's export, has already changed it
             gc.set_threshold(_RARELY, *usual[1:])
             undo.callback(gc.set_threshold, *usual)
         yield
@@ -47,7 +47,7 @@ def export(
     `model` is a module, with example `args` and `kwargs` and torch.export's `dynamic_shapes`; or an ExportedProgram; or
     a dict of those by name, for several entry points over one set of weights. `path` is a folder, a .zip or a .pt2.
     `target` is "cpu" or "cuda", `archs` a list such as ["x86-64-v3"] or ["sm_90"], and `platform` "linux" or "windows".
-    With `cublaslt`, a CUDA library loads cuBLASLt and leaves large plain matrix products to it.
+    With `cublaslt`, a CUDA library loads cuBLASLt and leaves large plain matmuls to it.
     With `trust_size_one`, a dynamic size may be 1 even if a line of the model may then go another way.
     """
     from castiron.cache.store import open_store

@@ -1,7 +1,7 @@
-"""Replaces many files of a folder at one instant, so that even a kill leaves all the old ones or all the new.
+"""Atomically replaces many files of a folder, so that even a kill leaves all the old ones or all the new.
 
-Each file first becomes a symbolic link through one more link, to a folder of hard links to the old files. Changing that
-link switches them all. Then each becomes a plain file again.
+Each file first becomes a symlink that goes through one shared symlink to a folder of hard links to the old files.
+Repointing the shared link switches them all at once. Then each becomes a plain file again.
 """
 
 import fcntl

@@ -1,4 +1,4 @@
-"""`self.buffer = value` becomes a copy into the buffer at the end of the call, which doesn't always mean the same."""
+"""Handles `self.buffer = value`, which an export turns into a copy at the end of the call, and rejects unsafe cases."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ def _check(name: str, buffer: torch.Tensor, value: Any, is_returned: bool) -> No
 
 
 def copy_assigned(buffers: Mapping[str, tuple[torch.nn.Module, str, torch.Tensor]], results: Sequence[Any]) -> None:
-    """At the end of a traced call. torch.export does this only for the outermost module, and one buffer at a time."""
+    """Copies assigned values into their buffers. torch.export does so only for the root module, one by one."""
     now: dict[str, Any] = {name: getattr(owner, key, None) for name, (owner, key, _) in buffers.items()}
     values = {}
     for name, (_, _, old) in buffers.items():

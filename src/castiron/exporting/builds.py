@@ -1,4 +1,4 @@
-"""Compiles a model's entry points for one architecture, as far as tables and the text or images of kernels."""
+"""Compiles a model's entry points for one architecture, into runtime tables and kernel sources or binaries."""
 
 import os
 import warnings
@@ -48,7 +48,7 @@ class Build:
 
 
 def _checked(program: Program, entry: Entry, arch: Arch, options: Options) -> Program:
-    """The conditions come before all else, so that a call which is refused reads and changes nothing."""
+    """Prepends the checks of input sizes, so that a rejected call reads and writes nothing."""
     bindings, found = entry.conditions.bindings, entry.conditions.found.items()
     checks: list[Step] = [Require(x, Failure("value", f"the inputs must satisfy {words}")) for words, x in found]
     if entry.guards:  # a branch that is always taken is how one program calls another
@@ -81,7 +81,7 @@ def make_build(
 ) -> Build:
     """With `options.libraries`, plain matmuls may go to cuBLASLt.
 
-    A host that `runs_ahead` takes results before the GPU has finished, so it waits for the checks alone.
+    A host that `runs_ahead` takes the results before the GPU has finished, so it waits only for the checks.
     """
     build, preparing = Build(arch), []
     binaries: dict[Kernel, Binary] = {}
@@ -133,6 +133,6 @@ def _named(binary: Binary, tag: str) -> Binary:
 
 
 def describe_failure(failure: Failure) -> str:
-    """With the name of the user's file, but nothing of where it was."""
+    """The failure's message, with the base name of the user's file in place of its full path."""
     origin = failure.origin and replace(failure.origin, file=os.path.basename(failure.origin.file))
     return str(replace(failure, origin=origin))

@@ -85,7 +85,9 @@ class Session:
 
 
 def _polls(caught: list[BaseException]) -> Generator[int, Any, None]:
-    """Python handles signals as this resumes. A function would do so before its `try`, and ctypes would drop that."""
+    """Catches Ctrl-C for the C interrupt callback. A plain function would get it before its `try`, and ctypes would
+    drop it.
+    """
     while True:
         try:
             while True:
@@ -180,7 +182,7 @@ class EntryPoint:
             self._give(session)
 
     def _count_writes(self, leaves: Sequence[Any]) -> None:
-        """So that autograd refuses a backward which has saved the old values."""
+        """Bumps version counters, so that autograd rejects a backward that saved the old values."""
         torch: Any = sys.modules.get("torch")
         for n in (n for n in self._written if torch and isinstance(leaves[n], torch.Tensor)):
             if leaves[n].requires_grad and torch.is_grad_enabled():
@@ -191,7 +193,7 @@ class EntryPoint:
             torch.autograd.graph.increment_version(leaves[n])
 
     def _copied(self, n: int, leaves: Sequence[Any], copy: Any) -> Any:
-        """The library would not see that a copy stands for memory which the model writes."""
+        """Returns the contiguous copy of input `n`, unless copying would hide a write by the model."""
         for written in self._written:
             words = f"the model writes to input {self.inputs[written]!r}, so it"
             if written == n:
@@ -251,7 +253,7 @@ class _Memory:
 
 
 def _addresses(leaf: Any) -> Any:
-    """An array that lies where a tensor does. That may be on a GPU, so it is never read."""
+    """A NumPy array over a tensor's addresses, for overlap tests. It may point to GPU memory, so it is never read."""
     if not hasattr(leaf, "data_ptr"):
         return leaf
     strides = tuple(stride * leaf.itemsize for stride in leaf.stride())
@@ -301,7 +303,7 @@ def _match(structure: Mapping[str, Any], value: Any, name: str, leaves: list[Any
 
 
 class Fields(dict[Any, Any]):
-    """A dict whose items are attributes and have numbers too, as those of the outputs of Hugging Face's models do."""
+    """A dict that also allows access by attribute and by position, like the outputs of Hugging Face's models."""
 
     def __missing__(self, key: Any) -> Any:
         if isinstance(key, int) and all(isinstance(name, str) for name in self):

@@ -1,4 +1,4 @@
-"""From each traced program to an entry point: its Graph, with contiguous inputs and outputs, and its signature."""
+"""Lowers each traced program to an entry point: a Graph with contiguous inputs and outputs, and its signature."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -35,7 +35,7 @@ _HELD = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 class Entry:
     signature: Signature
     graph: Graph
-    sources: tuple[int, ...]  # by argument: the number of a weight, or ~ that of an input
+    sources: tuple[int, ...]  # for each argument: n for weight n, or ~n for input n
     conditions: Conditions
     guards: Graph | None  # of the conditions with floats
 
@@ -53,8 +53,11 @@ def capture(traced: Traced, options: Options) -> tuple[list[Entry], Weights]:
 
 
 def _whole_entry(name: str, traced: Traced, weights: Weights, options: Options) -> Entry:
-    """Lowering takes composite operators apart itself, which is quick and keeps their names. But it may assume nothing
-    new about sizes and write to no tensor, so where that leaves a call to PyTorch, torch.export has a try."""
+    """First lets lowering decompose composite operators, which is fast and keeps their names.
+
+    Lowering can't add guards or mutate tensors, so if a fallback remains, torch.export's decompositions are used
+    instead.
+    """
     with suppress(UnsupportedGraph):
         entry = _entry(name, traced, weights, options, stride_corrections())
         if not any(host_calls(entry.graph)):
@@ -150,7 +153,9 @@ def _tensors(*programs: ExportedProgram) -> Iterator[Mapping[Any, Any]]:
 
 
 def _edit(program: ExportedProgram) -> tuple[set[torch.fx.Node], list[Any]]:
-    """Makes the graph take and return contiguous tensors, and write its own mutations. Also gives what it writes."""
+    """Makes the graph take and return contiguous tensors and apply its mutations. Returns the mutated inputs and the
+    outputs.
+    """
     graph, aten = program.graph_module.graph, torch.ops.aten
     placeholders, end = graph.find_nodes(op="placeholder"), graph.output_node()
 

@@ -67,7 +67,7 @@ class Compiler:
 
 @contextmanager
 def started_compiler(machine: Machine, store: Store | None) -> Iterator[Compiler]:
-    """It sets to work on the files that every export has, while the model is still being traced."""
+    """Starts compiling the fixed runtime files while the model is still being traced."""
     with TemporaryDirectory(prefix="castiron-") as scratch:
         pool = ThreadPoolExecutor(available_cores(), "castiron-export")
         try:

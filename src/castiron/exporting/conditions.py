@@ -1,4 +1,4 @@
-"""The sizes that an exported graph is right for: a range for each, and conditions between them."""
+"""The input sizes that an exported graph is valid for: a range for each, and guards that relate them."""
 
 import ast
 import operator
@@ -43,7 +43,7 @@ def limits(bounds: Any) -> tuple[int, int]:
 
 
 def symbol_ranges(program: Any, examples: Sequence[Any]) -> dict[Any, tuple[int, int]]:
-    """Tracing takes every size to be at least 2. One may be 1 as well, if the graph's shapes bear that out."""
+    """Tracing assumes that every size is at least 2. A size may also be 1 if shape propagation still holds there."""
     sizes = [size for x in examples if isinstance(x, torch.Tensor) for size in x.shape]
     numbers = [x for x in (*sizes, *examples) if isinstance(x, torch.SymInt)]
     of_tensors = {s for size in sizes if isinstance(size, torch.SymInt) for s in symbolic.expression(size).free_symbols}
@@ -93,7 +93,7 @@ def size_range(size: int | torch.SymInt, ranges: Ranges) -> tuple[int, int]:
 
 
 class Conditions:
-    """`found` has each condition in words, with an index that is at least zero if it holds.
+    """`found` maps each condition's text to an index that is nonnegative exactly where it holds.
 
     `with_floats` has those that no index can express, each with a SymBool.
     """

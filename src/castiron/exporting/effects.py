@@ -1,4 +1,4 @@
-"""What a module's forward may do that torch.export drops without a word."""
+"""Detects side effects of a module's forward that torch.export would silently drop."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +23,7 @@ class Effects:
     hidden: list[str] = field(default_factory=list)
 
     def reject_stateful(self, model: torch.nn.Module, program: ExportedProgram) -> None:
-        """Hold the lock for tracing."""
+        """Raises if a later call would compute something else. Hold `tracing_lock`."""
         if self.problems:
             raise CastironError(self.problems[0])
         if (self.changes or self.hidden) and not is_stateless(model, program, self.changes):
@@ -40,7 +40,7 @@ class Effects:
 
 @contextmanager
 def record_effects(model: torch.nn.Module) -> Iterator[Effects]:
-    """Around the tracing of a module, which then leaves its Python state as it was."""
+    """Records side effects while a module is traced, and then restores its Python state."""
     effects, undo = Effects(), ExitStack()
     given: list[Any] = []
     buffers: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""What tracing took for granted, with no guard, because it counts every size as at least 2.
+"""Recovers the guards that tracing leaves out because it assumes that every size is at least 2.
 
 `x.flatten()[:4]` is traced as four elements of any matrix, and one of 1 x 3 has three.
 """
@@ -31,7 +31,7 @@ def _margins(node: Node) -> list[Any]:
 
 
 def unguarded(module: GraphModule, ranges: Mapping[Any, tuple[int, int]]) -> Iterator[str]:
-    """Each as a guard, unless it follows from `ranges`."""
+    """The text of each such guard that `ranges` don't already imply."""
     margins = (margin for node in all_calls(module) for margin in _margins(node))
     for margin in {str(margin): margin for margin in margins if isinstance(margin, torch.SymInt)}.values():
         if text := exported.assumed_nonnegative(margin, ranges):

@@ -1,4 +1,4 @@
-"""Puts a finished export where the user asked, and loses nothing that was there."""
+"""Moves a finished export to the path that the user gave, without destroying anything else that is there."""
 
 import hashlib
 import os
@@ -53,7 +53,7 @@ def _is_archive(path: Path) -> bool:
 
 
 def _require_own_archive(path: Path) -> None:
-    """What is there may be replaced only if it is empty, or just as an export left it."""
+    """An existing archive may be replaced only if it is empty, or is an unmodified export."""
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     is_package = path.suffix == ".pt2"

@@ -88,7 +88,7 @@ def _read_manifest(files: _Files, path: Path) -> dict[str, Any]:
 
 
 def _open_library(files: _Files, facts: dict[str, Any], path: Path) -> Library:
-    """Loads a copy, since the system would answer a path that was exported to again with the library that it has."""
+    """Loads a copy, since dlopen would return the old library for a path that has been exported to again."""
     image = files.in_memory(facts["library"])
     try:
         if hashlib.file_digest(image, "sha256").hexdigest() != facts["files"][facts["library"]]:
@@ -144,7 +144,7 @@ class Model:
 
 
 def _while_alive(method: Callable[[], None]) -> Callable[[], None]:
-    """A hook for forks can't be removed, so it must not keep the model."""
+    """A fork hook can't be unregistered, so it holds the model weakly."""
     weak = weakref.WeakMethod(method)
 
     def call() -> None:
@@ -155,7 +155,9 @@ def _while_alive(method: Callable[[], None]) -> Callable[[], None]:
 
 
 class _Sessions:
-    """As many as there are threads calling at once; or with state, one. A fork waits until none is in use."""
+    """A pool of sessions: one for each concurrent caller, or just one if the model has state. A fork waits until all
+    are idle.
+    """
 
     def __init__(self, library: Library, flags: int, has_state: bool) -> None:
         self._library, self._flags = library, flags

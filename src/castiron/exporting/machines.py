@@ -1,4 +1,4 @@
-"""What an export is for, and the C compiler that builds for it."""
+"""The platform and architectures that an export targets, and the C compiler that builds for them."""
 
 import os
 import platform as host
@@ -25,7 +25,7 @@ _CROSS = {
     ("linux", "aarch64"): ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu libc6-dev-arm64-cross"),
     ("windows", "x86_64"): ("x86_64-w64-mingw32-gcc", "gcc-mingw-w64-x86-64"),
 }
-# In the order of ci_cpu_has, what each feature of a Target lets the compiler use.
+# The CPUID bits that each feature of a Target requires, in the order of ci_cpu_has.
 _CPUID = {
     "avx2": (0x38D83201, 0x128, 0, 0, 0x21, 0x6, 0),  # all of x86-64-v3
     "avx512": (0, 0xD0030000, 0, 0, 0, 0xE6, 0),
@@ -84,7 +84,7 @@ def choose_machine(target: str, archs: Sequence[str] | None, platform: str | Non
 
 
 def fitted_to(machine: Machine, graphs: Iterable[Graph]) -> Machine:
-    """The usual CPUs, and others whose instructions multiply the model's narrow types several times as fast."""
+    """Adds VNNI, bf16 and AMX architectures to the default ones, if the model has int8 or bf16 matmuls."""
     if not machine.is_usual or (machine.target, machine.processor) != ("cpu", "x86_64"):
         return machine
     matmuls = [node for graph in graphs for node in graph.nodes if isinstance(node, Contract)]
@@ -110,7 +110,7 @@ def _cpu_archs(names: Sequence[str]) -> tuple[Arch, ...]:
 
 
 def _gpu_archs(names: Sequence[str] | None) -> tuple[Arch, ...]:
-    """A cubin for each, and then PTX, which the driver compiles for any other card."""
+    """A cubin for each architecture, and then PTX, which the driver compiles for any other GPU."""
     if names is None:
         present = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
         names = ["sm_{}{}".format(*torch.cuda.get_device_capability(n)) for n in present] or ["sm_89", "sm_90"]
@@ -123,7 +123,7 @@ def _gpu_archs(names: Sequence[str] | None) -> tuple[Arch, ...]:
 
 @cache
 def identity(compiler: tuple[str, ...]) -> str:
-    """The machine that a compiler builds for, then its version."""
+    """A compiler's target triple, then its version."""
     try:
         answers = [subprocess.run([*compiler, flag], capture_output=True) for flag in ("-dumpmachine", "--version")]
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The arguments and results of a program as trees: the name of each leaf, and the structure that the manifest keeps."""
+"""A program's arguments and results as pytrees: the name of each leaf, and the structure stored in the manifest."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Traces several calls of a module in a row, to learn whether the Python state that it changes affects a later one."""
+"""Traces several consecutive calls of a module, to see whether the Python state that it changes affects later calls."""
 
 from collections import deque
 from collections.abc import Container, Sequence
@@ -12,12 +12,12 @@ from castiron.compat import exported
 from castiron.exporting.snapshot import Change, Snapshot
 from castiron.exporting.value_numbering import calls_agree
 
-_CALLS = 4  # the first, the second, and one for each way that a test of a counter can go
+_CALLS = 4  # the first, the second, and one for each outcome of a test on a counter
 _LATER = 100_003  # calls
 
 
 class _Counter:
-    """A number that changes with each call, and so may be anything. `truth` holds the answer to every comparison."""
+    """Stands in for a counter at an arbitrary later call. Every comparison gives `truth[0]`."""
 
     def __init__(self, truth: list[bool]) -> None:
         self._truth = truth
@@ -84,7 +84,7 @@ class _Calls(torch.nn.Module):
         return results
 
     def _call(self, leaves: list[Any]) -> list[Any]:
-        """What is assigned to a buffer counts as a result, and the next call finds the buffer as this one did."""
+        """Values assigned to buffers count as outputs, and the buffers are restored for the next call."""
         buffers = exported.buffer_slots(self.model)
         args, kwargs = exported.unflatten(leaves, self.spec)
         results, form = exported.flatten(self.model(*args, **kwargs))
@@ -121,7 +121,7 @@ def trace_calls(
 
 
 def is_stateless(model: torch.nn.Module, program: ExportedProgram, changes: Sequence[Change]) -> bool:
-    """`program` is the model's first call, which made `changes`. Hold the lock for tracing."""
+    """Whether later calls compute the same as `program`, the first, which made `changes`. Hold `tracing_lock`."""
     arrays = [change.holder for change in changes if isinstance(change.holder, np.ndarray)]
     for tensor in program.constants.values():  # a constant may be such an array, and not a copy of it
         if any(0 <= tensor.data_ptr() - x.ctypes.data < x.nbytes for x in arrays):
@@ -133,7 +133,7 @@ def is_stateless(model: torch.nn.Module, program: ExportedProgram, changes: Sequ
     except Exception:
         if not forms:
             raise
-        return False  # a later call fails, or puts a counter to some use
+        return False  # a later call fails, or really uses a counter
     return all(form == forms[0] for form in forms) and calls_agree(
         repeated, len(exported.user_inputs(program)), [n for n, _ in forms]
     )

@@ -1,4 +1,4 @@
-"""torch.export traces a dynamic size as at least 2. This decides which of them an export must keep from being 1."""
+"""torch.export traces a dynamic size as at least 2. This decides for which sizes an export must reject a value of 1."""
 
 import operator
 import warnings
@@ -58,7 +58,7 @@ def _dynamic_sizes(program: ExportedProgram) -> dict[Size, str]:
 def _holds_at_one(
     model: torch.nn.Module, program: ExportedProgram, ones: Collection[Size], asked: Collection[Size]
 ) -> bool:
-    """Whether the module computes just what its graph does when these sizes are 1, and asks about no others."""
+    """Whether the module and its graph agree when these sizes are 1, and the module branches on no other size."""
     sizes, counts, inputs = _dynamic_sizes(program), list[int](), len(exported.user_inputs(program))
     ones, asked = ({size for size in sizes if sizes[size] in map(sizes.get, each)} for each in (ones, asked))
     both = _Both(model, program, counts)
@@ -71,7 +71,7 @@ def _holds_at_one(
 
 
 def refused_in_module(model: torch.nn.Module, program: ExportedProgram, questions: Mapping[Size, str]) -> list[Size]:
-    """`questions` has a line that asks about each size. Hold the lock for tracing."""
+    """`questions` gives, for each size, a line that branches on it. Hold `tracing_lock`."""
     refused = [size for size in questions if not _holds_at_one(model, program, [size], questions)]
     rest = [size for size in questions if size not in refused]
     if len(rest) > 1 and not _holds_at_one(model, program, rest, questions):

@@ -1,7 +1,7 @@
-"""Reads the source behind an ExportedProgram for lines that may go another way when a size is 1.
+"""Scans the source behind an ExportedProgram for lines that may branch differently when a size is 1.
 
-Tracing answers such a question as for a larger size and keeps no record, so any test that isn't plainly about
-something else counts, and so does code that can't be read.
+Tracing assumes a larger size and keeps no record, so the scan is conservative: any condition that might involve a size
+counts, and so does source that can't be read.
 """
 
 import ast
@@ -69,7 +69,7 @@ class _Source:
         self._seen: set[ast.AST] = set()
 
     def questions(self, line: int) -> Iterator[int]:
-        """In the function around a line, and in those of this file that it calls."""
+        """Suspect lines in the function around `line`, and in the functions of this file that it calls."""
         around = [x for x in self.functions if x.lineno <= line <= (x.end_lineno or 0)]
         pending = sorted(around, key=lambda function: function.lineno)[-1:]
         for function in pending:

@@ -1,4 +1,4 @@
-"""Writes the C that differs from model to model: tables.c, with data.bin, and the header's account of the model."""
+"""Writes the model-specific C: tables.c, data.bin, and the header's comment that describes the entry points."""
 
 import json
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""From what the user gave to an ExportedProgram for each entry point."""
+"""Traces what the user passed to `export` into an ExportedProgram for each entry point."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from castiron.exporting.buffer_assignments import check_assignments
 from castiron.exporting.effects import record_effects
 from castiron.exporting.size_one import refused_in_module, refused_in_program
 
-Least = Mapping[tuple[int, int], int]  # of a size, by input and dimension
+Least = Mapping[tuple[int, int], int]  # each size's minimum, by input and dimension
 
 
 @dataclass(frozen=True)

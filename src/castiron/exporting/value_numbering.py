@@ -1,4 +1,4 @@
-"""Value numbering of a graph that holds several calls of one module, to see whether they all compute the same."""
+"""Value numbering of a graph that holds several calls of one module, to prove that they all compute the same."""
 
 import hashlib
 import operator
@@ -20,7 +20,7 @@ def _memory(node: Node) -> int | None:
 
 
 def _flattened(gm: GraphModule, aliases: dict[Node, Any]) -> Iterator[Node]:
-    """The calls in order, with those under a change of autocast or of the grad mode in line."""
+    """The call nodes in order, with the bodies of autocast and grad-mode regions inlined."""
     for node in gm.graph.nodes:
         if node.op != "call_function":
             continue
@@ -83,7 +83,7 @@ class _Numbering:
             if written := _written(node):
                 effect = self.number(str(node.target), map_arg((node.args, node.kwargs), self.read))
                 self.writes.update(dict.fromkeys(map(_memory, written), effect))
-            # Tracing names a tensor by the last call that returned it, as a write or an idle cast does.
+            # Tracing names a tensor after the last call that returned it, such as an in-place write or a no-op cast.
             if same := [x for x in shared if _form(x) == _form(node)]:
                 self._aliases[node] = same[0]
                 continue
@@ -98,7 +98,10 @@ def _sizes(inputs: Sequence[Node]) -> list[Any]:
 
 
 def calls_agree(program: ExportedProgram, inputs: int, outputs: Sequence[int]) -> bool:
-    """The program takes a marker, which it writes before and after each call, and `inputs` leaves for each call.
+    """Whether every call computes the same function of its inputs.
+
+    The program takes a marker tensor, which it writes before and after each call, and `inputs` leaves for each call. It
+    returns as many leaves of each as `outputs` says. Buffers may change, since an export keeps those.
 
     It returns as many leaves of each as `outputs` says. Buffers may change, since an export keeps those.
     """

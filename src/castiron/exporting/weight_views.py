@@ -1,4 +1,4 @@
-"""A tensor outside state_dict that is a view of a weight is taken from that weight, so that it follows a swap."""
+"""Recomputes a tensor outside state_dict from the weight that it is a view of, so that it follows `swap_weights`."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""An export from start to end. It is made aside and then moved into place, so one that fails changes nothing."""
+"""Runs an export from start to end. It is built in a temporary folder, so a failed export changes nothing."""
 
 import json
 import tempfile
@@ -24,7 +24,8 @@ def write_export(traced: Traced, path: Path, name: str, compiler: Compiler, embe
     machine = fitted_to(compiler.machine, (entry.graph for entry in entries))
     signatures = [entry.signature for entry in entries]
     adapter = aoti.adapter_values(traced, signatures) if path.suffix == ".pt2" else None
-    options = replace(options, libraries=machine.cublaslt)  # only now, since lowering would call on others too
+    # Only now, or lowering would call other vendor libraries too.
+    options = replace(options, libraries=machine.cublaslt)
     builds = [make_build(entries, weights, arch, options, compiler.store, bool(adapter)) for arch in machine.archs]
     tables = TableWriter(name, signatures, builds, weights, embed_weights)
 

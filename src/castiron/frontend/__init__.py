@@ -1,1 +1,1 @@
-"""From a functional ATen graph to a Graph. `lower` is the way in, and `registry` says how to add an operator."""
+"""Lowers a functional ATen graph to a Graph. Start at `lower`; `registry` explains how to add an operator."""

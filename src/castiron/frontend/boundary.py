@@ -1,4 +1,4 @@
-"""Arguments and returns that the IR has no type for."""
+"""Converts arguments and outputs whose types the IR lacks, at the boundary of a compiled graph."""
 
 import operator
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class Boundary:
 
     numbers: tuple[int, ...]  # the arguments that are floats or bools
     returns: tuple[tuple[int, Any, bool, bool], ...]  # which, its type, and its conjugate and negative bits
-    # The views of complex tensors. AOTAutograd makes each again from its `_base`, which must not be the reals.
+    # Views of complex tensors. AOTAutograd regenerates each from its `_base`, which must not be the real-valued tensor.
     detached: tuple[int, ...] = ()
 
     def call(self, run: Callable[[list[Any]], Any], args: list[Any]) -> list[Any]:
@@ -51,7 +51,7 @@ def _owner(node: torch.fx.Node) -> torch.fx.Node:
 
 
 def boundary_of(gm: torch.fx.GraphModule) -> Boundary | None:
-    """What `lower_graph`'s result needs around it to stand for `gm`. Nearly always, nothing."""
+    """The conversions that `lower_graph`'s result needs in order to stand in for `gm`. Nearly always None."""
     arguments = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
     numbers = tuple(n for n, example in enumerate(arguments) if _number_type(example))
     returns: list[tuple[int, Any, bool, bool]] = []

@@ -1,4 +1,4 @@
-"""Keeps the checks of an operator whose result is only partly used.
+"""Keeps the bounds and division checks of an operator whose result is only partly used.
 
 A bad index is an error in eager even if the program then slices its element away, but a fused kernel computes only
 what is read.
@@ -44,7 +44,7 @@ def _skips_some(index: Index | Scalar, size: Index, partial: set[Index]) -> bool
 
 
 def partly_used(nodes: Sequence[Node], roots: Iterable[Node], checking: set[Node]) -> list[Node]:
-    """Those of `checking` that must be computed whole for all their checks to run."""
+    """The nodes of `checking` that must be computed in full for all their checks to run."""
     whole: dict[Node, set[int]] = {}  # for each node that is read, the dimensions along which all of it is
     whole.update((root, set(range(len(root.shape)))) for root in roots)
     found: list[Node] = []

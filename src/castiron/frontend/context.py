@@ -1,4 +1,4 @@
-"""What a lowering works with."""
+"""The context that each lowering receives: its operator, and helpers that build Graph nodes."""
 
 from __future__ import annotations
 
@@ -168,7 +168,9 @@ class Context:
         self.sizes.require(condition, message)
 
     def require_shape(self, shape: Sequence[Index], wanted: Sequence[Index], broadcasts: bool = False) -> None:
-        """For what eager's kernel checks and its fake version doesn't. A kernel of ours would go out of bounds."""
+        """A shape check that eager's kernel makes and its fake version doesn't. Without it, generated code would go out
+        of bounds.
+        """
         if broadcasts:
             rank = max(len(shape), len(wanted))
             shape, wanted = padded(shape, rank), padded(wanted, rank)
@@ -211,7 +213,7 @@ class Context:
         if 0 in x.shape or (isinstance(x.node, Map) and not x.node.sources):
             body = x.node.body if isinstance(x.node, Map) else None
             moved = self.empty(x.shape, x.dtype) if body is None else self.map(x.shape, lambda _: body)
-        elif x.device == "cpu" and not x.shape:  # it travels as an argument of the kernel
+        elif x.device == "cpu" and not x.shape:  # passed by value, as a kernel argument
             bits = DType.BOOL if x.dtype is DType.BOOL else INTEGERS[x.dtype.size]
             whole = self.builder.add(Map((), DType.I64, "cpu", bitcast(x[()], bits).to(DType.I64)))
             moved = self.map((), lambda _: bitcast(position(self.sizes.read(whole)).to(bits), x.dtype))

@@ -1,7 +1,7 @@
-"""Operators whose fake versions give other dtypes than their kernels, if the arguments have several.
+"""Corrects operators whose fake versions report other dtypes than their kernels give, for mixed-dtype arguments.
 
-The CPU's norms of half precision with float32 weights, as autocast makes them, keep the mean and the scale in float32
-for the backward. Rounding those spoils the gradients wherever the mean is large beside the spread.
+On the CPU, a half-precision norm with float32 weights, as under autocast, saves its mean and scale in float32. Rounding
+those spoils the gradients wherever the mean is large relative to the spread.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Operators that run in PyTorch."""
+"""Fallbacks and library calls: operators that a compiled program runs in PyTorch."""
 
 import operator
 from dataclasses import replace
@@ -32,7 +32,7 @@ def _used_leaves(node: torch.fx.Node, fake: Any) -> list[bool]:
 
 
 def _is_cloned(node: torch.fx.Node) -> bool:
-    """By the user, and not as a step of `contiguous` or `reshape`."""
+    """Whether the user clones the result explicitly, and not as a part of `contiguous` or `reshape`."""
     views = [node]
     for user in (user for view in views for user in view.users):
         if user.target is torch.ops.aten.clone.default:
@@ -48,7 +48,7 @@ def _static(indices: Shape) -> Any:
 
 
 def call_eager(ctx: Context, args: Any, kwargs: Any, kind: Kind = "fallback", pure: bool | None = None) -> Any:
-    """Leave the operator at hand to PyTorch. Its operands get eager's strides."""
+    """Lowers the current operator to a call to PyTorch. Its operands get eager's strides."""
     if kind == "fallback" and ctx.options.strict:
         raise FallbackError(
             f"castiron has no kernel for {ctx.builder.origin}, and `strict` forbids running it in PyTorch"

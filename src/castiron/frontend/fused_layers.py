@@ -1,6 +1,6 @@
-"""The whole layers that nn.MultiheadAttention and nn.TransformerEncoderLayer call for inference.
+"""Decompositions of the fused inference operators of nn.MultiheadAttention and nn.TransformerEncoderLayer.
 
-They are taken apart while AOTAutograd traces, and not by a lowering, as their parts need guards on the sizes.
+They are applied while AOTAutograd traces, and not by a lowering, because their parts need guards on sizes.
 """
 
 from collections.abc import Callable

@@ -84,12 +84,12 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Eager:
-    """Calls an operator, and sees that its results are laid out as stated and share memory with nothing."""
+    """Calls an operator, and ensures that its results have the expected layouts and alias nothing."""
 
     name: str
     args: tuple[Any, ...] = field(compare=False)
     kwargs: dict[str, Any] = field(compare=False)
-    spelling: str  # of the arguments, since 1, 1.0 and True are equal but give different results
+    spelling: str  # repr of the arguments, since 1, 1.0 and True are equal but give different results
     operands: int
     wanted: tuple[Wanted, ...]
     numbers: tuple[tuple[int, int | None], ...]  # what the call defines: a result, or one of its sizes

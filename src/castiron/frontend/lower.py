@@ -51,7 +51,7 @@ def can_lower(node: torch.fx.Node) -> bool:
 
 
 def lower_graph(gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Graph:
-    """The Graph takes the same arguments and has the same returns, flattened, but see `border.boundary_of`."""
+    """The Graph has the same arguments and flattened outputs as `gm`, up to the conversions of `boundary_of`."""
     placeholders = gm.graph.find_nodes(op="placeholder")
     examples = [node.meta["val"] if "val" in node.meta else example_inputs[n] for n, node in enumerate(placeholders)]
     examples = [None if _is_token(node) else example for node, example in zip(placeholders, examples, strict=True)]
@@ -81,7 +81,7 @@ class Lowerer:
         self._all_or_nothing = False
         self._probe = Probe(options.for_gpu)
 
-    # The ends of the graph.
+    # Inputs and outputs.
 
     def take_arguments(self, examples: Sequence[Any]) -> list[Any]:
         _refuse_exotic(examples)
@@ -99,7 +99,7 @@ class Lowerer:
         return arguments
 
     def with_sign_bits(self, node: Node, meta: Meta) -> Node:
-        """Between a tensor's values and its memory, which differ if PyTorch conjugates or negates it lazily."""
+        """Converts between a tensor's values and its memory, which differ if its conjugate or negative bit is set."""
         conjugate, negative = meta.fake.is_conj(), meta.fake.is_neg()
         if not conjugate and not negative:
             return node
@@ -113,7 +113,7 @@ class Lowerer:
         return self.builder.map(node.shape, flipped)
 
     def start_of(self, value: Value) -> Index:
-        """How many elements of its node's dtype a tensor begins after the one whose memory it shares."""
+        """A view's offset from its base, in elements of its node's dtype."""
         if value.base is None:
             return 0
         own, base = (
@@ -144,7 +144,7 @@ class Lowerer:
             graph = replace(graph, effects=(*self.effects, *partly_used(self.builder.nodes, roots, self._checking)))
         return self.builder.finish(graph)
 
-    # Its nodes.
+    # Nodes.
 
     def run(self, gm: torch.fx.GraphModule, arguments: Sequence[Any]) -> Any:
         """Lower a graph's nodes in line, given the values of its arguments, and return the values of its returns."""
@@ -162,7 +162,7 @@ class Lowerer:
         return map_arg(gm.graph.output_node().args[0], values.__getitem__)
 
     def forget_checks(self, nodes: Iterable[Node]) -> None:
-        """For nodes that only stand for an expression, which is checked wherever it is then used."""
+        """Drops the checks of nodes that only stand for an expression, which is checked where it is used."""
         self._checking.difference_update(nodes)
 
     def _constant(self, tensor: torch.Tensor) -> Value:
@@ -278,7 +278,7 @@ class Lowerer:
         return map_leaves(lambda _: next(results, None), ctx.fake)
 
     def _settle(self, ctx: Context, result: Any, fake: Any, base: Value | None) -> Any:
-        """A lowering's result as eager has it: the same dtypes and shapes, with its strides and its sharing."""
+        """Gives a lowering's result eager's dtypes, shapes, strides and aliasing."""
         if isinstance(fake, list | tuple):
             return [self._settle(ctx, item, part, base) for item, part in zip(result, fake, strict=True)]
         if isinstance(fake, dict):

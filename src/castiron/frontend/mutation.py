@@ -1,4 +1,6 @@
-"""Calls to PyTorch that write to some of their operands. The memory plan copies one only if its old value is needed."""
+"""Calls to PyTorch that mutate some operands. The memory planner copies such an operand only if its old value is
+needed.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +17,7 @@ from castiron.ir.operators import Host
 
 @dataclass(frozen=True)
 class WriteTarget:
-    """What an operator writes: a base, or a strided look at its memory."""
+    """What an operator writes: a base, or a strided view of its memory."""
 
     base: int
     window: tuple[Index, ...] = ()  # the offset from the base's first element, then the shape, then the strides
@@ -43,7 +45,7 @@ class _MutatingCall:
 
 
 class MutatingContext(Context):
-    """Stands for the context of an operator that `call_eager` runs, and makes its Call one that overwrites."""
+    """A Context for `call_eager` whose Call overwrites its bases."""
 
     def __init__(self, ctx: Context, op: Any, fake: Any, bases: Sequence[Value]) -> None:
         super().__init__(ctx.lowerer, ctx.node, ctx.name, fake, ctx.args, ctx.kwargs)

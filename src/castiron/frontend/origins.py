@@ -1,4 +1,4 @@
-"""The user's line behind a node."""
+"""Finds the user's source line for a node."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ def _innermost(stack: str) -> tuple[str, int, str]:
 
 
 def users_frames(stack: str) -> list[tuple[str, int, str]]:
-    """Those outside PyTorch, wherever that was installed when the stack was noted."""
+    """The frames outside PyTorch, wherever it was installed when the stack was recorded."""
     return [
         (file, int(line), code.strip()) for file, line, code in _FRAME.findall(stack) if not _IN_PYTORCH.search(file)
     ]

@@ -1,4 +1,4 @@
-"""Finds the calls that eager's kernel refuses although its fake version takes them, by running that kernel on zeros."""
+"""Finds calls that eager's kernel rejects but its fake version accepts, by running the kernel on zeros."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from castiron.ir.index import minimum
 
 # Sizes that suit nearly every operator. There are two, since a kernel may skip a resize to the size that it has.
 _SMALL = (3, 4)
-# Zeros can be what these refuse, and on a GPU that would stop the context.
+# These may reject the zeros themselves, and on a GPU that assertion would destroy the CUDA context.
 _BY_VALUE = ("assert", "attention", "grouped_mm", "jagged", "padded_dense", "repeat_interleave")
 _ANY_DTYPE = ("_to_copy", "clone", "copy", "cat", "stack", "lift_fresh_copy", "_local_scalar_dense")
 _BEYOND_CUBLAS = ("_int_mm",)  # eager refuses sizes that its library lacks, which is no mistake of the user's
@@ -72,14 +72,14 @@ class Probe:
             return False
         if "backward" in name and tensors[0].is_floating_point():
             return False
-        # What eager has for float8 depends on the card, and for half precision the CPU can't speak for a GPU.
+        # Eager's float8 support depends on the GPU, and the CPU's half-precision support says nothing about a GPU's.
         if any(x.is_floating_point() and x.itemsize <= 1 + (self._for_gpu and not on_gpu) for x in tensors):
             return False
         return all(map(symbolic.has_example, (*leaves, *sizes))) and 0 not in map(symbolic.hint, sizes)
 
 
 def require_fill_to_fit(ctx: Context) -> None:
-    """A probe sees only one value of an integer that varies. Eager lets a negative one wrap if there is no sign."""
+    """Checks at run time that a symbolic fill value fits. Eager lets a negative one wrap in an unsigned dtype."""
     fills = (operators.schema_argument(ctx.node, name) for name in ("value", "fill_value"))
     fill = next((x.meta.get("val") for x in fills if isinstance(x, torch.fx.Node)), None)
     if isinstance(fill, torch.SymInt) and isinstance(ctx.fake, torch.Tensor) and ctx.fake.dtype in _NARROW:

@@ -99,7 +99,7 @@ class _Draw:
         return self.add(aten.lt.Scalar, word, limit) if p < 0.5 else self.add(aten.le.Scalar, word, limit - 1)
 
 
-# Each gives None where the arguments are ones that PyTorch should handle, or refuse.
+# Each rule returns None for arguments that PyTorch should handle or reject.
 
 
 def _uniform(draw: _Draw) -> Node | None:

@@ -1,4 +1,4 @@
-"""The border with sympy: symbolic integers become Indices, and symbolic floats and booleans Scalars."""
+"""Converts sympy's expressions: symbolic integers become Indices, and symbolic floats and booleans Scalars."""
 
 import functools
 import operator
@@ -237,7 +237,7 @@ class Sizes:
 
     @contextmanager
     def checks_deferred(self) -> Iterator[None]:
-        """For symbols that are needed to describe the very node that defines them."""
+        """Delays checks, for symbols that are needed to describe the very node that defines them."""
         self._deferred = []
         yield
         checks, self._deferred = self._deferred, None
@@ -245,7 +245,7 @@ class Sizes:
             self.builder.add(check)
 
     def is_new(self, value: Any) -> bool:
-        """Whether this is a number that the operator at hand finds in its data."""
+        """Whether this is an unbacked symbol (a data-dependent number) that the current operator defines."""
         if not isinstance(value, symbolic.SYMBOLIC):
             return False
         first = symbolic.first_expression(value)
@@ -261,7 +261,7 @@ class Sizes:
         return symbolic.bounds(value, symbolic.expression(value)) if isinstance(value, torch.SymInt) else (None, None)
 
     def learn(self, value: Any, index: Index) -> None:
-        """Give a new number its value, and check what PyTorch has assumed about it."""
+        """Binds an unbacked symbol to its value, and checks what PyTorch assumed about it."""
         expr = symbolic.expression(value)
         if isinstance(value, torch.SymBool):
             (expr,) = expr.free_symbols  # it reads "symbol == 1"

@@ -1,7 +1,7 @@
-"""Operators whose fake versions lay out their results differently from their kernels, if an input is permuted.
+"""Corrects operators whose fake versions report other strides than their kernels give, if an input is permuted.
 
-A program can tell, by `as_strided` or by the strides of what it returns. So while it is traced, each of these is run
-once for real, and its result is given the order that the kernel gave it.
+The difference is visible through `as_strided` and in the strides of outputs. So during tracing each such operator is
+run once for real, and its result is given the dimension order that the kernel chose.
 """
 
 import functools
@@ -89,7 +89,9 @@ def _refuse_partial_unfold(windows: torch.Tensor, shape: Any, dim: int, size: in
 
 @functools.cache
 def stride_corrections() -> dict[Any, Callable[..., Any]]:
-    """A table of decompositions, for AOTAutograd and torch.export. It also sees to what is traced to wrong values."""
+    """A table of decompositions for AOTAutograd and torch.export. It also fixes a few operators that trace to wrong
+    values.
+    """
     operators = (find_operator(f"aten.{name}") for name in _MISREPORTED.split())
     scatters = (find_operator(f"aten.{name}_scatter.default") for name in ("slice", "select", "diagonal"))
     table: dict[Any, Callable[..., Any]] = {op: functools.partial(_corrected, op) for op in operators}

@@ -28,7 +28,7 @@ def carrier(dtype: torch.dtype) -> DType:
 
 
 class InvalidArguments(Exception):
-    """Eager refuses these arguments, though tracing let them pass. The operator is left to it, to say why."""
+    """Eager rejects these arguments, although tracing accepted them. The operator falls back, so that eager raises."""
 
 
 def may_be_one(size: Index) -> bool:
@@ -40,14 +40,14 @@ def may_be_one(size: Index) -> bool:
 
 
 def broadcast(place: Index, size: Index) -> Index:
-    """Where a dimension of `size` is read."""
+    """The index at which a dimension of `size` is read, given that it may be broadcast."""
     if size == 1 or place == 0:
         return 0
     return minimum(place, size - 1) if may_be_one(size) else place
 
 
 def common_size(sizes: Iterable[Index]) -> Index:
-    """That to which these are broadcast."""
+    """The size that these broadcast to."""
     common: Index = 1
     for size in dict.fromkeys(sizes):
         if not may_be_one(size):
@@ -64,7 +64,7 @@ def common_shape(*shapes: Shape) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class Meta:
-    """How eager holds a tensor."""
+    """A tensor's shape, strides, dtype and device in eager."""
 
     shape: Shape
     strides: Shape
@@ -184,7 +184,7 @@ def inserted(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
 
 
 def padded(shape: Sequence[Index], rank: int) -> Shape:
-    """With ones in front, or without its first sizes."""
+    """The shape padded with leading ones, or with its leading sizes dropped, to have this rank."""
     return (*[1] * (rank - len(shape)), *shape[max(len(shape) - rank, 0) :])
 
 

@@ -21,7 +21,7 @@ def byte_span(tensor: Tensor) -> int:
 
 
 def window(base: Tensor, dtype: DType, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
-    """A strided look at the memory from the first element of `base` to its last. `offset` counts in `dtype`."""
+    """A strided view of the memory from the first element of `base` to its last. `offset` counts in `dtype`."""
     result = torch.empty(0, dtype=torch_dtype(dtype), device=base.device)
     if min(shape, default=0) < 0:
         raise InternalError(f"a tensor can't have the shape {list(shape)}")

@@ -1,4 +1,4 @@
-"""Finds the accesses of one launch whose outcome depends on the order in which its tasks run."""
+"""The race detector: finds accesses whose result depends on the order of a launch's tasks (thread blocks, on a GPU)."""
 
 from collections.abc import Mapping
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Compiled graphs in the files of PyTorch's `aot_compile`, whose loading skips Dynamo's tracing too."""
+"""Serialises compiled graphs for PyTorch's `aot_compile`. Loading one skips Dynamo's tracing too."""
 
 import pickle
 from collections.abc import Callable

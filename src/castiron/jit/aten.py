@@ -31,7 +31,7 @@ def compile_aten(
     set_stage: Callable[[str], None] = lambda stage: None,
     is_backward: bool = False,
 ) -> Code:
-    """`weights` are the arguments that may be taken as constants, and `set_stage` is told when each stage begins."""
+    """`weights` are the arguments that may be treated as constants. `set_stage` is called as each stage begins."""
     boundary = boundary_of(gm)
     options = replace(options, freeze=options.freeze and bool(weights) and boundary is None)
     with tracing_lock(), _without_objects(gm) as passthrough:
@@ -51,7 +51,7 @@ def compile_aten(
 
 @contextlib.contextmanager
 def _without_objects(gm: GraphModule) -> Iterator[Passthrough]:
-    """Meanwhile the graph returns None in the place of each argument that it only hands on."""
+    """Temporarily makes the graph return None in place of each opaque argument that it only passes through."""
     output, objects = gm.graph.output_node(), {}
     for n, node in enumerate(gm.graph.find_nodes(op="placeholder")):
         if not isinstance(value := node.meta.get("val"), (torch.Tensor, *SYMBOLIC, int, float, type(None))):

@@ -1,4 +1,4 @@
-"""What autograd takes for granted of the tensors that go in and out of a graph, and a Program doesn't know."""
+"""Adapts a Program's inputs and outputs to what autograd assumes about aliasing, version counters and strides."""
 
 import functools
 from collections import defaultdict
@@ -17,7 +17,7 @@ from castiron.ir.program import Program, View
 from castiron.jit.gradients import with_any_gradients
 from castiron.jit.output_aliases import share_version_counter
 
-Kind = tuple[torch.dtype, bool, bool]  # with whether the tensor is conjugated, and negated, lazily
+Kind = tuple[torch.dtype, bool, bool]  # the dtype, then the conjugate and negative bits
 AutogradAdapter = Callable[[Program, Boxed], Boxed]
 
 
@@ -51,10 +51,10 @@ def _as_inference(program: Program, run: Boxed) -> Boxed:
 
 
 def _as_forward(origins: Sequence[int], program: Program, run: Boxed) -> Boxed:
-    """Results that share memory must count their writes together, or one that spoils a saved tensor goes unnoticed.
+    """Outputs that alias must share a version counter, or autograd misses a write that corrupts a saved tensor.
 
-    `origins` has, for each result, the first that is the same node of the graph. Only those may be one object, since
-    y.detach() has no gradient where y has.
+    `origins` gives, for each output, the first output that is the same graph node. Only those may be one tensor object,
+    since y.detach() has no gradient where y has.
     """
     arguments = {buffer: argument for argument, buffer in program.inputs.items()}
     groups = []
@@ -97,7 +97,7 @@ def _whole(program: Program, number: int) -> View:
 
 
 def _with_own_gradients(program: Program, run: Boxed) -> Boxed:
-    """A dense gradient that nothing else refers to becomes `.grad` with no copy, so two of them mustn't overlap."""
+    """Autograd takes a dense, unshared gradient as `.grad` without copying it, so two of them must not overlap."""
     repeats: list[tuple[int, int]] = []
     copies: list[int] = []
     for views in _returns_by_buffer(program).values():
@@ -128,7 +128,7 @@ def _may_overlap(view: View, others: Iterable[View]) -> bool:
 
 
 def _with_traced_forms(program: Program, kinds: Sequence[Kind | None], run: Boxed) -> Boxed:
-    """Dynamo guards none of these arguments.
+    """Converts the backward's arguments to their traced dtypes and strides, which Dynamo doesn't guard.
 
     A gradient may be conjugated lazily, and a hook such as `save_on_cpu` may bring a tensor back with other strides.
     """

@@ -1,4 +1,4 @@
-"""The function that torch.compile calls. Importing this module registers it, where no entry point has."""
+"""The function that torch.compile calls. Importing this module registers it if the entry point hasn't."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

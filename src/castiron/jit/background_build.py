@@ -1,4 +1,4 @@
-"""Builds kernels in the background, while the compiler is still writing the others."""
+"""Compiles kernels on a background thread while the remaining ones are still being generated."""
 
 import contextlib
 import threading
@@ -10,8 +10,8 @@ from castiron.kernels.routine import Routine
 from castiron.targets.binary import Binary, Store
 from castiron.targets.cpu.features import available_cores
 
-_MIN_BATCH = 4  # kernels in a batch; each batch costs the start of a compiler
-_MIN_CORES = 3  # on two, the compilers only take their time from the writer
+_MIN_BATCH = 4  # kernels; each batch pays for starting a compiler process
+_MIN_CORES = 3  # with two cores, background compilers only slow down kernel generation
 
 
 class BackgroundBuilds:
@@ -39,7 +39,7 @@ class BackgroundBuilds:
 
     @contextlib.contextmanager
     def finishing(self) -> Iterator[None]:
-        """No thread outlives this."""
+        """Joins the background thread on exit."""
         try:
             yield
             if self._thread:  # the rest needn't wait for the batch that is under way

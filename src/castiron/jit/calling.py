@@ -1,4 +1,4 @@
-"""The function that Dynamo calls: the least Python that is right between it and the compiled graphs."""
+"""The function that Dynamo calls on each run: a minimal Python wrapper around the compiled graphs."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,7 +17,8 @@ from castiron.jit.gradients import link_non_leaf_inputs
 from castiron.jit.output_aliases import with_output_aliases
 from castiron.runtime.executable import OverlapError
 
-# Gets a graph's role, the graph, its code (None if PyTorch runs it) and what runs it. Gives what is to be run.
+# A hook for reports and dumps. It gets a graph's role, the graph, its code (None if PyTorch runs it) and its callable,
+# and returns the callable to use instead.
 Watcher = Callable[[str, torch.fx.GraphModule, Code | None, Boxed], Boxed]
 Aliasing = list[tuple[int, int, object]]
 _SHARED = (
@@ -26,7 +27,7 @@ _SHARED = (
 
 
 def aliasing(args: Sequence[Any]) -> Aliasing:
-    """For each tensor whose storage meets another's: its position, that of the first of them, and where it lies."""
+    """For each argument that shares storage with another: its index, the first one's index, and its offset there."""
     tensors = [(n, arg) for n, arg in enumerate(args) if type(arg) in (torch.Tensor, torch.nn.Parameter)]
     dense = [(n, arg) for n, arg in tensors if arg.layout is torch.strided and not arg.is_meta and arg.numel()]
     groups: list[list[tuple[int, object]]] = []
@@ -48,7 +49,7 @@ class Compiled:
     first: Runner  # the forward or the inference graph
     wrapper: AotWrapper
     direct: bool  # whether AOTAutograd's wrappers can be left out
-    aliasing: Aliasing | None  # of the traced arguments, where later ones must be the same
+    aliasing: Aliasing | None  # of the traced arguments, if every call must alias in the same way
     alias_groups: tuple[AliasGroup, ...]
     views: Views | None
     inner: tuple[int, ...]  # see `link_non_leaf_inputs`
@@ -57,7 +58,7 @@ class Compiled:
     def function(
         self, eager: Callable[..., Any] | None, wrapped: Callable[..., Any] | None = None
     ) -> Callable[..., Any]:
-        """`eager` is the graph in PyTorch, for arguments that overlap. `wrapped` is AOTAutograd's function."""
+        """`eager` runs the graph in PyTorch, if arguments alias unexpectedly. `wrapped` is AOTAutograd's wrapper."""
         code = self.first.ready().code
         call = _direct(self.first.run, self.wrapper) if self.direct else wrapped or _wrapped(self.entry)
         call = link_non_leaf_inputs(self.inner, call)

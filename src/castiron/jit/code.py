@@ -1,4 +1,4 @@
-"""One ATen graph, compiled."""
+"""A compiled ATen graph, and how it is loaded and run."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -93,7 +93,7 @@ class Code:
 
 
 class Runner:
-    """Runs a graph, and compiles it first if nobody has. A backward that never runs is never compiled."""
+    """Compiles a graph on first use, so a backward that never runs is never compiled."""
 
     def __init__(self, make: Callable[[], tuple[Code | None, Boxed]], then: Callable[[], None] = lambda: None) -> None:
         self._pending: tuple[Callable[[], tuple[Code | None, Boxed]], Callable[[], None]] | None = make, then

@@ -1,4 +1,4 @@
-"""Compiles a Dynamo graph that the cache doesn't have."""
+"""Compiles a Dynamo graph after a cache miss: traces it with AOTAutograd, and compiles each ATen graph."""
 
 import contextlib
 import logging
@@ -60,8 +60,8 @@ def _naming_refusals() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _with_default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """A graph's Python floats mean what they did when it was traced, although its backward is lowered later."""
-    if (current := torch.get_default_dtype()) is dtype:  # the setting is every thread's, so it is left alone
+    """Restores the default dtype that the graph was traced under, since its backward is lowered later."""
+    if (current := torch.get_default_dtype()) is dtype:  # the setting is process-wide, so avoid writing it
         yield
         return
     torch.set_default_dtype(dtype)
@@ -72,7 +72,9 @@ def _with_default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 class ColdCompile:
-    """One Dynamo graph on its way through AOTAutograd, which calls back with one ATen graph or with two."""
+    """The state of one Dynamo graph's compile. AOTAutograd calls back with an inference graph, or a forward and a
+    backward.
+    """
 
     def __init__(
         self,
@@ -116,11 +118,11 @@ class ColdCompile:
             self.save = partial(self.cache_entry.save, compiled, dynamo.assumptions(self.inputs))
             if not self.has_backward:
                 self.save()
-        self.inputs = ()  # a backward that is yet to be compiled holds on to all of this
+        self.inputs = ()  # or a backward that isn't compiled yet would keep the inputs alive
         return compiled, wrapped
 
     def _needs_no_modes(self, code: Code | None) -> bool:
-        """Whether the graph can run without turning autograd and autocast off, on arguments just as they come."""
+        """Whether the graph can run without AOTAutograd's wrapper, which turns autograd and autocast off."""
         tensors = [value for value in self.inputs if not isinstance(value, int | torch.SymInt)]
         if code is None or any(type(value) not in (torch.Tensor, torch.nn.Parameter) for value in tensors):
             return False

@@ -1,4 +1,4 @@
-"""From the graph that Dynamo captured to something that runs."""
+"""The backend's entry point: checks a Dynamo graph, looks it up in the cache, and compiles it on a miss."""
 
 import os
 import warnings
@@ -24,7 +24,7 @@ from castiron.targets.cpu.fenv import ieee_arithmetic
 
 
 def with_torch_settings(options: Options) -> Options:
-    """Each of PyTorch's ways to ask for TF32 or to forbid it ends in `fp32_precision`, which eager's kernels read."""
+    """Copies PyTorch's global settings into the options. All of its TF32 switches end up in `fp32_precision`."""
     return replace(
         options,
         deterministic=torch.are_deterministic_algorithms_enabled(),
@@ -61,7 +61,7 @@ def compile_captured(
     watch: Watcher | None = None,
     spent: dict[str, float] | None = None,
 ) -> Callable[..., Any]:
-    """The seconds of each stage are added to `spent`, those of a backward when it first runs."""
+    """Each stage's seconds are added to `spent`. A backward's are added when it first runs."""
     check_tools({str(value.device) for value in example_inputs if isinstance(value, torch.Tensor)})
     options, store = with_torch_settings(options), open_store()
     if reason := _unsupported_reason(gm, example_inputs):

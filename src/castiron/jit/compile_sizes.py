@@ -1,4 +1,4 @@
-"""Compiles an ATen graph as a server's options ask: for any size, and again for each of `compile_sizes`."""
+"""Compiles an ATen graph once for any size, and again specialised for each of `compile_sizes`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Whether a backward's gradients would have derivatives of their own, under `create_graph`."""
+"""Decides whether double backward (`create_graph`) could give nonzero second derivatives, and so must be refused."""
 
 from typing import Any
 
@@ -8,14 +8,14 @@ from torch.fx import GraphModule, Node
 from castiron.compat.joint import differentiated
 
 aten = torch.ops.aten
-# Operators that have no slope in the operand at this position.
+# Operators whose derivative is zero with respect to the operand at this position.
 _FLAT: dict[Any, int] = {aten.threshold_backward: 1, aten.hardtanh_backward: 1, aten.leaky_relu_backward: 1}
 _FLAT |= dict.fromkeys((aten.sgn, aten.sign, aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like), 0)
 _FLAT |= dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.new_empty_strided), 0)
 
 
 def has_second_derivative(joint: GraphModule, outputs: int) -> bool:
-    """Whether any gradient varies smoothly with an input. They follow the forward's `outputs` in the joint graph."""
+    """Whether any gradient depends differentiably on an input. Gradients follow the first `outputs` results."""
     varying = set(differentiated(joint))
     for node in joint.graph.nodes:
         value = node.meta.get("val")

@@ -39,7 +39,9 @@ run_alone(Path(__file__).parent)
 
 @dataclass(frozen=True)
 class Example:
-    """Stands for a tensor argument. Integers and booleans steer a program, so theirs are the only values kept."""
+    """Describes a tensor argument. Integers and booleans can affect control flow and indexing, so their values are
+    kept.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -105,7 +107,7 @@ def _new_folder(parent: Path, role: str) -> Path:
 
 
 def write_graph(parent: Path, role: str, gm: GraphModule, code: Code, examples: Sequence[Any]) -> Path:
-    """Into a new folder inside `parent`."""
+    """Writes the graph into a new folder inside `parent`."""
     files = _kernel_files(code)
     texts = {name: source_of(kernel, device) for kernel, (device, name) in files.items()}
     texts["aten.py"] = gm.print_readable(print_output=False, include_stride=True, include_device=True)
@@ -132,7 +134,7 @@ def write_graph(parent: Path, role: str, gm: GraphModule, code: Code, examples: 
 
 
 def dumping(parent: str) -> Watcher:
-    """Writes each graph when it is first called."""
+    """A Watcher that dumps each graph on its first call."""
     folder = Path(parent).expanduser().absolute()
 
     def watch(role: str, gm: GraphModule, code: Code | None, run: Boxed) -> Boxed:

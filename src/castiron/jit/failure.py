@@ -1,4 +1,4 @@
-"""What the user is told when castiron itself fails on a graph."""
+"""Turns an internal failure into an error that names the stage and the user's line, and saves a reproducer."""
 
 import contextlib
 import operator
@@ -88,7 +88,7 @@ def save_reproducer(gm: GraphModule, options: Options) -> str:
 
 
 def _origin_among(variables: list[dict[str, Any]]) -> Origin | None:
-    """The user's line that the innermost frames were working on. No stage has to keep track of it for this."""
+    """Finds the user's line among the locals of the traceback's frames, so that no stage has to track it."""
     known = [v.origins for frame in variables for v in frame.values() if isinstance(v, Graph)]
     for value in (value for frame in reversed(variables) for value in frame.values()):
         origin = origin_of(value) if isinstance(value, torch.fx.Node) else value

@@ -1,4 +1,4 @@
-"""Runs a graph whose constant part is done once for each set of weights."""
+"""Runs a graph under `freeze`: work that depends only on the weights is cached until a weight changes."""
 
 import operator
 import weakref
@@ -15,7 +15,7 @@ from castiron.ir.program import Program
 
 
 class _Prepared:
-    """Tensors that were made from some weights, and what shows whether those have changed since."""
+    """The tensors computed from some weights, and the state needed to detect a change to those weights."""
 
     def __init__(self, tensors: Sequence[Any], weights: Sequence[torch.Tensor], forget: Callable[..., object]) -> None:
         self.tensors, self._places = tensors, _places(weights)
@@ -42,9 +42,9 @@ def _places(weights: Sequence[torch.Tensor]) -> object:
 
 
 class Frozen:
-    """Two instances of a module share their compiled code, so what is prepared is kept by the weights' identity.
+    """Instances of a module share compiled code, so prepared tensors are cached by the identity of the weights.
 
-    It is made again after a weight is written, and goes when a weight does.
+    An entry is recomputed after a weight is written, and dropped when a weight is freed.
     """
 
     def __init__(self, program: Program, prepare: Boxed, run: Boxed) -> None:

@@ -1,4 +1,4 @@
-"""Calls of a backward that its program can't take as they come: with unusual gradients, or to differentiate it."""
+"""Special cases of calling a compiled backward: batched and zero gradients, forward-mode AD and double backward."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _REMEDY = "Call the function uncompiled, or take its gradient inside torch.compi
 
 
 def with_any_gradients(incoming: Sequence[int], is_nonlinear: bool, writes: bool, run: Boxed) -> Boxed:
-    """`incoming` are the arguments that are gradients, and `is_nonlinear` is from `has_second_derivative`."""
+    """Wraps a backward to accept any gradient. `incoming` are the indices of the gradient arguments."""
 
     def taking(args: list[Any]) -> Sequence[Any]:
         for n in incoming:
@@ -38,7 +38,10 @@ def with_any_gradients(incoming: Sequence[int], is_nonlinear: bool, writes: bool
 
 
 def link_non_leaf_inputs(inner: Sequence[int], call: Callable[..., Any]) -> Callable[..., Any]:
-    """`inner` are the arguments that need gradients and may not be leaves. No later tensor could lead to those."""
+    """Records the non-leaf inputs on the backward's node, so that a double backward towards them raises too.
+
+    `inner` are the arguments that require gradients and may not be leaves.
+    """
 
     def linked(*args: Any) -> Any:
         if not (tensors := [args[n] for n in inner if args[n].grad_fn]):
@@ -59,10 +62,10 @@ def link_non_leaf_inputs(inner: Sequence[int], call: Callable[..., Any]) -> Call
 
 
 def _refuse_double_backward(node: Any) -> None:
-    """AOTAutograd's own refusal is only met on the way to a tensor that was saved. Other derivatives would be zero."""
+    """Makes double backward raise. AOTAutograd raises only on paths to saved tensors, and gives zeros on the others."""
 
     def hook(results: Sequence[Any], _: object) -> tuple[Any, ...] | None:
-        handle.remove()  # nor may the node keep itself alive
+        handle.remove()  # or the node would keep itself alive
         if not torch.is_grad_enabled():
             return None
         leaves = (source.variable for source, _ in node.next_functions if isinstance(source, gradients.Leaf))

@@ -1,4 +1,4 @@
-"""Whole compiled graphs in the cache. A hit skips AOTAutograd's tracing as well as all of castiron."""
+"""The cache of whole compiled graphs. A hit (a warm start) skips AOTAutograd's tracing and all of the compiler."""
 
 import functools
 import hashlib
@@ -30,7 +30,7 @@ from castiron.targets.binary import Store
 from castiron.targets.cpu.toolchain import find_compiler
 
 log = logging.getLogger("castiron.cache")
-_SLOTS = 4  # graphs with one key can differ in what they assume about their sizes
+_SLOTS = 4  # entries for each key; graphs with one key can have different guards on their sizes
 
 
 def _digest(data: str | bytes) -> str:
@@ -43,17 +43,17 @@ def _program_digest(path: str, _modified: int) -> str:
 
 
 def _parts(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> dict[str, str]:
-    """All that decides what a graph compiles to, by name."""
+    """The named parts of the cache key: everything that affects what a graph compiles to."""
     tensors = [value for value in example_inputs if isinstance(value, torch.Tensor)]
     devices = {str(tensor.device) for tensor in tensors}
     targets = {device: target_for(device) for device in sorted(devices) if device.startswith("cuda")}
     compiler, *flags = find_compiler()
-    if not options.mode.startswith("max-autotune"):  # which writes that file, where other modes only read it
+    if not options.mode.startswith("max-autotune"):  # which rewrites the choices file; other modes only read it
         options = replace(options, choices="")
     parts = {
         "graph": _digest(cache_key.operations(gm)),
         "inputs": _digest(cache_key.inputs(gm, example_inputs, with_hints=options.deterministic)),
-        # The graph shows an input as it leaves it, and a write may have made it need a gradient.
+        # The graph records an input's state after the call, and a write may have made it require a gradient.
         "inputs that need gradients": [tensor.requires_grad for tensor in tensors],
         # What `autocast(device)` and `.cuda()` mean inside the graph.
         "autocast's default dtypes": [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")],
@@ -82,7 +82,7 @@ def _lines(gm: GraphModule) -> list[tuple[str, int, str]]:
 
 
 def _origin_at(operator: str, node: int | None) -> Origin:
-    """Stands in a pickle for an Origin: the line of that node, in whichever program the graph comes up next."""
+    """Pickled in place of an Origin, so that a cache hit takes source lines from the program that loads it."""
     return Origin(operator)
 
 
@@ -110,7 +110,7 @@ class _Pickler(pickle.Pickler):
 
 @dataclass
 class CacheEntry:
-    """Where one graph is, or will be, in the cache."""
+    """One graph's key in the cache, through which it is loaded or saved."""
 
     store: Store
     parts: dict[str, str]
@@ -154,7 +154,7 @@ class CacheEntry:
         try:
             with real_tensors():
                 _Pickler(file, _lines(self.gm)).dump(compiled)
-        except Exception as error:  # it can only cost time
+        except Exception as error:  # a failure to cache only costs time
             log.info("not kept: graph %s: %s", self.parts["graph"][1:13], error)
             return
         self.store.put("graph", self._key(), file.getvalue())
@@ -164,7 +164,7 @@ class CacheEntry:
 def cache_entry_for(
     gm: GraphModule, example_inputs: Sequence[Any], options: Options, store: Store | None
 ) -> CacheEntry | None:
-    """None if the graph can't be kept whole. Its kernels still are."""
+    """None if the whole graph can't be cached. Its kernels still are."""
     if store is None or torch.compiler.config.force_disable_caches:
         return None
     try:

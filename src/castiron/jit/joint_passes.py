@@ -1,4 +1,4 @@
-"""Rewrites of a joint graph that show the cut what backward really needs."""
+"""Rewrites of the joint graph that let the min-cut partitioner save less for backward."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from castiron.frontend.rewriting import insert_before, replace
 
 aten = torch.ops.aten
 
-# The argument of which an operator reads the shape and no element.
+# For each operator, the argument of which it reads only the shape.
 _SHAPE_ONLY: dict[object, int] = {
     **dict.fromkeys((aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like), 0),
     **dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.new_empty_strided), 0),
@@ -20,7 +20,7 @@ _SHAPE_ONLY: dict[object, int] = {
 
 
 def _decompose_log_softmax(node: Node) -> None:
-    """Backward can then rebuild the result from the input and two numbers a row."""
+    """Backward can then recompute the result from the input and each row's maximum and sum."""
     source, dim = node.args[:2]
     result = node.meta["val"]
     assert isinstance(source, Node)
@@ -50,7 +50,7 @@ def _keep_shape_only(node: Node, position: int) -> None:
 
 
 def _merge_equal_casts(joint: GraphModule) -> None:
-    """Autocast casts an activation once for each product that reads it, and one copy is enough to save."""
+    """Autocast casts an activation once for each matmul that reads it. Saving one copy is enough."""
     returned = {storage_of(node) for node in joint.graph.output_node().all_input_nodes}
     first: dict[object, Node] = {}
     for node in joint.graph.find_nodes(op="call_function", target=aten._to_copy.default):

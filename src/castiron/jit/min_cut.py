@@ -1,4 +1,4 @@
-"""A minimum cut, for networks in which most vertices are a few edges from the sink."""
+"""Minimum cut by augmenting paths, tuned for networks in which most vertices are a few edges from the sink."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
@@ -24,7 +24,7 @@ class FlowNetwork:
         self._sinks.add(vertex)
 
     def source_side(self) -> set[Hashable]:
-        """The smallest source side among the cheapest cuts. This uses the network up."""
+        """The smallest source side of any minimum cut. This consumes the network's capacities."""
         settled: set[Hashable] = set()  # a vertex that can't reach the sink never will, so searches stay local
         for start, supply in self._supply.items():
             while supply and start not in settled:
@@ -44,7 +44,7 @@ class FlowNetwork:
         return settled
 
     def _search(self, start: Hashable, settled: set[Hashable]) -> tuple[Hashable, dict[Hashable, Hashable]]:
-        """The nearest sink or None, and where each vertex on the way was reached from."""
+        """Breadth-first search. Returns the nearest sink or None, and each visited vertex's parent."""
         parents: dict[Hashable, Hashable] = {start: start}
         pending = deque([start])
         while pending:

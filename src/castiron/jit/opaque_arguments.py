@@ -1,11 +1,11 @@
-"""Arguments that are neither tensors nor numbers, such as a DTensor's mesh. A graph may only hand them on."""
+"""Opaque arguments, such as a DTensor's mesh: neither tensors nor numbers. A graph may only pass them through."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from castiron.compat.aot_wrapper import Boxed
 
-Passthrough = tuple[tuple[int, int], ...]  # which results are which arguments
+Passthrough = tuple[tuple[int, int], ...]  # pairs of an output's index and an argument's
 
 
 def pass_through(passthrough: Passthrough, run: Boxed, args: list[Any]) -> Sequence[Any]:

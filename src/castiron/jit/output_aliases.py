@@ -1,6 +1,7 @@
-"""Ties together the results that share memory, as eager does. To autograd, a Program's are unrelated tensors.
+"""Restores eager's aliasing between outputs. To autograd, a Program's outputs are unrelated tensors.
 
-A write to one could else spoil another that is saved for a backward, or leave it out of the gradient.
+Without this, a write to one output could silently corrupt another that is saved for backward, or be missed by its
+gradient.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,9 +26,9 @@ def with_output_aliases(alias_groups: Sequence[AliasGroup], call: Callable[..., 
 
 
 def share_version_counter(owner: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """A new object for `tensor`, which shares `owner`'s count of writes."""
+    """A new tensor object for `tensor` that shares `owner`'s version counter."""
     twin = owner.detach()
-    twin.data = tensor  # which takes all but that count
+    twin.data = tensor  # this replaces everything but the version counter
     return twin
 
 

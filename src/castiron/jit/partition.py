@@ -1,7 +1,7 @@
-"""Chooses what a forward saves for its backward, and what the backward computes again.
+"""The min-cut partitioner: chooses what the forward saves for the backward, and what the backward recomputes.
 
-The choice is a minimum cut, on bytes of memory traffic. Each forward value has two vertices, "made" and "had". The
-cut saves a value where it parts them, and recomputes it where both fall on the backward's side.
+Edge weights are bytes of memory traffic. Each forward value has two vertices, "computed" and "available". A value is
+saved if the cut separates the two, and recomputed if both fall on the backward's side.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -39,11 +39,12 @@ def _has_effect(node: Node) -> bool:
 
 
 def _is_attention(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())  # is_random knows better
+    # Whether it really is random is up to `is_random`.
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 class _Partitioner:
-    """A joint graph, and what is known of its nodes before any choice is made."""
+    """A joint graph, with the analyses that the cut's costs depend on."""
 
     def __init__(self, joint: GraphModule, outputs: int, static: Collection[int]) -> None:
         *self.nodes, output = joint.graph.nodes
@@ -67,7 +68,7 @@ class _Partitioner:
         self.compared = self._compared()
 
     def _compared(self) -> set[Node]:
-        """Values that backward tests for equality, as to find a maximum. Another kernel may round them otherwise."""
+        """Values that backward compares for equality, as to find a maximum. Recomputing may round differently."""
         pending = [
             source for node in self.backward if recompute_costs.compares_floats(node) for source in node.all_input_nodes
         ]
@@ -148,17 +149,17 @@ class _Partitioner:
         needed = [node for node in dict.fromkeys(read + self.gradients) if node not in self.backward]
         network, candidates = FlowNetwork(), set(needed)
         for node in needed:
-            network.to_sink((node, "had"))
+            network.to_sink((node, "available"))
         for node in reversed(self.nodes):
             if node in candidates:
                 cost = self.cost_to_recompute(node)
-                network.connect((node, "made"), (node, "had"), self.cost_to_save(node, cost is not None))
-                network.from_source((node, "made"), UNCUTTABLE if cost is None else cost)
+                network.connect((node, "computed"), (node, "available"), self.cost_to_save(node, cost is not None))
+                network.from_source((node, "computed"), UNCUTTABLE if cost is None else cost)
                 for source in () if cost is None else node.all_input_nodes:
                     candidates.add(source)
-                    network.connect((source, "had"), (node, "made"))
+                    network.connect((source, "available"), (node, "computed"))
         forward = network.source_side()
-        cut = {node for node in candidates if (node, "made") in forward and (node, "had") not in forward}
+        cut = {node for node in candidates if (node, "computed") in forward and (node, "available") not in forward}
         used = _ancestors(needed, stop=cut)
         return [node for node in self.nodes if node in cut and node in used]
 

@@ -27,9 +27,9 @@ _MOVES = _names(
 _COSTLY = _names(
     "exp exp2 expm1 log log2 log10 log1p tanh erf erfc sin cos tan sigmoid silu gelu elu mish softplus atan2 lgamma glu"
 )
-# Each result has the size of the input, and a row is read once however often the kernel passes over it.
+# Row-wise operators. The output has the input's size, and each row is read from memory once.
 _OVER_ROWS = _names("_softmax _safe_softmax _log_softmax native_layer_norm _fused_rms_norm native_group_norm")
-# Generated or not, these take their operands from memory.
+# Matmul, convolution and attention read their operands from memory, so nothing fuses in front of them.
 _HEAVY = re.compile(r"mm(_v2)?$|mv$|matmul|^linear|convolution|attention")
 
 
@@ -56,7 +56,7 @@ def size_in_bytes(node: Node) -> int:
 
 
 def is_view(node: Node) -> bool:
-    """as_strided doesn't count: it can see memory that a saved copy of its operand lacks."""
+    """as_strided doesn't count as a view: it can read memory that a saved copy of its operand lacks."""
     call = producer(node)
     return _name(call) != "as_strided" and (getattr(call.target, "is_view", False) or _name(call) == "_unsafe_view")
 
@@ -94,7 +94,7 @@ def fuses(node: Node) -> bool:
 
 
 def recompute_cost(node: Node) -> int | None:
-    """For a node that `fuses`: the cost of its arithmetic, or None if it isn't worth recomputing at all."""
+    """The arithmetic cost of a node that `fuses`, or None if it is never worth recomputing."""
     call, name = producer(node), _name(node)
     if is_view(node) or is_size_arithmetic(node):
         return 0

@@ -1,4 +1,6 @@
-"""Code of its own for each of `compile_sizes`, beside the code that serves every size."""
+"""Dispatches a call to the code specialised for its size, if that is one of `compile_sizes`, or else to the general
+code.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Decides whether castiron can run on this PyTorch. It imports no private part of it."""
+"""Checks that castiron supports the installed PyTorch. It imports none of PyTorch's private modules."""
 
 import functools
 import hashlib
@@ -15,7 +15,8 @@ from castiron.compat.workarounds import NEWEST, OLDEST, release
 from castiron.errors import SetupError
 from castiron.jit.machine import check_tools
 
-_SETTINGS = ("CASTIRON_STRICT", "CASTIRON_DUMP", "TORCHDYNAMO_", "TORCH_COMPILE_")  # which would change what it tests
+# These would change what the self-check tests.
+_SETTINGS = ("CASTIRON_STRICT", "CASTIRON_DUMP", "TORCHDYNAMO_", "TORCH_COMPILE_")
 
 
 def check_torch() -> None:
@@ -37,7 +38,7 @@ def check_torch() -> None:
 
 @functools.cache
 def _failures(version: str) -> list[str]:
-    """In another process, since the reproducers reset Dynamo and may crash. Only a pass is kept for later."""
+    """Runs the self-check in a subprocess, since reproducers reset Dynamo and may crash. Only a pass is cached."""
     key = hashlib.sha256(repr((version, torch.version.git_version, sys.version, own_source())).encode()).hexdigest()
     if (store := open_store()) and store.get("selfcheck", key):
         return []

@@ -1,4 +1,4 @@
-"""Shows what the compiler did."""
+"""`castiron.explain` and `castiron.verify`: what the compiler did, and whether it is right."""
 
 from castiron.jit.torch_version import check_torch
 

@@ -1,4 +1,4 @@
-"""Compiles a user's function afresh and calls it once, leaving nothing behind on it."""
+"""Compiles a user's function from scratch and calls it once, leaving no compiled state or gradients behind."""
 
 import inspect
 import types
@@ -57,12 +57,12 @@ def call_once(
 
 
 def load_without_cuda_graphs(code: Code) -> Boxed:
-    """Without CUDA graphs, which would hide their steps from the calls that were added between them."""
+    """A CUDA graph would skip the instrumentation that was inserted between the steps."""
     return replace(code, options=replace(code.options, mode="default", capture_sizes=())).load(open_store())
 
 
 def _differentiate(outputs: list[torch.Tensor], first: int) -> None:
-    """It stops at nodes from before number `first`, which are the caller's."""
+    """Runs the backward. It stops at autograd nodes numbered below `first`, which are the caller's."""
     if not outputs:
         raise ValueError("backward=True, but no output of the function requires a gradient.")
     ends: list[Any] = []

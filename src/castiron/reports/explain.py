@@ -119,7 +119,7 @@ def _first_request(step: Launch | Invoke) -> object:
 
 
 def _graph_breaks(events: DynamoEvents) -> Iterator[Remark]:
-    """Dynamo meets a break again in each function on the way to it, and says most about it the first time."""
+    """Dynamo reports a break again in each enclosing function. The first report is the most detailed."""
     compiled = {(code.co_filename, code.co_name) for code in events.compiled}
     seen: set[Origin | None] = set()
     for reason, stack in events.breaks:

@@ -1,4 +1,4 @@
-"""Says why a step and one whose result it reads are not one kernel."""
+"""Explains why a producer and its consumer were not fused into one kernel."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Cuts an ATen graph down to a few operators that still go wrong, and writes them out as a script."""
+"""The minifier: reduces an ATen graph to a few operators that still fail, and writes them out as a script."""
 
 import operator
 import tempfile
@@ -74,7 +74,7 @@ def _cut(gm: GraphModule, values: Mapping[Node, Any], operators: Sequence[Node])
 
 
 def _bisect(most: int, enough: Callable[[int], bool]) -> int:
-    """A small count that is enough, given that `most` is. Small ones are tried first, as they cost less."""
+    """A small count that is enough, given that `most` is. Small ones are cheaper, so they are tried first."""
     low, high = 0, 1
     while high < most and not enough(high):
         low, high = high, 4 * high

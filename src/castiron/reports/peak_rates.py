@@ -1,4 +1,4 @@
-"""Measures what this machine can do: how fast it moves memory, and how fast it multiplies matrices."""
+"""Measures this machine's peak memory bandwidth and matmul throughput, for the roofline."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def _seconds(device: str, work: Callable[[], object]) -> float:
 
 @cache
 def peak_bandwidth(device: str) -> float:
-    """The better of a read and a copy, of more than the caches hold."""
+    """Bytes a second: the better of a read and a copy, on more data than the caches hold."""
     source = torch.ones(2**25 if device == "cpu" else 2**26, dtype=torch.float32, device=device)
     target = source.clone()
     return source.nbytes / min(_seconds(device, source.sum), _seconds(device, lambda: target.copy_(source)) / 2)
@@ -31,7 +31,7 @@ def peak_bandwidth(device: str) -> float:
 
 @cache
 def peak_flops(device: str, dtype: str) -> float:
-    """Of the vendor's library. It has no quick 16-bit products for most CPUs, so float32 stands for those."""
+    """FLOPs a second of the vendor's matmul. On most CPUs it has no fast 16-bit one, so float32 is measured instead."""
     narrow = getattr(torch, dtype).itemsize < 4
     kind = torch.float64 if dtype == "float64" else torch.float16 if narrow and device != "cpu" else torch.float32
     side = 768 if device == "cpu" else 4096

@@ -1,4 +1,4 @@
-"""Checks each kernel of a program as it runs, against what its job means for the very inputs that it was given."""
+"""Checks each kernel as it runs, against the Graph interpreter's result for the same inputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -49,7 +49,7 @@ def _nodes(job: Job) -> list[Node]:
 def _reference_values(
     job: Job, slots: Sequence[Tensor], sizes: Mapping[Symbol, int], precise: bool
 ) -> dict[Node, Tensor]:
-    """The value of each node. A Partial has the value that its parts combine to."""
+    """The reference value of each node. A Partial gets the value that its partial results reduce to."""
     run = Evaluation(precise=precise)
     run.sizes.define(sizes, sizes.values())
     slots = [slot.double() if precise and slot.is_floating_point() else slot for slot in slots]
@@ -83,7 +83,7 @@ def _is_ill_conditioned(job: Job) -> bool:
             rounded.add(node)
         if isinstance(node, Update) and node.may_collide and node.device != "cpu":
             return True
-        if node in rounded and not node.dtype.is_float:  # the places of a sort
+        if node in rounded and not node.dtype.is_float:  # the indices of a sort
             return True
     return False
 
@@ -104,7 +104,7 @@ class Snapshot:
         return [window(tensors[buffer], slot.dtype, ints(slot.shape), ints(slot.strides)) for slot, buffer in pairs]
 
     def judge(self, after: Mapping[int, Tensor]) -> "Suspect | None":
-        """How the buffers that a run left differ from what they should hold."""
+        """Compares the buffers after a run with their reference values."""
         for request in self.requests:
             job, before, results = request.job, self._slots(request, self.tensors), self._slots(request, after)
             baseline, exact = (_reference_values(job, before, self.sizes, precise) for precise in (False, True))
@@ -140,7 +140,7 @@ def _copied(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Suspect:
-    """Unless it is `certain`, it gets the blame only if a result of the whole graph is wrong too."""
+    """A kernel that differs from its reference. Unless `certain`, it is blamed only if a graph output is wrong too."""
 
     snapshot: Snapshot
     problem: str
@@ -149,7 +149,7 @@ class Suspect:
 
 @dataclass(eq=False)
 class Probes:
-    """Adds calls to itself around the launches of a program, and keeps the first suspect."""
+    """Instruments a program with a callback before and after its launches, and keeps the first suspect."""
 
     checked: int = 0
     suspect: Suspect | None = None

@@ -1,4 +1,4 @@
-"""Keeps what each compiled graph did during one call: its steps, their times, and the memory that it held."""
+"""Records what each compiled graph did during one call: its steps, their times, and its live memory."""
 
 import time
 import weakref
@@ -85,7 +85,7 @@ def _can_repeat(gm: GraphModule, program: Program) -> bool:
 
 
 def _warm_up(references: References, timer: StepTimer) -> None:
-    """Runs on copies of what the graph writes, and puts the random state back. A first run is never typical."""
+    """A first run is never typical. This runs on copies of mutated arguments, and restores the random state."""
     deadline = time.perf_counter() + _ENOUGH_SECONDS
     for _ in range(_MAX_WARM_UP_RUNS):
         references.again(lambda args: timer.run(list(args)))
@@ -94,7 +94,7 @@ def _warm_up(references: References, timer: StepTimer) -> None:
 
 
 def _held(program: Program, lengths: Sequence[int], freed: dict[int | None, int], total: int) -> list[int]:
-    """After each step. `freed` has the inputs that earlier graphs made and that go at their last use."""
+    """The live bytes after each step. `freed` has the inputs from earlier graphs, which are freed at their last use."""
     owned, held = dict(freed), []
     for step in program.steps:
         made = [step.buffer] if isinstance(step, Allocate) else step.results if isinstance(step, Invoke) else ()

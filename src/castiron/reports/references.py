@@ -1,4 +1,4 @@
-"""What an ATen graph should give: its results in eager, in float64, and in eager with a little noise."""
+"""Reference results for an ATen graph: in eager, in float64, and in eager with rounding noise added."""
 
 import copy
 import operator
@@ -132,7 +132,7 @@ class References:
         return [self._interpreted(_WithNoise(self.gm, seed)) for seed in range(_NOISY_RUNS)]
 
     def find_mismatch(self, found: Sequence[Any], least: float) -> str | None:
-        """What is wrong with some results, which are followed by the written arguments."""
+        """Describes the first wrong value in `found`, which holds the outputs and then the mutated arguments."""
         nodes = [*flatten(self.gm.graph.output_node().args[0])]
         names = [*(f"result {n}" for n in range(len(nodes))), *(f"argument {n}" for n in self.written)]
         for n, name in enumerate(names):

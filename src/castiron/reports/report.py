@@ -22,9 +22,11 @@ class KernelReport:
 
     name: str
     source: str  # empty unless it is generated
-    kind: str  # "product", "attention", "rows", "pointwise"; "library", "fallback", "custom", "collective", "transfer"
+    # "product" (a matmul or convolution), "attention", "rows" or "pointwise" if it is generated, and otherwise
+    # "library", "fallback", "custom", "collective" or "transfer".
+    kind: str
     device: str
-    dtype: str  # of the operands of its products
+    dtype: str  # of its matmuls' operands
     tensors: list[str]
     origins: list[Origin] = field(default_factory=list)
     launches: int = 0
@@ -50,7 +52,7 @@ class TimelineEvent:
 
 @dataclass(frozen=True)
 class FusionBarrier:
-    """Why two of `Report.work` are not one kernel, although one reads what the other makes."""
+    """Why two entries of `Report.work` were not fused, although one reads the other's result."""
 
     producer: int
     reader: int
@@ -116,13 +118,13 @@ class Report:
         return [self.work[moment.kernel].name for moment in self.timeline if self.work[moment.kernel].kind == kind]
 
     def limits(self, kernel: KernelReport) -> tuple[float, float]:
-        """The bytes and the FLOPs a second that this machine was seen to reach, on that device and in that dtype."""
+        """The peak bytes and FLOPs a second measured on this machine, for the kernel's device and dtype."""
         alike = (x for x in self.kernels if (x.kind, x.device, x.dtype) == ("product", kernel.device, kernel.dtype))
         flops = max([peak_rates.peak_flops(kernel.device, kernel.dtype), *(x.flops / x.seconds for x in alike)])
         return peak_rates.peak_bandwidth(kernel.device), flops
 
     def share(self, kernel: KernelReport) -> tuple[float, str] | None:
-        """How much of the nearer limit it reaches, and which that is. Data in a cache can make it more than 1."""
+        """The fraction of the roofline that it reaches, and which limit applies. Cached data can make it exceed 1."""
         if not (kernel.source or kernel.kind == "library"):
             return None
         bandwidth, flops = self.limits(kernel)

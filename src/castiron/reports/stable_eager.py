@@ -1,4 +1,4 @@
-"""Eager PyTorch, but where it may name any of several equal values, it names the one that a stable sort does."""
+"""Eager PyTorch, but breaking ties in sort, topk, kthvalue and median as a stable sort does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -54,6 +54,6 @@ class StableEager(Interpreter):
         return (_STABLE[str(target)] if has_rows else target)(*args, **kwargs)
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        """A branch or the body of a loop is one too."""
+        """The bodies of branches and loops break ties in the same way."""
         found = super().get_attr(target, args, kwargs)
         return StableEager(found).run if isinstance(found, GraphModule) and _may_tie(found) else found

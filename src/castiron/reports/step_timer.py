@@ -1,4 +1,4 @@
-"""Times each step of a program, by adding calls to itself around them."""
+"""Times each step of a program, by inserting callbacks around it."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,9 +16,9 @@ from castiron.jit.code import Code
 from castiron.plan.memory import buffers_of
 from castiron.reports.calling import load_without_cuda_graphs
 
-_HEAD_START = 1_000_000  # GPU cycles, in which the host queues the step, so that only the device's time is measured
-_SHORTEST = 5e-8  # seconds that can be told from none
-_BLANKS = 3  # readings with nothing between them, to find what a reading itself costs
+_HEAD_START = 1_000_000  # GPU cycles of sleep while the host queues the step, so that only device time is measured
+_SHORTEST = 5e-8  # seconds; the timer's resolution
+_BLANKS = 3  # empty measurements, to find the timer's own overhead
 
 
 @dataclass(frozen=True)

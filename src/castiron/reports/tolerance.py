@@ -1,16 +1,16 @@
-"""Tells rounding from a fault, by how far sound computations in the same precision stray from one in float64."""
+"""Tells rounding error from a bug, by how far correct computations in the same precision differ from float64."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_TIMES_AS_FAR = 16  # how much further than the sound computations an element may stray
+_TIMES_AS_FAR = 16  # an element's error may be this many times that of the correct computations
 _TIMES_AS_MANY = 4  # and how many more integers may differ
 
 
 def allowance(dtype: torch.dtype) -> float:
-    """A relative error that is never called a fault."""
+    """A relative error that is always accepted."""
     return {torch.float64: 1e-10, torch.float32: 1e-4}.get(dtype) or 2 * torch.finfo(dtype).eps
 
 

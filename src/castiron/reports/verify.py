@@ -91,7 +91,7 @@ class _CheckedGraph:
             return True
 
     def stage_at_fault(self, finding: _Finding) -> str:
-        """The first stage whose own interpreter goes wrong, or the one after the last if none does."""
+        """The first stage whose IR gives a wrong result when interpreted, or the following stage if none does."""
         if finding.suspect:
             snapshot = finding.suspect.snapshot
             try:

@@ -1,4 +1,4 @@
-"""How much a step has to do: the least bytes that it moves, and the arithmetic that its operators ask for."""
+"""A step's work, for the roofline: the minimum bytes that it moves, and the FLOPs that its operators require."""
 
 import math
 from collections import Counter
@@ -28,7 +28,7 @@ class Work:
     kind: str  # "product", "attention", "rows" or "pointwise", or else the kind of a Host
     bytes: int
     flops: int
-    dtype: DType = DType.F32  # of the operands of its products
+    dtype: DType = DType.F32  # of its matmuls' operands
 
 
 def work_of(timed: TimedStep, continues: bool) -> Work:
@@ -93,7 +93,7 @@ def _reached(moving: set[Var], reader: Computed, value: Value) -> int:
 
 
 def _keys_seen(node: Attention, value: Value) -> int:
-    """By a typical row: half of them, if attention is causal."""
+    """The keys that a typical query attends to: half of them, if attention is causal."""
 
     def typical(limit: Scalar, otherwise: int) -> int:
         if isinstance(limit, Position):

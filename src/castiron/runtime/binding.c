@@ -12,7 +12,7 @@ static ci_driver driver;
 static PyObject *spares[SPARES];
 static pthread_key_t scratch_key;
 
-/* What the core borrows. */
+/* The callbacks of ci_host. */
 
 static int select_device(ci_run *run, int device, void **stream) {
     call *c = (call *)run;
@@ -184,7 +184,7 @@ static int compare_ranges(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
-/* Kernels take it that an input which they write shares no memory with another. */
+/* Kernels assume that a mutated input aliases no other. */
 static int check_overlap(call *c) {
     const ci_input *inputs = (const ci_input *)c->run.program->inputs;
     range *ranges = malloc(sizeof(range) * (c->run.program->input_count + 1));

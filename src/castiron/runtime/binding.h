@@ -44,8 +44,8 @@ typedef struct {
     int32_t scalar_types[DTYPES];
 } ci_torch;
 
-/* Where GPU kernels report. No call may take another's failure, so each stream has its own, and more for threads that
-   call at once. The first of a list is for calls that the caller captures. */
+/* A status word, in which GPU kernels report failures. A call must not see another's failure, so each stream has its
+   own, and concurrent threads get more. The first in a list is for calls that the caller captures. */
 typedef struct ci_status {
     struct ci_status *next;
     volatile int32_t *word;

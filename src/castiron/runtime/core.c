@@ -70,8 +70,8 @@ int64_t ci_span(const ci_run *run, const ci_layout *layout) {
     return fits && multiply(span, layout->element_bytes, &span) ? span : -1;
 }
 
-/* CPU kernels. Each worker starts on its own share of the tasks, where the last kernel left its data in its cache,
-   and then helps a few others with theirs. */
+/* CPU kernels. Each worker starts on its own share of the tasks, whose data the last kernel left in its cache, and then
+   steals work from a few others. */
 
 typedef struct {
     ci_function *function;

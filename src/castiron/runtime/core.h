@@ -1,4 +1,5 @@
-/* The runtime: runs a program's tables. It owns no memory and no threads; its host lends them. */
+/* The runtime: an interpreter for a program's tables. Its host (PyTorch's binding, or an exported library) provides
+   memory, streams and threads through the callbacks of ci_host. */
 #ifndef CASTIRON_CORE_H
 #define CASTIRON_CORE_H
 
@@ -25,7 +26,7 @@ enum {
     CI_INVOKE,   /* a ci_call */
     CI_RETURN,   /* a ci_item for each */
     CI_PIECE,    /* a ci_piece */
-    CI_MARK,     /* device. The host is to learn what its kernels so far have found before any result leaves the run */
+    CI_MARK,     /* device. Records an event: failures of the kernels so far must be reported before any result is exposed */
     CI_SETTLE    /* waits for the mark */
 };
 
@@ -64,7 +65,7 @@ typedef void ci_function(void *const *arguments, const int64_t *sizes, int64_t b
 typedef struct {
     void *function; /* a ci_function, or a CUfunction */
     int64_t threads, shared_bytes, scratch_bytes;
-    int64_t starts_early; /* in a CUDA graph, while the kernel before it still runs */
+    int64_t starts_early; /* programmatic dependent launch: in a CUDA graph, it may start before the previous kernel ends */
 } ci_kernel;
 
 typedef struct {
@@ -99,7 +100,7 @@ typedef struct {
     void (*mark)(ci_run *, int kernel);   /* for a profiler: a launch of that kernel begins, or with -1 it is over */
     int (*piece)(ci_run *, const ci_piece *);
     int (*record)(ci_run *, const ci_variant *, const ci_kernel_node *, int early); /* launches while `recording` */
-    int (*again)(ci_run *); /* a loop is about to begin another round */
+    int (*again)(ci_run *); /* a loop is about to start another iteration */
 } ci_host;
 
 struct ci_run {

@@ -40,7 +40,7 @@ DTYPES = tuple(DType)
 CPU = -1
 _OPERATIONS = {"//": Op.DIV, "%": Op.MOD, "min": Op.MIN, "max": Op.MAX}
 _BINDINGS = ("value", "size", "stride")
-_BRIEF_ELEMENTS = 1 << 14  # a kernel that touches no more is over before another thread could make use of the GIL
+_BRIEF_ELEMENTS = 1 << 14  # a kernel this small ends before another thread could use the GIL, so it isn't released
 
 
 @dataclass
@@ -97,13 +97,13 @@ def encode(
 ) -> Tables:
     """Programs that share a status word add to one list of `failures`. `all_on_gpu` overrides the program's devices.
 
-    Without `marks`, the host sees for itself that it hears of a GPU's failures.
+    Without `marks`, no MARK instructions are emitted, and the host must check for GPU failures itself.
     """
     return _Encoder(program, Tables(failures=[] if failures is None else failures), all_on_gpu, pieces, marks).tables
 
 
 def _shows_values(step: Step) -> bool:
-    """Whether it may hand values to the user's code or to another process."""
+    """Whether the step may expose values to the user's code or to another process."""
     if not isinstance(step, Invoke):
         return False
     if isinstance(step.operator, Region):
@@ -254,7 +254,9 @@ class _Encoder:
         scope.workspaces = {buffer.within[0] for buffer in program.buffers if buffer.within}
 
     def marks(self, program: Program) -> dict[int, int]:
-        """The launches that the host must wait for, each with its GPU: the last that can raise before values leave."""
+        """The launches that the host must wait for, with their GPUs: the last that can fail before any value is
+        exposed.
+        """
         found: dict[int, int] = {}
         waited: set[int] = {CPU}
         for n, step in reversed(list(enumerate(program.steps if self.may_mark else ()))):
@@ -338,7 +340,7 @@ class _Encoder:
         self.tables.functions.append(host)
 
     def piece(self, scope: _Scope, number: int, piece: Piece) -> None:
-        """A replay skips the steps, so they leave no values behind."""
+        """A replay skips the piece's steps, so later steps may not reuse registers computed inside it."""
         tables, size = self.tables, self.value(piece.size, scope.values)
         code, values, computed, first = tables.code, scope.values, dict(self.computed), tables.slots
         symbols: dict[Expr, int] = {index: at for index, at in values.items() if isinstance(index, Symbol)}
@@ -423,7 +425,7 @@ class _Encoder:
     def loop(self, scope: _Scope, step: Invoke, region: Region) -> None:
         starts = [self.start(scope, view) for view in step.operands]
         slots = [self.slot() if buffer is None else self.own(scope, buffer, Kind.VIEW) for buffer in step.results]
-        # The results start as copies, since there may be no round at all.
+        # The results start as copies, since the loop may run zero times.
         for n, (slot, buffer) in enumerate(zip(slots, step.results, strict=True)):
             view = step.operands[n]
             if buffer is not None and not same_strides(view.shape, view.strides, scope.program.buffers[buffer].strides):

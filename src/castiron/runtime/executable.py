@@ -25,7 +25,7 @@ _TRAPPED = "A GPU kernel found this and trapped, as PyTorch's own do. This proce
 
 
 class OverlapError(CastironError):
-    """An input that the program writes may share memory with another. Nothing has run, and the list is as it was."""
+    """A mutated input may alias another. Nothing has run, and the argument list is unchanged."""
 
 
 class Executable:
@@ -148,6 +148,6 @@ def _fail(failures: Sequence[Failure], number: int, trapped: bool) -> NoReturn:
 def _retire(binding: native.Binding, status: Any, failures: Sequence[Failure]) -> None:
     binding.drop_spares()
     while status:
-        if number := status[0].word[0]:  # CUDA's own error doesn't say where it was, and no call is left to
+        if number := status[0].word[0]:  # CUDA's own error names no source line, and no later call will report it
             warnings.warn(f"{failures[number - 1]}\n{_TRAPPED}", RuntimeWarning, stacklevel=1)
         status = status[0].next

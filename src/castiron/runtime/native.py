@@ -112,7 +112,7 @@ def start_build(store: Store | None) -> Future[bytes]:
         try:
             future.set_result((store is not None and store.get("runtime", _key())) or _compile())
         except BaseException as error:
-            del _builds[os.getpid()]  # the user may put it right and try again
+            del _builds[os.getpid()]  # the user may fix the cause and try again
             future.set_exception(error)
 
     future: Future[bytes] = Future()
@@ -196,7 +196,7 @@ class Binding:
         return stream.value or 0
 
     def statuses(self, gpu: int) -> Any:
-        """The head of a list of two: for captured calls, and for the first stream."""
+        """A linked list of two status words: one for captured calls, and one for the first stream."""
         head = None
         for _ in range(2):
             head = ctypes.pointer(CStatus(head))

@@ -21,18 +21,18 @@ class Piece:
     device: str
     pinned: tuple[int, ...]
     movable: tuple[int, ...]
-    kept: int  # the most graphs
-    patience: int  # how many new sets of addresses may come with no replay between them before that is reported
+    kept: int  # the most graphs to keep
+    patience: int  # how many new sets of addresses in a row, with no replay, before `Capturer.moved` is called
     size: Index = 0
     allowed: tuple[int, ...] = ()  # if there are any, graphs are only for these values of `size`
 
 
 class Capturer(Protocol):
     def begin(self, gpu: int, stream: int) -> int:
-        """Makes PyTorch allocate from a graph pool and launch on another stream. Gives that stream, or 0 to put off."""
+        """Switches PyTorch to a graph pool and a side stream. Returns that stream, or 0 to postpone."""
 
     def end(self, size: int, error: BaseException | None, function: int) -> None:
         """Undoes `begin`. `function` is the number of the last host function that was called, or -1."""
 
     def moved(self, piece: int, pinned: int, tensor: torch.Tensor) -> None:
-        """Call after call has brought new addresses, and this pinned buffer's is one of them."""
+        """Reports that this pinned buffer's address keeps changing between calls."""

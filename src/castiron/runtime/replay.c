@@ -32,8 +32,8 @@ int ci_may_replay(const ci_run *run, const ci_piece *piece, void *stream) {
     return found && !run->driver->cuStreamIsCapturing(stream, &capturing) && !capturing;
 }
 
-/* A key is the stream, the status word, the sizes, the pinned addresses, and four bits of each movable one: they
-   choose variants. */
+/* A graph's key: the stream, the status word, the sizes, the pinned addresses, and each movable address's low four
+   bits, which select kernel variants. */
 enum { HEAD = 2 };
 
 static size_t key_words(const ci_piece *piece) { return HEAD + piece->sizes + piece->pinned + (piece->movable + 15) / 16; }
@@ -102,7 +102,7 @@ static void *last_node(const ci_driver *driver, void *stream) {
     return !driver->cuStreamGetCaptureInfo(stream, &status, NULL, NULL, &nodes, &count) && count == 1 ? *nodes : NULL;
 }
 
-/* A kernel that may start early waits for those before it by itself, so the card needn't. */
+/* Programmatic dependent launch: such a kernel waits for its predecessors itself, so the GPU may start it early. */
 static int add_node(const ci_driver *driver, ci_graph *graph, const ci_kernel_node *node, int early, void *stream) {
     ci_attribute attribute = {MAY_START_EARLY, 0, {1}};
     int overlap = early && graph->last_kernel && graph->last_kernel == last_node(driver, stream);

@@ -1,5 +1,5 @@
-/* CUDA graphs of a program's pieces. A graph is found by all that it can't change, and is given the other addresses
-   anew, so it never copies an input and always writes to fresh outputs. */
+/* CUDA graphs for a program's pieces. A graph is looked up by what can't be changed after capture, and its other
+   addresses are patched before each replay, so it never copies an input and always writes to fresh outputs. */
 #ifndef CASTIRON_REPLAY_H
 #define CASTIRON_REPLAY_H
 

@@ -1,4 +1,5 @@
-/* Sees that a call gives no result if its GPU kernels fail. plan/checks.py says how each check is reported. */
+/* Ensures that a call returns no result if one of its GPU kernels fails. plan/checks.py says how each check is
+   reported. */
 #include <stdlib.h>
 
 #include "binding.h"
@@ -42,7 +43,7 @@ int take_status(call *c) {
     return CI_DONE;
 }
 
-/* After an error, queued kernels may yet fail, and the next call must not hear of that. */
+/* After an error, queued kernels may still fail, and that must not be reported to the next call. */
 static int drain(call *c, int end) {
     const ci_executable *executable = c->executable;
     ci_run ended = c->run;

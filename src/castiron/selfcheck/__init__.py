@@ -1,1 +1,1 @@
-"""A program for each workaround in `compat/` that fails without it. They decide whether a new PyTorch can be used."""
+"""A reproducer for each workaround in `compat/`. They decide whether an untested release of PyTorch can be used."""

@@ -59,6 +59,6 @@ def agrees(
     gradient: bool = False,
     dynamic: bool = False,
 ) -> None:
-    """In its results, their strides, its writes and its gradient, for arguments that are made from one 6 x 8 matrix."""
+    """Compares outputs, strides, mutations and gradients with eager's, for arguments made from one 6 x 8 matrix."""
     got, want = (_observed(each, arguments, dtype, gradient) for each in (compiled(fn, dynamic), fn))
     assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)

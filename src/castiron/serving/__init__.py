@@ -1,1 +1,1 @@
-"""Serving models: CUDA graphs for the pieces of a program, and code for chosen sizes."""
+"""Serving: piecewise CUDA graphs, and the MXFP4 experts of gpt-oss."""

@@ -1,4 +1,4 @@
-"""Runs a Program with CUDA graphs, and cuts it again when a run shows that a graph can't hold something."""
+"""Runs a Program with piecewise CUDA graphs, and splits it again when a run shows that something can't be captured."""
 
 import contextlib
 import sys
@@ -23,12 +23,12 @@ from castiron.serving.pieces import Cut, cut
 from castiron.serving.uncapturable import CaptureFeedback
 from castiron.targets.binary import Store
 
-# By GPU and by the stream of the replays. Those on one stream never overlap, so they can share their temporaries.
+# By GPU and replay stream. Graphs on one stream never run concurrently, so they can share their temporaries.
 _pools: weakref.WeakValueDictionary[tuple[int, int], cuda_graphs.GraphPool] = weakref.WeakValueDictionary()
 
 
 class _CaptureState:
-    """What the runtime has reported, over all the ways in which a program was cut."""
+    """What the runtime has reported so far. It survives when the program is split again."""
 
     def __init__(self) -> None:
         self.feedback = CaptureFeedback()
@@ -37,7 +37,7 @@ class _CaptureState:
 
 
 class GraphedExecutable:
-    """`run` is like an Executable's."""
+    """Like an Executable, but replays CUDA graphs."""
 
     def __init__(
         self, program: Program, options: Options, targets: Mapping[str, Target], build: Build, store: Store | None
@@ -99,7 +99,7 @@ class _Capturer:
 
     def moved(self, piece: int, pinned: int, tensor: torch.Tensor) -> None:
         buffer, feedback = self._pieces[piece].pinned[pinned], self._state.feedback
-        # Layers that share their code take turns with their parameters, and each gets a graph.
+        # Layers that share compiled code alternate their parameters, and each layer gets its own graph.
         if not isinstance(tensor, torch.nn.Parameter) and buffer not in feedback.moving:
             self._state.feedback = replace(feedback, moving=feedback.moving | {buffer})
 

@@ -25,7 +25,7 @@ def mxfp4_experts(
     """For each token, the weighted sum of its experts' gated feed-forward networks.
 
     `x` is [tokens, hidden]. `experts` (integers) and `weights` are [tokens, top]. The rest are as in a gpt-oss
-    checkpoint: blocks are uint8 [expert, column, depth / 32, 16], scales are uint8 [expert, column, depth / 32], and
+    checkpoint: blocks are uint8 [expert, column, K / 32, 16], scales are uint8 [expert, column, K / 32], and
     biases are [expert, column]. castiron compiles it to its own kernels. Anywhere else, and wherever a gradient is
     needed, it is `reference`.
     """
@@ -36,7 +36,7 @@ def mxfp4_experts(
 
 
 def decode(blocks: Tensor, scales: Tensor) -> Tensor:
-    """Float32 weights of the shape [..., depth]."""
+    """Float32 weights of the shape [..., K]."""
     values = torch.tensor([*_MAGNITUDES, *(-value for value in _MAGNITUDES)], device=blocks.device, dtype=torch.float32)
     codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)
     return (values[codes.int()] * (scales.int() << 23).view(torch.float32).unsqueeze(-1)).flatten(-2)

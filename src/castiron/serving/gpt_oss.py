@@ -19,7 +19,7 @@ _NAMES = [f"{matmul}_proj_{part}" for matmul in ("gate_up", "down") for part in 
 
 
 def column_major(scales: Tensor) -> Tensor:
-    """The same scales with neighbouring columns side by side in memory, which is how kernels read them."""
+    """The same scales with adjacent output columns contiguous in memory, which is how kernels read them."""
     return scales.mT.contiguous().mT
 
 

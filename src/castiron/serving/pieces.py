@@ -1,4 +1,4 @@
-"""Cuts a Program into pieces for CUDA graphs.
+"""Splits a Program into pieces, each captured as one CUDA graph (piecewise CUDA graphs).
 
 Whatever outlives a piece is an ordinary tensor, allocated before the piece on every call. Only temporaries are in the
 graphs' own memory, so all graphs can share it, and no call can overwrite what an earlier one returned.
@@ -36,7 +36,7 @@ class Cut:
 
 
 def dynamic_size(program: Program) -> Index | None:
-    """The size that `capture_sizes` and `compile_sizes` speak of: the first that varies among the tensor arguments."""
+    """The size that `capture_sizes` and `compile_sizes` refer to: the first dynamic one among the tensor arguments."""
     symbols = {binding.symbol for binding in program.bindings}
     sizes = (size for _, buffer in sorted(program.inputs.items()) for size in program.buffers[buffer].shape)
     return next((size for size in sizes if size in symbols), None)
@@ -61,10 +61,10 @@ class _OnDevice:
 
 @dataclass
 class _Run:
-    """Steps that follow one another with no gap."""
+    """Consecutive steps that can all be captured."""
 
     device: str | None = None
-    before: list[Step] = field(default_factory=list)  # work of the host's that needs nothing from them
+    before: list[Step] = field(default_factory=list)  # host work that doesn't depend on them, and so runs first
     steps: list[Step] = field(default_factory=list)
     touched: set[int] = field(default_factory=set)
 
@@ -146,7 +146,7 @@ class _Cutter:
         return found
 
     def _into(self, step: Invoke) -> Host | None:
-        """The form of the operator that is handed its result, if it has one and that is likely to stay where it is."""
+        """The operator's `out=` variant, if it has one and the result's address is likely to be stable."""
         assert isinstance(step.operator, Host)
         into = getattr(step.operator.function, "into", None)
         if into is None or step.results[0] in self._feedback.moving:
@@ -221,7 +221,7 @@ class _Cutter:
 
 
 def _can_go_first(step: Step) -> bool:
-    """Whether only the tensors that it uses tie it to its place."""
+    """Whether the step can be hoisted, because only its data dependencies order it."""
     if isinstance(step, Invoke) and isinstance(step.operator, Host):
         return step.operator.kind == "transfer" or draws_a_seed(step)
     return isinstance(step, Launch) and step.device == "cpu"

@@ -1,4 +1,4 @@
-"""Which steps of a Program can't be in a CUDA graph, and why."""
+"""Which steps of a Program can't be captured in a CUDA graph, and why."""
 
 import difflib
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _LARGEST_COPIED_RESULT = 16 << 20  # an operator that writes more keeps the GPU 
 
 @dataclass(frozen=True)
 class Gap:
-    """Something that runs between CUDA graphs."""
+    """A step that runs outside CUDA graphs, between two pieces."""
 
     operator: str
     reason: str
@@ -34,7 +34,7 @@ class Gap:
 
 @dataclass(frozen=True)
 class CaptureFeedback:
-    """What running the program has shown."""
+    """What earlier runs and captures have shown about the program."""
 
     moving: frozenset[int] = frozenset()  # buffers whose addresses keep changing
     refused: Mapping[str, str] = field(default_factory=dict)  # operators that failed in a capture, with their errors
@@ -117,7 +117,9 @@ def _declared(host: Host) -> str | None:
 
 
 def _is_worth_copying(program: Program, host: Host, number: int) -> bool:
-    """Only libraries are known to leave operands alone, and some of their scalars aren't on the device they claim."""
+    """Only library calls are known not to mutate operands, and some of their scalars aren't on the device that they
+    claim.
+    """
     buffer = program.buffers[number]
     return host.kind == "library" and bool(buffer.shape) and estimate(size_of(buffer)) <= _LARGEST_COPIED_OPERAND
 

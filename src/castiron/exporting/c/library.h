@@ -8,7 +8,7 @@
 
 /* What tables.c says of the model. */
 
-/* A tensor that every run finds ready: a weight, the start of some state, or a constant. */
+/* A tensor that persists between runs: a weight, the initial value of some state, or a constant. */
 enum { CI_FROM_FILE = -1, CI_ZEROS = -2 };
 typedef struct {
     const char *const *names; /* in state_dict, ending in NULL; tied weights have several, and a constant none */
@@ -64,7 +64,7 @@ extern const unsigned char ci_data[];
 #error "CI_ON_GPU must be defined as 0 or 1"
 #endif
 
-/* What exists while it runs. */
+/* Run-time state. */
 
 enum { CI_TENSOR, CI_WORKSPACE, CI_SCRATCH, CI_UPLOAD };
 typedef struct ci_block {
@@ -149,7 +149,7 @@ int ci_overlap(const castiron_tensor *, const void *data, size_t bytes);
 /* memory.c. Everything that touches the device happens between ci_enter and ci_leave. */
 int32_t ci_enter(castiron_model *);
 void ci_leave(castiron_model *);
-/* It forgets the contents, which no queued work may still use. 0 bytes only frees. */
+/* Reallocates a block and discards its contents, which no queued work may still use. 0 bytes only frees it. */
 int32_t ci_grow(castiron_model *, ci_block *, size_t bytes);
 int32_t ci_new_block(castiron_model *, size_t bytes, ci_slot *);
 ci_slot ci_share_block(ci_slot); /* adds a user */

@@ -134,7 +134,7 @@ int32_t ci_copy_output(castiron_session *session, const castiron_tensor *output,
 
 /* A run. */
 
-/* The last run's outputs make room for this one's, but for those that are its inputs, which go once it is over. */
+/* Frees the last run's outputs. Those that are inputs of this run are freed once it is over. */
 static void drop_outputs(castiron_session *session, const castiron_tensor *inputs, int input_count) {
     for (int n = 0; n < session->output_count; n++) {
         const ci_block *block = session->outputs[n].owner;

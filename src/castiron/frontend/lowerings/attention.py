@@ -18,7 +18,7 @@ from castiron.ir.index import Index, estimate
 from castiron.ir.layout import Shape, axes, dense_strides, stride_order
 from castiron.ir.scalar import Load, Scalar, apply, const, guard, holds, position, select
 
-_SHORT = 128  # keys; among so few, finding out which are masked costs more than skipping them saves
+_SHORT = 128  # keys; with so few, finding the masked ones costs more than skipping them saves
 _DECODING = 16  # queries
 _FEW_KEYS = 256
 
@@ -41,7 +41,7 @@ class Heads:
 
     @property
     def group(self) -> Index:
-        """How many heads of queries share a head of keys."""
+        """How many query heads share one key head (grouped-query attention)."""
         return self.query.shape[1] // self.key.shape[1]
 
     @property
@@ -49,7 +49,7 @@ class Heads:
         return self.query.dtype.widened
 
     def _range(self, at: At, dim: int) -> tuple[Scalar, Scalar]:
-        """From where to where along `dim` pairs may be visible."""
+        """The range along `dim` in which pairs may be unmasked."""
         size, other, visible = self.pairs[dim], at[5 - dim], self.visible
         start, stop = position(0), position(size)
         if self.diagonal is not None:
@@ -159,7 +159,7 @@ def _scale(given: dict[str, Any]) -> Scalar:
 
 
 def _heads(ctx: Context, given: dict[str, Any]) -> Heads | None:
-    """None for what only PyTorch's kernels do."""
+    """None for cases that only PyTorch's kernels support."""
     query, key, value = (given[name] for name in ("query", "key", "value"))
     if given.get("dropout_p") or given.get("return_debug_mask") or 0 in query.shape + key.shape + value.shape:
         return None
@@ -196,7 +196,7 @@ def _against_generating(ctx: Context, heads: Heads) -> str | None:
     """Why the vendor's kernel is the better one on a GPU, if it is."""
     widths = [x.shape[3] for x in (heads.key, heads.value)]
     if not _fits_registers(heads):
-        return "a task can't keep such heads in registers"
+        return "a thread block can't keep such heads in registers"
     if is_used(ctx, 1):
         return "its backward needs results that only it gives"
     if estimate(heads.pairs[2]) <= _DECODING:
@@ -204,7 +204,7 @@ def _against_generating(ctx: Context, heads: Heads) -> str | None:
     # On Hopper the generated kernel was measured to beat FlashAttention 2, and to match cuDNN over few keys.
     is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability(ctx.device)[0] == 9
     if not is_hopper or heads.query.dtype.size != 2 or max(map(estimate, widths)) > 128:
-        return "the generated one isn't measured for this card, dtype and width"
+        return "the generated one isn't measured for this GPU, dtype and width"
     is_slower = "cudnn" in ctx.name and estimate(heads.pairs[3]) > _FEW_KEYS
     return f"cuDNN is faster over more than {_FEW_KEYS} keys" if is_slower else None
 
@@ -219,7 +219,7 @@ def _vendor_is_faster(ctx: Context, heads: Heads) -> bool:
 
 
 def _is_tuned(ctx: Context, heads: Heads, given: dict[str, Any]) -> bool:
-    """Whether either kernel would do, and timing or a file of choices may say which."""
+    """Whether autotuning or a choices file may pick between the generated kernel and the library's."""
     options, shapes = ctx.options, (x.shape for x in given.values() if isinstance(x, Value))
     if ctx.device == "cpu" or not options.libraries or not (options.mode.startswith("max-autotune") or options.choices):
         return False
@@ -261,7 +261,7 @@ def attention(ctx: Context, *args: Any, **kwargs: Any) -> Any:
     sums, width = heads.forward(statistics=is_used(ctx, 1)), heads.value.shape[3]
 
     def logarithm(at: At) -> Scalar:
-        """Some variants pad it, or give it a fourth dimension."""
+        """The logsumexp. Some variants pad it, or give it a fourth dimension."""
         total = sums[*at[:3], width + 1]
         value = select(total.eq(0), 0, sums[*at[:3], width] + apply("log", total))
         return guard(holds(heads.pairs[2] - 1 - at[2]), value, const(0, value.dtype))

@@ -24,7 +24,7 @@ def _written(ctx: Context, base: Value, part: Value, dim: int, start: Index, ste
 
 
 def _producers(part: Value) -> list[Node]:
-    """The products, reductions, scans and sorts whose kernels can also compute this tensor."""
+    """The matmuls, reductions, scans and sorts whose kernels can also compute this tensor."""
     found, pending = {part.node: None}, [part.node]
     for node in pending:
         fresh = [source for source in node.sources if source not in found] if isinstance(node, Map) else []
@@ -35,7 +35,7 @@ def _producers(part: Value) -> list[Node]:
 
 
 def _producers_write(ctx: Context, parts: Sequence[Value], dim: int) -> bool:
-    """Whether a join that must be in memory anyway takes fewer launches if each producer writes its own slice."""
+    """Whether a concatenation that must be stored anyway takes fewer launches if each producer writes its own slice."""
     if not all(user.op == "output" or user.target in _READ_FROM_MEMORY for user in ctx.node.users):
         return False
     producers = list(map(_producers, parts))

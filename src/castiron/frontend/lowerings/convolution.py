@@ -49,7 +49,7 @@ def _with_channels_last(ctx: Context, x: Value) -> Value:
 
 
 def _for_the_tuner(ctx: Context, total: Value, window: Sequence[Axis]) -> Value:
-    """The same sums, for which the vendor's kernel is then a candidate."""
+    """The same convolution, marked so that the library's kernel is a candidate for the tuner."""
     geometry = tuple(zip(*((axis.stride, axis.padding, axis.dilation) for axis in window), strict=True))
     plain = all(isinstance(number, int) and number >= 0 for numbers in geometry for number in numbers)
     if not isinstance(total.node, Contract) or total.node.left.dtype not in _HALVES or not plain:
@@ -67,7 +67,7 @@ def _convolve(ctx: Context, x: Value, weight: Value, groups: Index, sizes: Shape
         places = [o * axis.stride + tap * axis.dilation - axis.padding for o, tap, axis in zip(at[3:], k, window)]  # noqa: B905
         return guard(inside(places, x.shape[2:]), x[at[0], at[1] * inputs + k[-1], *places], 0)
 
-    if inputs == 1 and groups != 1:  # depthwise: there is no matrix product in it, and vectors run across the groups
+    if inputs == 1 and groups != 1:  # depthwise: this is no matmul, and it vectorises across the groups
         filters = _arranged(ctx, weight.shape, (*range(1, weight.ndim), 0), weight.__getitem__)
         wide = x.dtype.widened
 
@@ -96,7 +96,9 @@ def _forward(ctx: Context, x: Value, weight: Value, groups: Index, window: Seque
 
 
 def _transposed(ctx: Context, x: Value, weight: Value, groups: Index, window: Sequence[Axis]) -> Callable[[At], Scalar]:
-    """Results that lie a stride apart use the same taps. So each such phase is a channel of a plain convolution."""
+    """A transposed convolution by phases: outputs a stride apart use the same taps, so each phase is a channel of a
+    plain one.
+    """
     inputs, share, sizes = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
     strides = [axis.stride for axis in window]
     # With a stride, a dilated filter counts as a dense one that is mostly zeros.
@@ -133,7 +135,7 @@ def _transposed(ctx: Context, x: Value, weight: Value, groups: Index, window: Se
 
 
 def _vendor_call(ctx: Context, fake: Any, tensors: Sequence[Value], *settings: Any) -> Any:
-    """The operator at hand, on operands with the channels innermost where PyTorch has kernels for that."""
+    """Calls the current operator in PyTorch, with channels-last operands where it has kernels for them."""
     rank = tensors[0].ndim
 
     def turned(result: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""Operators that are rare enough to be defined in PyTorch's own, where PyTorch has no right definition."""
+"""Decompositions of rare operators into PyTorch's own, where PyTorch has no correct one."""
 
 import string
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Grouped matrix products, and the MXFP4 mixture of experts that is two of them."""
+"""Grouped matmul (grouped GEMM), and the MXFP4 mixture of experts, which is two of them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,12 +25,12 @@ def _grouped(
     left: Callable[[Index, Index], Scalar],
     right: Callable[[Index, Index, Index], Scalar],
 ) -> Value:
-    """`sizes` are rows, groups, columns and depth. `right` takes the last three."""
-    rows, groups, columns, depth = sizes
+    """`sizes` are M, the number of groups, N and K. `right` is indexed by the last three."""
+    rows, groups, columns, k_size = sizes
     if 0 in sizes:
         return ctx.full((rows, columns), 0, DType.F32)
-    row, _, *at = axes((rows, columns, groups, columns, depth))
-    node = Grouped((rows, columns), DType.F32, ctx.device, groups, depth, group(row), left(row, at[-1]), right(*at))
+    row, _, *at = axes((rows, columns, groups, columns, k_size))
+    node = Grouped((rows, columns), DType.F32, ctx.device, groups, k_size, group(row), left(row, at[-1]), right(*at))
     return Value(ctx.builder.add(node))
 
 
@@ -40,7 +40,7 @@ def _start_of(ends: Value, group: Index) -> Scalar:
 
 def _end_of(ends: Value, group: Index, least: Scalar | int) -> Scalar:
     end = ends[group,].to(DType.I64)
-    return Ensure(end >= least, end, "the offsets of a grouped product run backwards")
+    return Ensure(end >= least, end, "the offsets of a grouped matmul run backwards")
 
 
 def _groups_of(ctx: Context, ends: Value, rows: Index) -> Callable[[Index], Scalar]:
@@ -103,20 +103,20 @@ def mxfp4_experts(
     if interval(tokens * top)[1] == 0:
         return ctx.full(x.shape, 0, x.dtype)
 
-    def product(left: Value, share: int, blocks: Value, scales: Value, bias: Value, gate: Swiglu | None) -> Value:
+    def matmul(left: Value, share: int, blocks: Value, scales: Value, bias: Value, gate: Swiglu | None) -> Value:
         """A row for each token and each of its experts."""
-        shape, depth = (tokens * top, blocks.shape[1] // (2 if gate else 1)), left.shape[1]
-        row, _, g, n, k = axes((*shape, *blocks.shape[:2], depth))
+        shape, k_size = (tokens * top, blocks.shape[1] // (2 if gate else 1)), left.shape[1]
+        row, _, g, n, k = axes((*shape, *blocks.shape[:2], k_size))
         expert = chosen[row // top, row % top].to(DType.I64)
         group = apply("max", apply("min", expert, position(experts - 1)), 0)
-        if gate:  # the first product checks for both
+        if gate:  # the first matmul checks for both
             group = Ensure(group.eq(expert), group, "a token's expert is out of range")
         operands = group, left[row // share, k], blocks[g, n, k // BLOCK, k % BLOCK // 2]
-        node = Grouped(shape, DType.F32, ctx.device, experts, depth, *operands, share, scales[g, n, k // BLOCK])
+        node = Grouped(shape, DType.F32, ctx.device, experts, k_size, *operands, share, scales[g, n, k // BLOCK])
         return Value(ctx.builder.add(replace(node, bias=bias[g, n], gate=gate)))
 
-    hidden = ctx.cast(product(x, top, gate_up_blocks, gate_up_scales, gate_up_bias, Swiglu(alpha, limit)), x.dtype)
-    total = product(hidden, 1, down_blocks, down_scales, down_bias, None)
+    hidden = ctx.cast(matmul(x, top, gate_up_blocks, gate_up_scales, gate_up_bias, Swiglu(alpha, limit)), x.dtype)
+    total = matmul(hidden, 1, down_blocks, down_scales, down_bias, None)
     shares = ctx.map(total.shape, lambda at: (total[at] * weights[at[0] // top, at[0] % top].to(DType.F32)).to(x.dtype))
 
     def share(at: Shape, number: Index) -> Scalar:

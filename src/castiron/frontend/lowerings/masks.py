@@ -37,7 +37,7 @@ def spread(
 
 
 class Picks:
-    """Numbers the true elements of a mask in row-major order. Equal masks get the same nodes, and one read-back.
+    """Stream compaction: numbers a mask's true elements in row-major order. Equal masks share nodes and one read-back.
 
     The mask is cut into rows, which are counted, and each is then scanned from the count of the rows before it.
     """

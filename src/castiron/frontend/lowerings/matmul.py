@@ -1,4 +1,4 @@
-"""Matrix products. Each is a Contract in the dtype that it accumulates in, and a Map that finishes it."""
+"""Matmuls. Each becomes a Contract in its accumulator's dtype, and a Map for its epilogue."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -40,7 +40,7 @@ def contract(
 
 
 def _matmul(ctx: Context, a: Value, b: Value) -> Value:
-    """Of two matrices or two batches of them, or of a matrix and a vector, or of two vectors."""
+    """Multiplies two matrices or batches of them, a matrix and a vector, or two vectors."""
     if a.dtype is not b.dtype:
         raise InvalidArguments
     if b.ndim == 1:
@@ -96,7 +96,7 @@ def add_summed_matmul(ctx: Context, bias: Value, a: Value, b: Value, *, beta: Op
 @lowers("_cslt_sparse_mm _sparse_semi_structured_mm _sparse_semi_structured_addmm _sparse_semi_structured_linear")
 @lowers("_weight_int4pack_mm _scaled_grouped_mm _scaled_grouped_mm_v2", raw=True)
 def vendor_matmul(ctx: Context, *args: Any, **kwargs: Any) -> Any:
-    """Their operands are in layouts that belong to the vendor's kernels."""
+    """Always library calls, since their operands are in layouts private to the vendor's kernels."""
     if ctx.device == "cpu":
         return NotImplemented
     return call_eager(ctx, ctx.args, ctx.kwargs, "library")

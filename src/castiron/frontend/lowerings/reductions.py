@@ -64,7 +64,7 @@ def moments(ctx: Context, x: Value, dims: Sequence[int], dtype: DType) -> tuple[
         return x[at].to(dtype) - mean.at(at)
 
     squares = ctx.reduce("add", x.shape, dims, lambda at: distance(at) * distance(at))
-    if dtype is not x.dtype or not ctx.runs_on_cpu:  # a GPU's kernel may join the two passes
+    if dtype is not x.dtype or not ctx.runs_on_cpu:  # a GPU's kernel may fuse the two passes
         return mean, squares
     # With no digits to spare, the first sum rounds, and equal values would seem to differ from their mean.
     excess = ctx.reduce("add", x.shape, dims, distance)

@@ -1,4 +1,4 @@
-"""Products of quantised matrices. Scales by tensor or row are in the epilogue, and those by block in the prologue."""
+"""Quantised matmuls. Per-tensor and per-row scales go in the epilogue, and per-block scales in the prologue."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -28,7 +28,7 @@ class Recipe(IntEnum):
     SQUARE = 5
 
 
-# The generations of GPU whose library has kernels for scales by block.
+# The major compute capabilities on which the vendor's library supports each kind of block scale.
 _IN_LIBRARY = {Recipe.BY_16: (10, 11, 12), Recipe.BY_32: (10, 11, 12), Recipe.BY_128: (9,), Recipe.SQUARE: (9,)}
 
 
@@ -79,14 +79,14 @@ def _scaled_matmul(
     if recipe in _IN_LIBRARY and ctx.device != "cpu" and ctx.options.libraries and torch.cuda.is_available():
         if torch.cuda.get_device_capability(ctx.device)[0] in _IN_LIBRARY[recipe]:
             return call_eager(ctx, ctx.args, ctx.kwargs, "library")
-    depth = matrices[0].shape[1] * (2 if _is_fp4(matrices[0]) else 1)
+    k_size = matrices[0].shape[1] * (2 if _is_fp4(matrices[0]) else 1)
 
     def factor(side: int, at: Shape, k: Index) -> Scalar:
         value = _unpacked(matrices[side], at[side], k, side == 1)
         for recipe, scale in scales[side]:
             if recipe in (Recipe.BY_16, Recipe.BY_32):
                 width = 16 if recipe is Recipe.BY_16 else 32
-                found = _swizzled_scale(scale, at[side], k // width, ceildiv(depth, width))
+                found = _swizzled_scale(scale, at[side], k // width, ceildiv(k_size, width))
                 value = (value.to(DType.F32) * found).to(DType.BF16)  # which holds every such product exactly
             elif recipe in (Recipe.BY_128, Recipe.SQUARE):
                 value = value.to(DType.F32) * scale[at[side] // (128 if recipe is Recipe.SQUARE else 1), k // 128]
@@ -94,7 +94,7 @@ def _scaled_matmul(
 
     exact = False if fast else None
     total = contract(
-        ctx, ctx.out.shape, (depth,), lambda at, k: factor(0, at, *k), lambda at, k: factor(1, at, *k), exact
+        ctx, ctx.out.shape, (k_size,), lambda at, k: factor(0, at, *k), lambda at, k: factor(1, at, *k), exact
     )
 
     def finish(at: Shape) -> Scalar:
@@ -184,16 +184,16 @@ def int8_weight_matmul(ctx: Context, x: Value, weight: Value, scales: Value) -> 
 def int4_weight_matmul(ctx: Context, x: Value, packed: Value, group: int, scales_and_zeros: Value) -> Any:
     """PyTorch packs the weights in blocks of columns, whose form depends on the instructions that it runs with."""
     block = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability())
-    depth, columns = x.shape[1], ctx.out.shape[1]
+    k_size, columns = x.shape[1], ctx.out.shape[1]
     if block is None or columns % block != 0 or not isinstance(group, int):
         return NotImplemented
     half = block // 2
 
     def weight(at: Shape, k: Shape) -> Scalar:
         n = at[1]
-        code = _nibble(_flat(packed, (n // block * depth + k[0]) * half + n % half), n % block // half)
+        code = _nibble(_flat(packed, (n // block * k_size + k[0]) * half + n % half), n % block // half)
         scale, zero = (scales_and_zeros[k[0] // group, n, part].to(DType.F32) for part in range(2))
         return apply("fma", (code - 8).to(DType.F32), scale, zero)
 
-    total = contract(ctx, ctx.out.shape, (depth,), lambda at, k: x[at[0], *k].to(DType.F32), weight)
+    total = contract(ctx, ctx.out.shape, (k_size,), lambda at, k: x[at[0], *k].to(DType.F32), weight)
     return ctx.cast(total, ctx.out.dtype)

@@ -1,4 +1,4 @@
-"""Views, and their copying twins. Each is a Map whose body is one Load."""
+"""Views, and their `_copy` variants. Each is a Map whose body is one Load."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -88,7 +88,7 @@ def reshape(ctx: Context, x: Value, *args: Any) -> Value:
 
 @lowers(with_copies("squeeze"), raw=True)
 def squeeze(ctx: Context, x: Value, dim: int | Sequence[int] | None = None) -> Value:
-    """Tracing takes a size from data to be no 1, and a graph's ranks are fixed."""
+    """Tracing assumes that a data-dependent size isn't 1, and a graph's ranks are fixed."""
     shape = x.eager.shape
     dims = range(len(shape)) if dim is None else [dim] if isinstance(dim, int) else dim
     problem = "squeeze can't drop a size of 1 that comes from data. Name the other dimensions that it should drop"
