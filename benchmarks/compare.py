@@ -29,8 +29,7 @@ import selection
 from contenders import applies, contender_runner, runner
 
 
-def compare(name: str, contenders: list[str], options: argparse.Namespace, scratch: Path, lock) -> list[dict]:
-    fcntl.flock(lock, fcntl.LOCK_SH)  # workloads may compile together
+def compare(name: str, contenders: list[str], options: argparse.Namespace, scratch: Path, lock: int) -> list[dict]:
     device, cold = options.device, options.peer_cache is None
     job = selection.build(name, device, options.dynamic)
     if job is None:
@@ -55,7 +54,7 @@ def compare(name: str, contenders: list[str], options: argparse.Namespace, scrat
         )
     if not options.untimed:
         fcntl.flock(lock, fcntl.LOCK_UN)
-        fcntl.flock(lock, fcntl.LOCK_EX)  # but each is timed alone
+        fcntl.flock(lock, fcntl.LOCK_EX)  # each is timed alone
         for key, time in measure.alternate(runs, device).items():
             rows[key]["time"] = time
         rows["eager"]["copy_bandwidth"] = bandwidth = measure.copy_bandwidth(device)
@@ -80,9 +79,14 @@ def run_child(name: str, options: argparse.Namespace, scratch: Path, shares: que
     folder.mkdir()
     env = measure.caches_in(options.peer_cache or folder) | measure.KEEP_FREED_MEMORY
     env["CASTIRON_CACHE_DIR"] = str(folder / "CASTIRON")
-    command = [sys.executable, __file__, *sys.argv[1:], "--child", str(folder)]
     os.sched_setaffinity(0, cores := shares.get())  # of this thread, and so of its child
-    child = subprocess.run(command, env=os.environ | env, stderr=subprocess.PIPE, text=True)
+    with open(scratch / "lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)  # workloads may compile together, but none starts while another is timed
+        command = [sys.executable, __file__, *sys.argv[1:], "--child", str(folder), str(lock.fileno())]
+        child = subprocess.run(
+            command, env=os.environ | env, stderr=subprocess.PIPE, text=True, pass_fds=[lock.fileno()]
+        )
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a compiler's worker may still have the file open
     shares.put(cores)
     if (folder / "rows.json").exists():
         return json.loads((folder / "rows.json").read_text())
@@ -104,14 +108,13 @@ def main() -> int:
         help="keep Inductor's cache and the ONNX files in this folder between runs; compile times aren't taken",
     )
     parser.add_argument("--untimed", action="store_true", help="only compile and check, as to fill that folder")
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     names, contenders = selection.chosen(parser, options)
     if options.child:
         faulthandler.dump_traceback_later(options.limit, exit=True)
-        with open(options.child.parent / "lock", "a") as lock:
-            rows = compare(options.child.name, contenders, options, options.child, lock)
-        (options.child / "rows.json").write_text(json.dumps(rows))
+        folder, lock = Path(options.child[0]), int(options.child[1])
+        (folder / "rows.json").write_text(json.dumps(compare(folder.name, contenders, options, folder, lock)))
         return 0
     kept, shares = results.Results(options, options.device), shares_of_cores(options)
     done = {row["workload"] for row in kept.rows}
