@@ -165,7 +165,7 @@ def plan(model, inputs, sizes):
     from castiron.pipeline import compile_frozen
     from castiron.targets.cpu.features import host_target
 
-    (entry,), _ = capture(trace(model, tuple(inputs.values()), None, sizes), Options(libraries=False))
+    (entry,), _ = capture(trace(model, tuple(inputs.values()), None, sizes), Options(libraries=False), host_target())
     weights = {argument for argument, source in enumerate(entry.sources) if source >= 0}
     return compile_frozen(entry.graph, weights, Options(libraries=False), {"cpu": host_target()})[1]
 

@@ -114,7 +114,7 @@ def shapes_of(table):
 def matmul_of(shape, device, target):
     kind, sizes = shape.rsplit(" ", 1)
     function, args = (_matmul if kind in KINDS else _convolution)(kind, device, *map(int, sizes.split("x")))
-    graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, Options())
+    graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, Options(), {device: target})
     graph = propagate_layouts(pad_channels(graph, {device: target}))
     matmul, *partner = matmuls_in(graph, Options(), {device: target})
     return graph, pair_of(matmul, *partner, readers_in(graph)) if partner else matmul

@@ -25,7 +25,7 @@ def two_kernels(x):
 
 def graph_of(fn, *args):
     args = args or (torch.randn(70, 90),)
-    return lower_graph(make_fx(fn, tracing_mode="fake")(*args), args, Options(for_gpu=True))
+    return lower_graph(make_fx(fn, tracing_mode="fake")(*args), args, Options(), {"cpu": named_target("sm_90")})
 
 
 def test_the_environment_switches_verification_on(monkeypatch):

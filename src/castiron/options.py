@@ -27,7 +27,6 @@ class Options:
     freeze: bool = False
     eager_random: bool = False
     libraries: bool = True  # an export may only use generated kernels
-    for_gpu: bool = False  # what was traced on the CPU will run on a GPU, as in an export
     choices: str = ""  # a file of pinned choices, to which max-autotune adds
     choices_stamp: str = ""  # changes with that file, so that a cached compile is never of an older one
     matmul_candidates: tuple[str, ...] = ()  # experimental: users' functions for max-autotune, as "module:name"

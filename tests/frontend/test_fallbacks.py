@@ -11,11 +11,12 @@ from castiron.frontend.lower import lower_graph
 from castiron.interpret.graph import run_graph
 from castiron.ir.graph import Call
 from castiron.options import Options
+from castiron.targets.cpu.features import host_target
 from helpers.scheduling import check
 
 
 def lowered(fn, *args, mode="fake", **options):
-    return lower_graph(make_fx(fn, tracing_mode=mode)(*args), args, Options(**options))
+    return lower_graph(make_fx(fn, tracing_mode=mode)(*args), args, Options(**options), {"cpu": host_target()})
 
 
 def test_a_fallback_sits_between_kernels(agrees):
@@ -60,7 +61,7 @@ def test_lowering_adds_no_guard():
     gm = make_fx(fn, tracing_mode="symbolic")(torch.randn(5, 6))
     shape_env = next(iter(gm.graph.nodes)).meta["val"].fake_mode.shape_env
     guards = list(shape_env.guards)
-    graph = lower_graph(gm, [], Options())
+    graph = lower_graph(gm, [], Options(), {"cpu": host_target()})
     assert shape_env.guards == guards
     x = torch.randn(3, 8)
     torch.testing.assert_close(run_graph(graph, [x]), torch.utils._pytree.tree_leaves(fn(x)))

@@ -22,7 +22,7 @@ class Compiled:
 
     def __init__(self, fn, machine, dynamic=False, checks=None, **options):
         self.machine, self.checks, self.programs = machine, checks, []
-        self.options = Options(for_gpu=machine == "interpreted-gpu", verify=True, **options)
+        self.options = Options(verify=True, **options)
         self.run = torch.compile(fn, backend=self._backend, dynamic=dynamic, fullgraph=True)
 
     def _backend(self, gm, inputs):
@@ -33,7 +33,9 @@ class Compiled:
             "cpu": named_target("sm_90", processors=4) if self.machine == "interpreted-gpu" else target_for("cpu")
         }
         targets |= {"cuda:0": target_for("cuda:0")} if self.machine == "cuda" else {}
-        program = compile_graph(lower_graph(gm, inputs, self.options), self.options, targets, checks=self.checks)
+        program = compile_graph(
+            lower_graph(gm, inputs, self.options, targets), self.options, targets, checks=self.checks
+        )
         self.programs.append(program)
         executable = (
             None

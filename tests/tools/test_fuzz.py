@@ -45,11 +45,11 @@ def test_random_programs_through_torch_compile(device):
 
 
 def test_a_planted_fault_is_found_and_reduced(monkeypatch):
-    def lower_wrongly(gm, inputs, options):
+    def lower_wrongly(gm, inputs, options, targets):
         nodes = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.amax.default)
         for node in nodes:
             node.target = torch.ops.aten.amin.default
-        graph = lower_graph(gm, inputs, options)
+        graph = lower_graph(gm, inputs, options, targets)
         for node in nodes:
             node.target = torch.ops.aten.amax.default
         return graph

@@ -103,11 +103,12 @@ def two_layers(packed, bias, statistics=False):
 def attention_program(statistics=False, **options):
     with FakeTensorMode():
         args = [torch.empty(shape, dtype=torch.float16, device="cuda") for shape in [(1, 40, 3, 2, 16), (1, 2, 40, 40)]]
+    targets = {"cuda:0": named_target("sm_90")}
     graph = lower_graph(
-        make_fx(lambda *x: two_layers(*x, statistics), tracing_mode="fake")(*args), args, Options(**options)
+        make_fx(lambda *x: two_layers(*x, statistics), tracing_mode="fake")(*args), args, Options(**options), targets
     )
     verify_graph(graph)
-    return compile_graph(graph, Options(**options), {"cuda:0": named_target("sm_90")})
+    return compile_graph(graph, Options(**options), targets)
 
 
 def reasons(program):

@@ -64,13 +64,14 @@ class Traced:
         self.stage, self.device, self.graphs = "aten", device, []
         # The choice of machine and mode is arbitrary but must survive the reduction of the case, like the first seed.
         choice = zlib.crc32(repr(case.gradients).encode() + repr(max(case.sizes[0])).encode())
-        self.options = Options(deterministic=choice % 5 == 0, for_gpu=choice % 7 < 2)
+        self.options = Options(deterministic=choice % 5 == 0)
         self.general = choice % 3 == 0
         processors = (1, 2, 16, 132)[choice // 5 % 4]
         self.native = {name: replace(target_for(name), processors=processors) for name in {"cpu", device}}
         if choice % 11 < 4:  # so that small tensors are prefetched and streamed too
             self.native["cpu"] = replace(self.native["cpu"], llc_bytes=64)
         self.gpu = {"cpu": named_target(("sm_80", "sm_120", "sm_90", "sm_90")[choice // 77 % 4], processors)}
+        self.lowered_for = self.native | self.gpu if choice % 7 < 2 else self.native
         function = case.function(device)
         if recorded:
             run = self.compile(record(function, case.inputs(case.sizes[0], device)), ())
@@ -90,7 +91,7 @@ class Traced:
     def compile(self, gm, inputs, role=None):
         graph = failure = None
         try:
-            graph = lower_graph(gm, inputs, self.options)
+            graph = lower_graph(gm, inputs, self.options, self.lowered_for)
             self.graphs.append(graph)
         except Exception as error:
             failure = error

@@ -21,6 +21,7 @@ from castiron.interpret.program import run_program
 from castiron.ir.graph import Call
 from castiron.ir.program import Invoke, all_steps
 from castiron.ir.verify import verify_graph
+from castiron.jit.aten import lowering_targets
 from castiron.jit.compile import compile_captured
 from castiron.jit.partition import partition
 from castiron.options import Options
@@ -126,11 +127,12 @@ def _interpreted(case: Case, fallbacks: set[str] | None, emulator=None):
         return aot_function(case.function, lambda gm, inputs: make_boxed_func(gm), **settings)
 
     settings["decompositions"] = stride_corrections()
-    options, targets = Options(for_gpu=True, libraries=False) if emulator else Options(), {"cpu": named_target("sm_90")}
+    options = Options(libraries=not emulator)
 
     def compiler(gm, inputs):
+        targets = {"cpu": named_target("sm_90")} if emulator else lowering_targets(gm)
         try:
-            graph, boundary = lower_graph(gm, inputs, options), boundary_of(gm)
+            graph, boundary = lower_graph(gm, inputs, options, targets), boundary_of(gm)
         except UnsupportedGraph:
             fallbacks.add(WHOLE_GRAPH)
             return make_boxed_func(gm)

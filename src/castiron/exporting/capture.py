@@ -25,6 +25,7 @@ from castiron.frontend.origins import origin_of
 from castiron.frontend.stride_corrections import stride_corrections
 from castiron.frontend.values import DTYPES
 from castiron.ir.graph import Graph
+from castiron.ir.target import Target
 from castiron.options import Options
 
 _NUMBERS = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
@@ -40,29 +41,29 @@ class Entry:
     guards: Graph | None  # of the conditions with floats
 
 
-def capture(traced: Traced, options: Options) -> tuple[list[Entry], Weights]:
+def capture(traced: Traced, options: Options, target: Target) -> tuple[list[Entry], Weights]:
     weights = Weights()
     for program in traced.programs.values():  # first, so that they keep state_dict's order
         for name, tensor in program.state_dict.items():
             weights.add(tensor, name, is_stored=True)
     with tracing_lock(), exported.no_backend_decompositions():
-        entries = [_whole_entry(name, traced, weights, options) for name in traced.programs]
+        entries = [_whole_entry(name, traced, weights, options, target) for name in traced.programs]
     refuse(call for entry in entries for call in host_calls(entry.graph))
     weights.check_state()
     return entries, weights
 
 
-def _whole_entry(name: str, traced: Traced, weights: Weights, options: Options) -> Entry:
+def _whole_entry(name: str, traced: Traced, weights: Weights, options: Options, target: Target) -> Entry:
     """First lets lowering decompose composite operators, which is fast and keeps their names.
 
     Lowering can't add guards or mutate tensors, so if a fallback remains, torch.export's decompositions are used
     instead.
     """
     with suppress(UnsupportedGraph):
-        entry = _entry(name, traced, weights, options, stride_corrections())
+        entry = _entry(name, traced, weights, options, target, stride_corrections())
         if not any(host_calls(entry.graph)):
             return entry
-    return _entry(name, traced, weights, options, exported.composite_decompositions() | stride_corrections())
+    return _entry(name, traced, weights, options, target, exported.composite_decompositions() | stride_corrections())
 
 
 def _functional(original: ExportedProgram, decompositions: dict[Any, Any]) -> ExportedProgram:
@@ -78,7 +79,9 @@ def _functional(original: ExportedProgram, decompositions: dict[Any, Any]) -> Ex
     return program
 
 
-def _entry(name: str, traced: Traced, weights: Weights, options: Options, decompositions: dict[Any, Any]) -> Entry:
+def _entry(
+    name: str, traced: Traced, weights: Weights, options: Options, target: Target, decompositions: dict[Any, Any]
+) -> Entry:
     original = traced.programs[name]
     program = _functional(original, decompositions)
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -128,8 +131,8 @@ def _entry(name: str, traced: Traced, weights: Weights, options: Options, decomp
             raise CastironError(f"Two of these would have one name: {', '.join(port.name for port in ports)}.")
     words = (*conditions.found, *conditions.with_floats)
     signature = Signature(name, tuple(inputs), tuple(outputs), words, arguments, count, returns)
-    graph = lower_graph(program.graph_module, examples, options)
-    return Entry(signature, graph, tuple(sources), conditions, conditions.graph_of_floats(options))
+    graph = lower_graph(program.graph_module, examples, options, {"cpu": target})
+    return Entry(signature, graph, tuple(sources), conditions, conditions.graph_of_floats(options, target))
 
 
 def _outputs(program: ExportedProgram, returned: Sequence[Any], ranges: Ranges) -> tuple[list[Port], Any]:

@@ -14,6 +14,7 @@ from castiron.exporting.float_guards import function_name, lower_guards, symboli
 from castiron.exporting.signature import UNLIMITED
 from castiron.ir.graph import Binding, Graph
 from castiron.ir.index import Index, Symbol, floordiv, maximum, minimum, modulo, nonnegative, product
+from castiron.ir.target import Target
 from castiron.options import Options
 
 Ranges = Mapping[Any, tuple[int, int]]  # the least and the most of each of sympy's symbols
@@ -146,10 +147,10 @@ class Conditions:
             if ".stride()" not in guard and ".storage_offset()" not in guard:  # the library chooses those itself
                 self._add(guard)
 
-    def graph_of_floats(self, options: Options) -> Graph | None:
+    def graph_of_floats(self, options: Options, target: Target) -> Graph | None:
         """It checks `with_floats`, given a number and then the symbol of each of `bindings`."""
         sizes = [self._traced[binding.symbol.name] for binding in self.bindings]
-        return lower_guards(self.with_floats, sizes, options) if self.with_floats else None
+        return lower_guards(self.with_floats, sizes, options, target) if self.with_floats else None
 
     def _add(self, text: str) -> None:
         try:

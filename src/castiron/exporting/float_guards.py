@@ -12,6 +12,7 @@ import torch
 
 from castiron.frontend.lower import lower_graph
 from castiron.ir.graph import Graph
+from castiron.ir.target import Target
 from castiron.options import Options
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -65,7 +66,7 @@ def symbolic_value(node: ast.expr, sizes: Mapping[str, Any]) -> Any:
     raise NotImplementedError
 
 
-def lower_guards(conditions: Mapping[str, Any], sizes: Sequence[Any], options: Options) -> Graph:
+def lower_guards(conditions: Mapping[str, Any], sizes: Sequence[Any], options: Options, target: Target) -> Graph:
     """`conditions` has SymBools by their words. The graph takes one integer that it ignores, and then `sizes`."""
     graph = torch.fx.Graph()
     for number, size in enumerate((1, *sizes)):
@@ -75,4 +76,4 @@ def lower_guards(conditions: Mapping[str, Any], sizes: Sequence[Any], options: O
         holds.meta["val"] = condition  # lowering reads a symbolic value from this alone
         graph.call_function(torch.ops.aten._assert_scalar.default, (holds, f"the inputs must satisfy {words}"))
     graph.output(())
-    return lower_graph(torch.fx.GraphModule({}, graph), [1, *sizes], options)
+    return lower_graph(torch.fx.GraphModule({}, graph), [1, *sizes], options, {"cpu": target})

@@ -19,8 +19,9 @@ from castiron.options import Options
 
 
 def write_export(traced: Traced, path: Path, name: str, compiler: Compiler, embed_weights: bool) -> None:
-    options = with_torch_settings(Options(libraries=False, for_gpu=compiler.machine.target == "cuda"))
-    entries, weights = capture(traced, options)
+    options = with_torch_settings(Options(libraries=False))
+    # One Graph serves every architecture: without libraries, lowering asks only whether the target is a CPU.
+    entries, weights = capture(traced, options, compiler.machine.archs[0].target)
     machine = fitted_to(compiler.machine, (entry.graph for entry in entries))
     signatures = [entry.signature for entry in entries]
     adapter = aoti.adapter_values(traced, signatures) if path.suffix == ".pt2" else None

@@ -31,6 +31,7 @@ from castiron.ir.index import Index, Symbol, maximum, minimum
 from castiron.ir.layout import Shape, dense_strides, stride_order
 from castiron.ir.operators import Host, Operator
 from castiron.ir.scalar import Scalar, bitcast, position
+from castiron.ir.target import Target
 
 if TYPE_CHECKING:
     from castiron.frontend.lower import Lowerer
@@ -87,8 +88,13 @@ class Context:
         return map_leaves(lambda x: self.here(x) if isinstance(x, Value) else x, (self.args, self.kwargs))
 
     @property
+    def target(self) -> Target:
+        """The machine that will run this operator. A lowering asks this, and never the GPU that is installed."""
+        return self.lowerer.targets[self.device]
+
+    @property
     def runs_on_cpu(self) -> bool:
-        return self.device == "cpu" and not self.options.for_gpu
+        return self.device == "cpu" and self.target.kind == "cpu"
 
     @property
     def finds_sizes(self) -> bool:

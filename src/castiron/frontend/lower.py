@@ -2,7 +2,7 @@
 
 import operator
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from castiron.ir.builder import Builder, defined_symbols, has_effect
 from castiron.ir.graph import Computed, Constant, Graph, Input, Node, Stored, Window
 from castiron.ir.index import Expr, Index, maximum, minimum, terms_of
 from castiron.ir.scalar import Scalar, const, holds, select
+from castiron.ir.target import Target
 from castiron.options import Options
 
 # PyTorch's decompositions of these are slower than its kernels, or differ from them.
@@ -50,12 +51,17 @@ def can_lower(node: torch.fx.Node) -> bool:
     return operators.is_operator(op) and bool(lowerings_of(operators.qualified_name(op)) or _decomposition(op))
 
 
-def lower_graph(gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Graph:
-    """The Graph has the same arguments and flattened outputs as `gm`, up to the conversions of `boundary_of`."""
+def lower_graph(
+    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Options, targets: Mapping[str, Target]
+) -> Graph:
+    """The Graph has the same arguments and flattened outputs as `gm`, up to the conversions of `boundary_of`.
+
+    `targets` says, by device, where the graph will run. An export maps "cpu" to a GPU, to trace with no GPU present.
+    """
     placeholders = gm.graph.find_nodes(op="placeholder")
     examples = [node.meta["val"] if "val" in node.meta else example_inputs[n] for n, node in enumerate(placeholders)]
     examples = [None if _is_token(node) else example for node, example in zip(placeholders, examples, strict=True)]
-    lowerer = Lowerer(options)
+    lowerer = Lowerer(options, targets)
     returned = lowerer.run(gm, lowerer.take_arguments(examples))
     return lowerer.finish(len(examples), list(flatten(returned)))
 
@@ -68,8 +74,8 @@ def _is_token(node: torch.fx.Node) -> bool:
 class Lowerer:
     """The state of one graph's lowering."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, targets: Mapping[str, Target]) -> None:
+        self.options, self.targets = options, targets
         self.builder = Builder()
         self.sizes = Sizes(self.builder)
         self.inputs: dict[Value, Input] = {}
@@ -79,7 +85,7 @@ class Lowerer:
         self._traces: dict[object, torch.fx.GraphModule] = {}
         self._decomposing: list[Any] = []  # the operators whose parts are being lowered
         self._all_or_nothing = False
-        self._probe = Probe(options.for_gpu)
+        self._probe = Probe(for_gpu="cpu" in targets and targets["cpu"].kind != "cpu")
 
     # Inputs and outputs.
 

@@ -39,7 +39,7 @@ def _kind(leaf: Any) -> object:
 
 class Probe:
     def __init__(self, for_gpu: bool) -> None:
-        self._for_gpu = for_gpu
+        self._for_gpu = for_gpu  # what was traced on the CPU will run on a GPU
         self._found: dict[object, str | None] = {}
 
     def refusal(self, op: Any, args: Any, kwargs: Any, result: Any) -> str | None:

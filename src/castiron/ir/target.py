@@ -17,6 +17,7 @@ class Target:
     shared_bytes: int = 0  # GPU: the shared memory that a thread block may use
     vector_registers: int = 0  # CPU: SIMD registers
     cache_line: int = 64  # bytes
+    capability: int = 0  # GPU: the compute capability, 90 for sm_90
     warp_size: int = 1  # GPU: threads
     sm_registers: int = 0  # GPU: 32-bit registers on one SM
     sm_warps: int = 0  # GPU: the most that are resident on one SM

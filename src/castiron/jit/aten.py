@@ -11,8 +11,11 @@ from torch.fx import GraphModule, Node
 from castiron.cache.store import open_store
 from castiron.compat.symbolic import SYMBOLIC
 from castiron.compat.threads import tracing_lock
+from castiron.compat.tracing import device_of
 from castiron.frontend.boundary import boundary_of
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
+from castiron.frontend.values import flatten
+from castiron.ir.target import Target
 from castiron.jit.background_build import BackgroundBuilds
 from castiron.jit.code import Code
 from castiron.jit.machine import devices_of, target_for
@@ -35,7 +38,7 @@ def compile_aten(
     boundary = boundary_of(gm)
     options = replace(options, freeze=options.freeze and bool(weights) and boundary is None)
     with tracing_lock(), _without_objects(gm) as passthrough:
-        graph = lower_graph(gm, example_inputs, options)
+        graph = lower_graph(gm, example_inputs, options, lowering_targets(gm))
     targets = {device: target_for(device) for device in sorted({"cpu", *devices_of(graph)})}
     builds = BackgroundBuilds(open_store())
     checks = Policy(early=not is_backward, traps=True)  # a backward's checks repeat those that its forward passed
@@ -47,6 +50,14 @@ def compile_aten(
         set_stage("building kernels")
     passes = tuple(records or ())
     return Code(unit.program, boundary, options, targets, passthrough, unit.prepare, builds.binaries, passes=passes)
+
+
+def lowering_targets(gm: GraphModule) -> dict[str, Target]:
+    """This machine's CPU, and each GPU that the graph has a tensor on. Lowering itself rejects any other device."""
+    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
+    values = (value for graph in graphs for node in graph.nodes for value in flatten(node.meta.get("val")))
+    devices = {device_of(value) for value in values if isinstance(value, torch.Tensor)}
+    return {name: target_for(name) for name in ("cpu", *(str(device) for device in devices if device.type == "cuda"))}
 
 
 @contextlib.contextmanager

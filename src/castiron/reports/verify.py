@@ -16,7 +16,7 @@ from castiron.frontend.origins import origin_of
 from castiron.interpret.graph import run_graph
 from castiron.ir.graph import Graph, Origin
 from castiron.ir.program import Launch, Program, all_steps
-from castiron.jit.aten import compile_aten
+from castiron.jit.aten import compile_aten, lowering_targets
 from castiron.jit.code import Code
 from castiron.pipeline import optimise
 from castiron.reports.calling import call_once, load_without_cuda_graphs
@@ -100,7 +100,7 @@ class _CheckedGraph:
                 wrong = True
             return "kernel generation" if wrong else "code generation"
         with tracing_lock():
-            graph = lower_graph(self.gm, [], self.code.options)
+            graph = lower_graph(self.gm, [], self.code.options, lowering_targets(self.gm))
         if self._interprets_wrongly(graph, finding.references):
             return "lowering"
         if self._interprets_wrongly(optimise(graph, self.code.options, self.code.targets), finding.references):

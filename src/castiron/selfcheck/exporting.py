@@ -14,6 +14,7 @@ from castiron.exporting.capture import Entry, capture
 from castiron.exporting.tracing import trace
 from castiron.options import Options
 from castiron.selfcheck.checks import raising, reproduces, require
+from castiron.targets.cpu.features import host_target
 
 
 def _module(forward: Callable[..., Any], **attributes: Any) -> Any:
@@ -23,7 +24,7 @@ def _module(forward: Callable[..., Any], **attributes: Any) -> Any:
 
 
 def _entry(model: Any, args: Any = None, sizes: Any = None, trusts: bool = False) -> Entry:
-    return capture(trace(model, args, None, sizes, trusts), Options(libraries=False))[0][0]
+    return capture(trace(model, args, None, sizes, trusts), Options(libraries=False), host_target())[0][0]
 
 
 def _reloaded(forward: Callable[..., Any], size: Any) -> Entry:

@@ -9,13 +9,14 @@ from castiron.interpret.graph import run_graph
 from castiron.ir.graph import Contract
 from castiron.ir.verify import verify_graph
 from castiron.options import Options
+from castiron.targets.cpu.features import host_target
 
 aten = torch.ops.aten
 FP8 = torch.float8_e4m3fn
 
 
 def lowered(function, *args, mode="fake"):
-    graph = lower_graph(make_fx(function, tracing_mode=mode)(*args), args, Options(strict=True))
+    graph = lower_graph(make_fx(function, tracing_mode=mode)(*args), args, Options(strict=True), {"cpu": host_target()})
     verify_graph(graph)
     return graph, run_graph(graph, list(args))[0]
 

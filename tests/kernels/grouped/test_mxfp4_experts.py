@@ -11,6 +11,7 @@ from castiron.options import Options
 from castiron.pipeline import compile_frozen, compile_graph
 from castiron.plan.checks import Policy
 from castiron.serving.experts import decode
+from castiron.targets.cpu.features import host_target
 from castiron.targets.cuda.features import named_target
 from castiron.targets.cuda.toolchain import compile_kernels
 from helpers.experts_cases import layer, tokens
@@ -38,7 +39,12 @@ def agree(compiled, *args):
 
 
 def graph_of(*args):
-    return lower_graph(make_fx(lambda *x: [castiron.mxfp4_experts(*x)], tracing_mode="fake")(*args), args, Options())
+    return lower_graph(
+        make_fx(lambda *x: [castiron.mxfp4_experts(*x)], tracing_mode="fake")(*args),
+        args,
+        Options(),
+        {"cpu": host_target()},
+    )
 
 
 def test_codes_mean_what_the_format_says():

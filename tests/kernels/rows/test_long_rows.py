@@ -69,6 +69,7 @@ def test_one_compile_serves_every_size_with_gradients(machine):
 @pytest.mark.parametrize(("fn", "launches"), [(norm, 2), (lambda x: norm(x).argmax(1), 1), (lambda x: x.sum(1), 1)])
 def test_rows_that_one_block_could_hold_are_shared_out_only_for_their_statistics(fn, launches):
     x = torch.empty(8, 32_768)
-    graph = lower_graph(make_fx(lambda x: [fn(x)], tracing_mode="fake")(x), [x], Options(for_gpu=True))
-    program = compile_graph(graph, Options(), {"cpu": named_target("sm_90")})
+    targets = {"cpu": named_target("sm_90")}
+    graph = lower_graph(make_fx(lambda x: [fn(x)], tracing_mode="fake")(x), [x], Options(), targets)
+    program = compile_graph(graph, Options(), targets)
     assert sum(isinstance(step, Launch) for step in program.steps) == launches

@@ -51,9 +51,9 @@ TEMPLATES = {
 
 
 def program_of(function, args, arch):
-    options = Options(libraries=False, strict=True, for_gpu=True)
-    graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, options)
-    return compile_graph(graph, options, {"cpu": named_target(arch)})
+    options, targets = Options(libraries=False, strict=True), {"cpu": named_target(arch)}
+    graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, options, targets)
+    return compile_graph(graph, options, targets)
 
 
 def likely(program):

@@ -26,8 +26,8 @@ def test_a_training_step(arch):
     targets, steps = {"cpu": named_target(arch)}, []
 
     def compiler(gm, inputs):
-        options = Options(libraries=False, for_gpu=True)
-        program = compile_graph(lower_graph(gm, inputs, options), options, targets)
+        options = Options(libraries=False)
+        program = compile_graph(lower_graph(gm, inputs, options, targets), options, targets)
         verify_program(program, targets)
         steps.extend(program.steps)
 

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from castiron.compat.operators import argument_names
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
@@ -202,7 +200,7 @@ def _against_generating(ctx: Context, heads: Heads) -> str | None:
     if estimate(heads.pairs[2]) <= _DECODING:
         return None
     # On Hopper the generated kernel was measured to beat FlashAttention 2, and to match cuDNN over few keys.
-    is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability(ctx.device)[0] == 9
+    is_hopper = ctx.target.capability // 10 == 9
     if not is_hopper or heads.query.dtype.size != 2 or max(map(estimate, widths)) > 128:
         return "the generated one isn't measured for this GPU, dtype and width"
     is_slower = "cudnn" in ctx.name and estimate(heads.pairs[3]) > _FEW_KEYS

@@ -64,7 +64,7 @@ class _Bodies:
 
     def lower(self, body: GraphModule, like: Sequence[torch.Tensor] | None) -> Graph:
         """The results are laid out `like` those, in memory of their own. With None, the result is a condition."""
-        lowerer = Lowerer(self.ctx.options)
+        lowerer = Lowerer(self.ctx.options, self.ctx.lowerer.targets)
         order = [*self.tensors, *(None for _ in self.lead), *self.numbers]
         taken = dict(
             zip(order, lowerer.take_arguments([0 if n is None else self.examples[n] for n in order]), strict=True)

@@ -76,8 +76,8 @@ def _scaled_matmul(
     if any(x.eager.foreign and not _is_fp4(x) for x in matrices) or ctx.out.foreign:
         return NotImplemented
     recipe = scales[0][0][0]
-    if recipe in _IN_LIBRARY and ctx.device != "cpu" and ctx.options.libraries and torch.cuda.is_available():
-        if torch.cuda.get_device_capability(ctx.device)[0] in _IN_LIBRARY[recipe]:
+    if recipe in _IN_LIBRARY and ctx.device != "cpu" and ctx.options.libraries:
+        if ctx.target.capability // 10 in _IN_LIBRARY[recipe]:
             return call_eager(ctx, ctx.args, ctx.kwargs, "library")
     k_size = matrices[0].shape[1] * (2 if _is_fp4(matrices[0]) else 1)
 

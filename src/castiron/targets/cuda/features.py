@@ -49,6 +49,7 @@ def named_target(arch: str, processors: int | None = None, llc_bytes: int | None
         shared_bytes=shared << 10,
         llc_bytes=llc_bytes or cache << 20,
         cache_line=128,
+        capability=number,
         warp_size=32,
         sm_registers=64 << 10,
         sm_warps=64 if number in (80, 90, 100, 103) else 48,
