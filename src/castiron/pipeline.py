@@ -92,7 +92,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("plan_checks", "launches", lambda u: plan_checks(
         u.graph, u.launches, u.checks, u.targets, lambda body: run_passes(PASSES, u.part("checks", body)).program,
         u.on_routine)),
-    Pass("plan_memory", "program", lambda u: plan_memory(u.launches)),
+    Pass("plan_memory", "program", lambda u: plan_memory(u.launches, u.targets)),
 )
 # fmt: on
 

@@ -14,6 +14,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import castiron
+from castiron.backends.cuda import CudaBackend
 from castiron.exporting import builds
 from castiron.ir.kernel import can_fail
 from castiron.pipeline import compile_frozen, optimise, write_program
@@ -127,16 +128,18 @@ library.model_close_session(session)
 def mock_gpu(tmp_path, monkeypatch):
     """Exports for a GPU get CPU kernels, which a mock driver runs in a process with this environment."""
 
-    def kernels_for_the_mock(kernels, arch, store):
+    def kernels_for_the_mock(backend, kernels, store):
         for kernel, binary in zip(kernels, compile_kernels(kernels, host_target(), store), strict=True):
             (path := tmp_path / f"{binary.symbol}.so").write_bytes(binary.image)
             image = f"{len(kernel.arguments)} {len(kernel.sizes)} {can_fail(kernel):d} {path}"
-            yield Binary(binary.source, b"too new" if arch.name == "sm_120" else image.encode(), binary.symbol, 32)
+            yield Binary(
+                binary.source, b"too new" if backend.target.arch == "sm_120" else image.encode(), binary.symbol, 32
+            )
 
     def programs_for_the_mock(graph, weights, options, targets, checks):
         return None, write_program(optimise(graph, options, targets), options, {"cpu": host_target()})
 
-    monkeypatch.setattr(builds, "_binaries", kernels_for_the_mock)
+    monkeypatch.setattr(CudaBackend, "export_kernels", kernels_for_the_mock)
     monkeypatch.setattr(builds, "compile_frozen", programs_for_the_mock)
     driver = Path(__file__).with_name("strict_driver.c")
     subprocess.run(["cc", "-shared", "-fPIC", driver, "-o", "libcuda.so.1", "-ldl"], cwd=tmp_path, check=True)

@@ -16,13 +16,14 @@ from castiron.ir.graph import Binding
 from castiron.ir.index import Symbol, Var, ceildiv
 from castiron.ir.kernel import Argument, Mask, Read, Register, Write
 from castiron.ir.scalar import Const
-from castiron.ir.target import Target
 from castiron.ir.text import show
 from castiron.ir.verify import Malformed, verify_kernel, verify_program
+from castiron.targets.cpu import features as cpu_features
+from castiron.targets.cuda import features as cuda_features
 from helpers.handmade import kernel_of
 
 F32, I64 = DType.F32, DType.I64
-CPU, GPU = (Target(kind, "any", frozenset(), 1, 16, 1, 1) for kind in ("cpu", "cuda"))
+CPU, GPU = cpu_features.named_target("x86-64"), cuda_features.named_target("sm_80")
 n, task, lane = Symbol("n"), Var("task", 3), Var("lane", 4)
 X, Y = Argument(0, F32), Argument(1, F32)
 v0, v1, v2 = (Register(number, F32, (lane,)) for number in range(3))

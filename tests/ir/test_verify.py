@@ -11,8 +11,8 @@ from castiron.ir.dtype import DType
 from castiron.ir.graph import Map, Reduce
 from castiron.ir.index import Symbol, Var
 from castiron.ir.scalar import Apply, Const, Load, position
-from castiron.ir.target import Target
 from castiron.ir.verify import Malformed, verify_graph, verify_kernel, verify_program
+from castiron.targets.cuda.features import named_target
 from helpers.handmade import graph_of, kernel_of, tensor_input
 
 F32, F16, I64 = DType.F32, DType.F16, DType.I64
@@ -57,7 +57,7 @@ tile, single, ONE = k.Register(0, F32, (lane,)), k.Register(1, F32), Const(1.0, 
 )
 def test_kernels(body, rule):
     with pytest.raises(Malformed, match=rule + r"(.|\n)*in kernel test"):
-        verify_kernel(kernel_of(task, (lane,), *body), Target("cuda", "sm_90", frozenset(), 1, 16, 1))
+        verify_kernel(kernel_of(task, (lane,), *body), named_target("sm_90"))
 
 
 def launch(buffer, *body, when=()):

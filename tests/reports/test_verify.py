@@ -124,9 +124,9 @@ def test_wrong_code_is_found_even_if_no_result_shows_it(monkeypatch):
 def test_a_wrong_memory_plan(monkeypatch):
     plan_memory = pipeline.plan_memory
 
-    def in_the_wrong_order(program):
+    def in_the_wrong_order(program, targets):
         assert all(isinstance(step, Launch) for step in program.steps)
-        return plan_memory(replace(program, steps=program.steps[::-1]))
+        return plan_memory(replace(program, steps=program.steps[::-1]), targets)
 
     monkeypatch.setattr(pipeline, "plan_memory", in_the_wrong_order)
     verdict = castiron.verify(lambda x: x.cumsum(0).cumsum(1), torch.randint(9, (7, 9)))

@@ -19,7 +19,6 @@ from castiron.plan.checks import Policy
 from castiron.plan.refusals import despite_refusals
 from castiron.runtime.encode import Tables, encode
 from castiron.targets.binary import Binary, Store
-from castiron.targets.cpu.printer import print_function
 
 
 @dataclass(frozen=True)
@@ -89,12 +88,12 @@ def make_build(
     def generate(program: Program) -> Program:
         launches = (step for step in all_steps(program) if isinstance(step, Launch))
         new = list(dict.fromkeys(x.kernel for step in launches for x in step.variants if x.kernel not in binaries))
-        binaries.update(zip(new, _binaries(new, arch, store), strict=True))
+        binaries.update(zip(new, arch.backend.export_kernels(new, store), strict=True))
         return program
 
     def routine(program: Program, entry: Entry, **prepared: range) -> Routine:
         matmuls = tuple(cublaslt.matmul_types(step, options) for step in _calls(program))
-        tables = encode(despite_refusals(program, generate), build.failures, arch.target.is_gpu, marks=runs_ahead)
+        tables = encode(despite_refusals(program, generate), build.failures, not arch.backend.is_host, marks=runs_ahead)
         return Routine(tables, entry.sources, matmuls, **prepared)
 
     for entry in entries:
@@ -117,14 +116,6 @@ def make_build(
 
 def identifier(arch: Arch) -> str:
     return arch.name.replace("-", "_").replace("+", "_")
-
-
-def _binaries(kernels: Sequence[Kernel], arch: Arch, store: Store | None) -> list[Binary]:
-    if not arch.target.is_gpu:
-        return [Binary(print_function(kernel, arch.target, kernel.name), b"", kernel.name) for kernel in kernels]
-    from castiron.targets.cuda.toolchain import compile_kernels
-
-    return compile_kernels(kernels, arch.target, store)
 
 
 def _named(binary: Binary, tag: str) -> Binary:

@@ -11,11 +11,13 @@ from operator import or_
 
 import torch
 
+from castiron.backends import Backend, backend_for
 from castiron.errors import SetupError
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Graph
 from castiron.ir.target import Target
 from castiron.targets.cpu import features as cpu
+from castiron.targets.cpu.heuristics import HEURISTICS as CPU_HEURISTICS
 from castiron.targets.cpu.toolchain import find_compiler
 from castiron.targets.cuda import features as cuda
 
@@ -43,6 +45,10 @@ class Arch:
     cpuid: tuple[int, ...] = _NOTHING
     gpus: tuple[int, int] = (0, 0)  # the lowest and the highest capability that it runs on
 
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.target)
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -53,6 +59,10 @@ class Machine:
     compiler: tuple[str, ...]
     cublaslt: bool
     is_usual: bool  # the user named no archs
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return not self.archs[0].backend.is_host
 
     def library(self, name: str) -> str:
         return f"{name}.dll" if self.platform == "windows" else f"lib{name}.so"
@@ -109,13 +119,21 @@ def _cpu_archs(names: Sequence[str]) -> tuple[Arch, ...]:
     return tuple(sorted(archs, key=lambda arch: (-arch.target.vector_bytes, -len(arch.target.features))))
 
 
+def _gpu_target(name: str) -> Target:
+    """An export allocates from a pool of its own, the same on every target, and not from PyTorch's."""
+    target = cuda.named_target(name)
+    return replace(
+        target, heuristics=replace(target.heuristics, largest_in_workspace=CPU_HEURISTICS.largest_in_workspace)
+    )
+
+
 def _gpu_archs(names: Sequence[str] | None) -> tuple[Arch, ...]:
     """A cubin for each architecture, and then PTX, which the driver compiles for any other GPU."""
     if names is None:
         present = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
         names = ["sm_{}{}".format(*torch.cuda.get_device_capability(n)) for n in present] or ["sm_89", "sm_90"]
-    targets = {cuda.capability(name): cuda.named_target(name) for name in names}
-    oldest = cuda.named_target("sm_80")
+    targets = {cuda.capability(name): _gpu_target(name) for name in names}
+    oldest = _gpu_target("sm_80")
     portable = replace(oldest, features=oldest.features | {"ptx"}, shared_bytes=cuda.named_target("sm_86").shared_bytes)
     cubins = (Arch(target.arch, target, gpus=(number, number)) for number, target in targets.items())
     return (*cubins, Arch("compute_80", portable, gpus=(80, 1 << 30)))

@@ -22,7 +22,7 @@ class Project:
     def __init__(self, folder: Path, name: str, machine: Machine) -> None:
         self.folder, self.name, self.machine = folder, name, machine
         self._flags: dict[str, list[str]] = {}  # the library's sources, each with any flags of its own
-        self._on_gpu = int(machine.target == "cuda")
+        self._on_gpu = int(machine.is_for_gpu)
         self._on_windows = machine.platform == "windows"
         (folder / "src").mkdir()
 
@@ -62,7 +62,7 @@ class Project:
         self.add("CMakeLists.txt", self._template("CMakeLists.txt", **values))
 
     def _add_kernels(self, build: Build) -> None:
-        if build.arch.target.is_gpu:
+        if not build.arch.backend.is_host:
             return
         # gcc doesn't align the stack for wide vectors on Windows, and then spills them as if it had.
         flags = [*compile_flags(build.arch.target), *["-Wa,-muse-unaligned-vector-move"] * self._on_windows]

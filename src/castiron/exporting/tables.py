@@ -59,7 +59,7 @@ class TableWriter:
             for routine in build.routines:
                 for _, contents in routine.tables.constants:
                     weights.add_bytes(contents)
-        memory = "CASTIRON_CUDA" if builds[0].arch.target.is_gpu else "CASTIRON_CPU"
+        memory = f"CASTIRON_{builds[0].arch.target.kind.upper()}"
         entries = self._array("castiron_entry", map(self._entry, signatures))
         has_state = any(weight.is_state for weight in weights.all)
         fields = (

@@ -1,12 +1,30 @@
 """A machine to generate code for, as plain data."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heuristics:
+    """The thresholds that differ between targets. Each target's `heuristics.py` says what its values rest on."""
+
+    # Inlining. Work is counted as in `OPERATIONS`.
+    recomputed_work: int  # the most that the readers of a small, broadcast value redo to save its launch
+    recomputes_per_task: bool  # whether each task of each reader redoes that work, rather than hoisting it
+    inlined_query_rows: int  # attention with up to this many queries computes them in its prologue
+    # Splitting long rows among tasks.
+    sort_chunk: int  # the fewest elements in a part of a split sort
+    sort_tasks: int  # wanted for each processor
+    scan_chunk: int  # the fewest elements in a part of a split scan
+    kv_chunk: int  # a split-KV chunk is a multiple of this many keys
+    kv_tasks: int  # wanted for each processor
+    kv_combines_per_channel: bool  # each channel redoes the chunks' weights, so that one kernel combines them
+    # Memory planning.
+    largest_in_workspace: int  # bytes; a larger intermediate is allocated alone
 
 
 @dataclass(frozen=True)
 class Target:
-    kind: Literal["cpu", "cuda"]
+    kind: str  # names its Backend: "cpu" or "cuda"
     arch: str  # "x86-64-v3", "x86-64-v4", "armv8-a", "sm_90" and so on
     features: frozenset[str]
     processors: int  # threads or multiprocessors to fill; never affects whether code is right
@@ -21,6 +39,10 @@ class Target:
     warp_size: int = 1  # GPU: threads
     sm_registers: int = 0  # GPU: 32-bit registers on one SM
     sm_warps: int = 0  # GPU: the most that are resident on one SM
+    is_asynchronous: bool = False  # the host queues launches, and goes on without waiting for them
+    has_atomics: bool = False  # kernels may scatter in any order, with atomic writes
+    predicts_branches: bool = True  # so a branch on data is slow; a GPU masks lanes instead
+    heuristics: Heuristics = field(kw_only=True)
     # Typical speeds, for cost models. Times are microseconds, and rates are for one processor and one microsecond.
     launch_time: float = 2.0  # of a GPU kernel in a CUDA graph, or of a fork and join of a CPU's threads
     memory_latency: float = 0.1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from castiron.backends import backend_for
 from castiron.cache.store import open_store
 from castiron.compat.aot_wrapper import Boxed
 from castiron.errors import SetupError
@@ -45,7 +46,7 @@ class Code:
 
     @property
     def uses_cuda_graphs(self) -> bool:
-        return self.options.cuda_graphs and any(target.is_gpu for target in self.targets.values())
+        return self.options.cuda_graphs and any(backend_for(target).has_graphs for target in self.targets.values())
 
     @property
     def calls_pytorch(self) -> bool:
@@ -73,9 +74,7 @@ class Code:
     def load(self, store: Store | None) -> Boxed:
         for device, wanted in self.targets.items():
             here = target_for(device)
-            if not wanted.features <= here.features or (
-                here.arch != wanted.arch and (here.is_gpu or not wanted.features)
-            ):
+            if not backend_for(here).can_run(wanted):
                 raise SetupError(
                     f"This was compiled for {wanted.arch}, which {device} ({here.arch}) can't run. Compile it here."
                 )

@@ -20,7 +20,7 @@ from castiron.ir.program import Launch, all_steps
 from castiron.ir.text import show
 from castiron.jit.calling import Watcher
 from castiron.jit.code import Code
-from castiron.jit.machine import source_of
+from castiron.jit.machine import backend_of, source_of
 
 VERSION = {"format": 2, "castiron": __version__}
 
@@ -81,7 +81,7 @@ def _kernel_files(code: Code) -> dict[Kernel, tuple[str, str]]:
     for program in filter(None, (code.prepare, code.program)):
         for step in (step for step in all_steps(program) if isinstance(step, Launch)):
             for kernel in (variant.kernel for variant in step.variants if variant.kernel not in files):
-                suffix = "c" if step.device == "cpu" else "py"
+                suffix = backend_of(step.device).source_suffix
                 files[kernel] = step.device, f"kernels/{len(files):03}_{kernel.name}.{suffix}"
     return files
 

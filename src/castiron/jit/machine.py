@@ -1,47 +1,37 @@
 """The devices of this machine, as targets with toolchains."""
 
-import functools
-import importlib.util
 from collections.abc import Iterable, Sequence
 
-import torch
-
+from castiron.backends import BACKENDS, Backend, backend_for
 from castiron.errors import SetupError
 from castiron.ir.graph import Call, Graph
 from castiron.ir.kernel import Kernel
 from castiron.ir.operators import Region
 from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
-from castiron.targets.cpu import toolchain
-from castiron.targets.cpu.features import host_target
 from castiron.targets.cpu.fenv import ieee_arithmetic
+from castiron.targets.cpu.toolchain import find_compiler
 
 
-@functools.cache
-def _cuda_target(device: str) -> Target:
-    if torch.version.hip:
-        raise SetupError("castiron compiles for CPUs and NVIDIA GPUs, and this PyTorch was built for AMD's ROCm.")
-    if importlib.util.find_spec("triton") is None:
-        raise SetupError("castiron needs Triton to compile for CUDA tensors. Install it: pip install 'castiron[cuda]'")
-    from castiron.targets.cuda.features import named_target
-
-    card = torch.cuda.get_device_properties(device)
-    return named_target(f"sm_{card.major}{card.minor}", card.multi_processor_count, card.L2_cache_size)
+def _kind(device: str) -> str:
+    return device.partition(":")[0]
 
 
 def target_for(device: str) -> Target:
-    if device == "cpu":
-        return host_target()
-    if device.startswith("cuda"):
-        return _cuda_target(device)
-    raise SetupError(f"castiron compiles for CPUs and NVIDIA GPUs, and this graph has tensors on {device!r}.")
+    if _kind(device) not in BACKENDS:
+        raise SetupError(f"castiron compiles for CPUs and NVIDIA GPUs, and this graph has tensors on {device!r}.")
+    return BACKENDS[_kind(device)].detect(device)
+
+
+def backend_of(device: str) -> Backend:
+    return backend_for(target_for(device))
 
 
 def check_tools(devices: Iterable[str]) -> None:
     """Says what to install, before any time is spent on compiling. The runtime needs a C compiler on every device."""
-    toolchain.find_compiler()
+    find_compiler()
     for device in devices:
-        if device.startswith("cuda"):
+        if _kind(device) in BACKENDS and not BACKENDS[_kind(device)].is_host:
             target_for(device)
 
 
@@ -55,15 +45,8 @@ def devices_of(graph: Graph) -> set[str]:
 
 @ieee_arithmetic()
 def build(kernels: Sequence[Kernel], device: str, store: Store | None) -> Sequence[Binary]:
-    target = target_for(device)
-    if target.is_gpu:
-        from castiron.targets.cuda.toolchain import compile_kernels
-
-        return compile_kernels(kernels, target, store)
-    return toolchain.compile_kernels(kernels, target, store)
+    return backend_of(device).compile_kernels(kernels, store)
 
 
 def source_of(kernel: Kernel, device: str) -> str:
-    target = target_for(device)
-    printer = importlib.import_module(f"castiron.targets.{target.kind}.printer")
-    return str(printer.print_kernel(kernel, target, kernel.name))
+    return backend_of(device).print_kernel(kernel)

@@ -1,6 +1,7 @@
 """The code for one Job."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from castiron.ir.graph import Node
 from castiron.ir.kernel import Kernel
@@ -19,3 +20,7 @@ class Routine:
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         return tuple(variant.kernel for variants in self.launches for variant in variants)
+
+    def map_kernels(self, change: Callable[[Kernel], Kernel]) -> "Routine":
+        launches = (tuple(replace(x, kernel=change(x.kernel)) for x in variants) for variants in self.launches)
+        return replace(self, launches=tuple(launches))

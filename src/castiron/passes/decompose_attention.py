@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 
+from castiron.backends import backend_for
 from castiron.ir.attention import Attention
 from castiron.ir.builder import Builder, transform
-from castiron.ir.dtype import DType
 from castiron.ir.graph import Graph, Node
 from castiron.ir.index import interval
 from castiron.ir.target import Target
 
-_WIDEST = 256  # channels that a GPU's task can keep in registers
 _TINY = 1 << 12  # multiplications; so few are better fused with their neighbours
 
 
@@ -26,5 +25,4 @@ def decompose_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:
 def _has_kernel(node: Attention, target: Target) -> bool:
     if node.length == 1 or interval(node.numel * node.length)[1] <= _TINY:
         return False
-    widest = max(interval(size)[1] for size in (node.width, *node.depths))
-    return not target.is_gpu or (node.dtype is DType.F32 and widest <= _WIDEST)
+    return backend_for(target).has_attention_kernel(node)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import permutations
 
+from castiron.backends import wants
 from castiron.ir.graph import Contract, Graph, Map, Node
 from castiron.ir.index import calls
 from castiron.ir.layout import Shape, dense_strides, offset, stride_order
@@ -23,7 +24,7 @@ def _is_strided(load: Load, strides: Shape) -> bool:
 def lay_out_operands(graph: Graph, targets: Mapping[str, Target]) -> Graph:
     found: dict[Node, Shape] = {}
     for node in graph.nodes:
-        for load in node.scalars if type(node) is Contract and targets[node.device].is_gpu else ():
+        for load in node.scalars if type(node) is Contract and wants("lay_out_operands", targets[node.device]) else ():
             if not isinstance(load, Load) or load.children or type(source := load.node) is not Map or source in found:
                 continue
             own = stride_order(graph.layouts.get(source, dense_strides(source.shape)))

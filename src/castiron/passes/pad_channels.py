@@ -6,6 +6,7 @@ An image of three colours must be copied to put them innermost anyway, and that 
 from collections.abc import Mapping
 from dataclasses import replace
 
+from castiron.backends import wants
 from castiron.ir.builder import Builder, bind_axes, transform, with_sources
 from castiron.ir.graph import Graph, Node
 from castiron.ir.layout import axes
@@ -16,7 +17,7 @@ from castiron.ir.target import Target
 
 
 def _wanted(node: Node, targets: Mapping[str, Target]) -> int | None:
-    if not isinstance(node, Convolution) or not targets[node.device].is_gpu or node.shape[1] != 1:
+    if not isinstance(node, Convolution) or not wants("pad_channels", targets[node.device]) or node.shape[1] != 1:
         return None
     count = node.extents[-1]
     if not isinstance(count, int) or count == 1 or [type(source) for source in node.sources] != [LayoutConstraint] * 2:

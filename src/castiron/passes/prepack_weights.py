@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from fractions import Fraction
 from functools import reduce
 
+from castiron.backends import wants
 from castiron.ir.builder import Builder, bind_axes, load, transform
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Constant, Contract, Graph, Input, Node
@@ -33,7 +34,7 @@ def prepack_weights(graph: Graph, weights: Container[int], targets: Mapping[str,
 
     def rule(builder: Builder, node: Node) -> Node | None:
         old = next(upcoming)
-        if not isinstance(old, Contract) or old in constant or targets[old.device].is_gpu:
+        if not isinstance(old, Contract) or old in constant or not wants("prepack_weights", targets[old.device]):
             return None
         assert isinstance(node, Contract)
         if not isinstance(old.right, Load) or old.right.children or old.right.node not in constant:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from castiron.backends import backend_for
 from castiron.ir.builder import Builder, load, transform
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Check, Empty, Graph, Node, Scan, Sort
@@ -30,7 +31,7 @@ def prepare_sorts_and_scans(graph: Graph, targets: Mapping[str, Target]) -> Grap
 
 def _sort_parts(shape: Shape, target: Target) -> int:
     length, rows = estimate(shape[-1]), max(estimate(product(shape[:-1])), 1)
-    shortest, tasks = (1024, 8 * target.processors) if target.is_gpu else (2048, target.processors)
+    shortest, tasks = target.heuristics.sort_chunk, target.heuristics.sort_tasks * target.processors
     parts = min(length // shortest, -(-tasks // rows))
     return 1 << (parts - 1).bit_length() if length > 4096 else 1
 
@@ -67,7 +68,7 @@ def _scan_parts(shape: Shape, target: Target) -> int:
     length, rows = estimate(shape[-1]), max(estimate(product(shape[:-1])), 1)
     if rows >= target.processors or length < 32768:
         return 1
-    return min(length // (4096 if target.is_gpu else 8192), -(-4 * target.processors // rows))
+    return min(length // target.heuristics.scan_chunk, -(-4 * target.processors // rows))
 
 
 def _combined(builder: Builder, op: str, space: Shape, element: Callable[[Shape], Scalar]) -> Node:
@@ -92,8 +93,8 @@ def _split_scan(builder: Builder, node: Scan, target: Target) -> Node | None:
     (*rows, length), op = node.shape, node.op
     if length == 1:
         return builder.map(node.shape, lambda _: node.body)
-    # Eager's CPU kernels go in order, in float64. A part's own product can overflow where no running product does.
-    like_eager = node.dtype.is_float and not target.is_gpu
+    # A part's own product can overflow where no running product does.
+    like_eager = node.dtype.is_float and backend_for(target).scans_in_float64
     if (parts := _scan_parts(node.shape, target)) == 1 or (like_eager and op == "mul"):
         return None
     wide = DType.F64 if like_eager and op == "add" else node.dtype

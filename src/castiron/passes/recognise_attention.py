@@ -11,11 +11,12 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
+from castiron.backends import backend_for
 from castiron.ir.attention import Attention, Score, mentions
 from castiron.ir.builder import Builder, bind_axes, in_place_of, transform
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Graph, Map, Node, Reduce
-from castiron.ir.index import Index, estimate, interval
+from castiron.ir.index import Index
 from castiron.ir.layout import axes
 from castiron.ir.scalar import Apply, Const, Guard, Load, Scalar, holds, position, rewrite, select, walk
 from castiron.ir.target import Target
@@ -161,12 +162,13 @@ def _match(first: Node, second: Node, between: set[Node], rounded: bool, target:
     at = bind_axes(first.space, (*loads[0].indices, along))
     query, keys = sorted((rewrite(side, at) for side in first.scalars), key=lambda side: mentions(key, side))
     product: Scalar = Score(0, first.dtype)
-    if target.is_gpu and rounded and empty == 0 and value.dtype is DType.F32:
+    backend = backend_for(target)
+    if backend.has_tensor_cores and rounded and empty == 0 and value.dtype is DType.F32:
         (query, query_factor), (keys, key_factor), (value, value_factor) = map(_narrowed, (query, keys, value))
         product *= query_factor * key_factor
         if value_factor != 1:
             return None
-    if mentions(key, query) or not _pays(query, keys, value, (width, depth), target):
+    if mentions(key, query) or not backend.fused_attention_pays({query.dtype, keys.dtype, value.dtype}, (width, depth)):
         return None
     return Attention(
         second.shape,
@@ -183,10 +185,3 @@ def _match(first: Node, second: Node, between: set[Node], rounded: bool, target:
         position(length),
         empty=empty,
     )
-
-
-def _pays(query: Scalar, key: Scalar, value: Scalar, widths: tuple[Index, ...], target: Target) -> bool:
-    """With wide heads, or with no tensor cores to use, two plain products are faster."""
-    if any(interval(width)[1] > 128 if target.is_gpu else estimate(width) > 256 for width in widths):
-        return False
-    return not target.is_gpu or {query.dtype, key.dtype, value.dtype} in ({DType.F16}, {DType.BF16})

@@ -28,7 +28,7 @@ def _stretch(node: Attention, target: Target) -> int | None:
     if not node.softmax or node.has_statistics or not 0 < rows <= 64:
         return None
     tasks = max(estimate(product(node.shape[:-1])) // rows, 1)
-    least, wanted = (64, 2 * target.processors) if target.is_gpu else (512, target.processors)
+    least, wanted = target.heuristics.kv_chunk, target.heuristics.kv_tasks * target.processors
     if not isinstance(node.length, int) and rows <= 16:  # a cache of keys grows
         length = max(length, 1024)
     if 2 * tasks > wanted or length < 4 * least:
@@ -66,9 +66,9 @@ def _split(builder: Builder, node: Attention, stretch: int, target: Target) -> N
     )
     partial = builder.add(partial)
 
-    # On a GPU each channel works the weights out again, since that lets one kernel do all of the rest.
-    each = node.shape if target.is_gpu else rows
-    if target.is_gpu:
+    per_channel = target.heuristics.kv_combines_per_channel
+    each = node.shape if per_channel else rows
+    if per_channel:
         builder.layouts[partial] = dense_strides(shape, (*range(1, len(rows) + 1), 0, len(rows) + 1))
 
     def column(at: Shape, part: Shape, number: int) -> Scalar:

@@ -3,42 +3,18 @@
 import functools
 from collections.abc import Container, Mapping
 
+from castiron.backends import backend_for
+from castiron.backends.base import FEW_PARTS
 from castiron.ir.builder import Builder, load, transform
 from castiron.ir.graph import Graph, Node, Reduce
-from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum, product
+from castiron.ir.index import Index, estimate, product
 from castiron.ir.layout import Shape
 from castiron.ir.partial import Partial
 from castiron.ir.scalar import apply
 from castiron.ir.target import Target
 from castiron.schedule.layouts import preferred_strides, reading_order
 
-_FEW_PARTS = 16  # each reader can combine so few for itself, which saves a launch
-_SERIAL = 1024  # rows that a CPU adds one after another, which bounds the rounding error
-
-
-def _column_parts(length: Index, kept: Index, whole_rows: bool, target: Target) -> Index:
-    """Enough blocks of rows to fill the machine, while the partial results stay small beside the data."""
-    if target.is_gpu and not whole_rows:  # tasks then share out the columns too
-        return maximum(minimum(ceildiv(length, 8), 5 * target.processors // maximum(ceildiv(kept, 256), 1)), 1)
-    if target.is_gpu:
-        waves = minimum(maximum(4096 // maximum(kept, 1), 1), 4)
-        return maximum(minimum(ceildiv(length, 8), waves * target.processors), 1)
-    enough = minimum(ceildiv(length, 64), max(16, 2 * target.processors))
-    return maximum(enough, maximum(ceildiv(length, _SERIAL), 1))
-
-
-def row_parts(length: Index, rows: Index, across: bool, target: Target) -> Index:
-    tile = (32 if target.is_gpu else 8) if across else 1  # neighbouring rows share a task if they are side by side
-    tasks = maximum(ceildiv(rows, tile), 1)
-    least, wanted = (4096, 4 * target.processors) if target.is_gpu else (32768, max(16, 4 * target.processors))
-    size = estimate(length) * tile
-    if size <= (8 if target.is_gpu and not across else 4) * least:
-        return 1
-    if estimate(tasks) * (4 if target.is_gpu else 8) > wanted:
-        return 1
-    if target.is_gpu and not across and size <= _FEW_PARTS * 8 * least and estimate(tasks) <= _FEW_PARTS:
-        return min(-(-size // least), _FEW_PARTS)
-    return maximum(minimum(ceildiv(length * tile, least), ceildiv(wanted, tasks)), 1)
+_LEAST_ROWS = 128  # a reduction down fewer isn't worth a second launch; a guess
 
 
 def _plan(
@@ -49,9 +25,9 @@ def _plan(
     if not reduced:
         return None
     if not reduced[-1] and reduced == sorted(reduced, reverse=True):
-        parts = _column_parts(length, node.numel, (length, node.numel) in row_spaces, target)
-        return (parts, True) if estimate(length) >= 128 else None
-    parts = row_parts(length, node.numel, not reduced[-1], target)
+        parts = backend_for(target).column_parts(length, node.numel, (length, node.numel) in row_spaces)
+        return (parts, True) if estimate(length) >= _LEAST_ROWS else None
+    parts = backend_for(target).row_parts(length, node.numel, not reduced[-1])
     return (parts, False) if estimate(parts) > 1 else None
 
 
@@ -73,7 +49,7 @@ def split_reductions(graph: Graph, targets: Mapping[str, Target]) -> Graph:
         parts, by_columns = plan
         shape = (parts, *node.shape)
         partial = builder.add(Partial(shape, node.dtype, node.device, node.extents, node.op, node.body, by_columns))
-        if isinstance(parts, int) and parts <= _FEW_PARTS and not by_columns:
+        if isinstance(parts, int) and parts <= FEW_PARTS and not by_columns:
             return builder.map(
                 node.shape,
                 lambda at: functools.reduce(

@@ -6,13 +6,13 @@ Each tile of a row is summed about a centre of its own, and those sums are moved
 import math
 from collections.abc import Callable, Collection, Mapping
 
+from castiron.backends import backend_for, wants
 from castiron.ir.builder import Builder, bind_axes, load, transform
 from castiron.ir.graph import Graph, Map, Node, Reduce, Scan, Sort
 from castiron.ir.index import Index, ceildiv, estimate, minimum, nonnegative, product
 from castiron.ir.layout import Shape, axes, dense_strides, offset
 from castiron.ir.scalar import Load, Scalar, apply, guard, holds, identity, position, rewrite, select, walk
 from castiron.ir.target import Target
-from castiron.passes.split_reductions import row_parts
 from castiron.schedule.centred import centred_sum
 from castiron.schedule.layouts import preferred_strides, reading_order
 
@@ -115,7 +115,9 @@ def _paired_statistics(nodes: Collection[Reduce]) -> set[Node]:
 
 def _long_statistics(graph: Graph, targets: Mapping[str, Target]) -> dict[Node, tuple[int, ...]]:
     """The paired statistics on a GPU whose rows are better shared among tasks, with the orders of their axes."""
-    nodes = [node for node in graph.nodes if isinstance(node, Reduce) and targets[node.device].is_gpu]
+    nodes = [
+        node for node in graph.nodes if isinstance(node, Reduce) and wants("tile_statistics", targets[node.device])
+    ]
     nodes = [node for node in nodes if estimate(product(node.extents)) >= _LONG]
     if not (paired := _paired_statistics(nodes)):
         return {}
@@ -126,7 +128,7 @@ def _long_statistics(graph: Graph, targets: Mapping[str, Target]) -> dict[Node, 
     for node in (node for node in nodes if node in paired):
         order, length, target = reading_order(node, strides), product(node.extents), targets[node.device]
         is_few = isinstance(node.numel, int) and 8 * node.numel <= target.processors and node.numel * length not in busy
-        is_split = estimate(row_parts(length, node.numel, False, target)) > 1
+        is_split = estimate(backend_for(target).row_parts(length, node.numel, False)) > 1
         is_along = [axis for axis in order if node.space[axis] != 1][-1] >= len(node.shape)
         if is_along and (is_few or is_split) and nonnegative(length - 1):
             found[node] = order

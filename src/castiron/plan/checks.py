@@ -220,7 +220,7 @@ class _EarlyChecks:
 
 
 def _planned_devices(policy: Policy | None, targets: Mapping[str, Target]) -> list[str]:
-    return [device for device, target in targets.items() if policy and target.is_gpu]
+    return [device for device, target in targets.items() if policy and target.is_asynchronous]
 
 
 def unless_checked(on_routine: OnRoutine, policy: Policy | None, targets: Mapping[str, Target]) -> OnRoutine:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from castiron.backends import backend_for
 from castiron.ir.graph import Origin, Template
 from castiron.ir.index import estimate
 from castiron.ir.program import Buffer, Launch, Program, Step
@@ -56,10 +57,11 @@ def build_kernels(
     for key, launch in jobs.items():
         target, name = targets[launch.device], kernel_name(launch.origins)
         if key.lengths:
-            routines[key] = routine = multi_tensor_routine(key.job, key.lengths, target, name)
+            routine = multi_tensor_routine(key.job, key.lengths, target, name)
         else:
-            routines[key] = routine = build_routine(key.job, target, options, name)
-        on_routine(routine, launch.device)
+            routine = build_routine(key.job, target, options, name)
+        routines[key] = routine.map_kernels(backend_for(target).lower)
+        on_routine(routines[key], launch.device)
     return routines
 
 

@@ -5,7 +5,7 @@ own: beside its kernels an allocation is free, and its memory goes back at once,
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from castiron.ir.builder import symbols_in
@@ -13,8 +13,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Symbol, ceildiv, estimate, nonnegative, total
 from castiron.ir.layout import span
 from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, ReadBack, Release, Require, Step, View
-
-_LARGEST_PART = {"cpu": 32 << 20, "cuda": 1 << 20}  # bytes; a fresh allocation costs a CPU its page faults too
+from castiron.ir.target import Target
 
 
 def size_of(buffer: Buffer) -> Index:
@@ -75,7 +74,7 @@ def _settling(steps: Sequence[Step]) -> dict[Symbol, list[int]]:
     return found
 
 
-def plan_memory(program: Program) -> Program:
+def plan_memory(program: Program, targets: Mapping[str, Target]) -> Program:
     steps, buffers = program.steps, list(program.buffers)
     lifetimes, settling = _lifetimes(steps), _settling(steps)
     returned = {view.buffer for view in program.returns if isinstance(view, View)}
@@ -88,7 +87,7 @@ def plan_memory(program: Program) -> Program:
     workspaces: dict[tuple[str, int], _Workspace] = {}  # one for each device and each step that sizes must wait for
     for buffer, (first, last) in lifetimes.items():
         device, size = buffers[buffer].device, ceildiv(size_of(buffers[buffer]), 64) * 64
-        if buffer not in given | returned | lent and estimate(size) <= _LARGEST_PART[device.partition(":")[0]]:
+        if buffer not in given | returned | lent and estimate(size) <= targets[device].heuristics.largest_in_workspace:
             epoch = max((n for symbol in symbols_in(size) for n in settling[symbol] if n < first), default=-1)
             workspaces.setdefault((device, epoch), _Workspace()).add(buffer, size, first, last)
     for (device, _), workspace in workspaces.items():

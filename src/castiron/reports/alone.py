@@ -1,6 +1,5 @@
 """Runs a graph that was written out as source, and times it. Each such folder has a `run.py` that calls this."""
 
-import importlib
 import json
 import pickle
 import statistics
@@ -15,7 +14,7 @@ from castiron.cache.store import open_store
 from castiron.errors import CastironError
 from castiron.jit.code import Code
 from castiron.jit.dump import VERSION, Example
-from castiron.jit.machine import source_of, target_for
+from castiron.jit.machine import backend_of
 from castiron.reports import units
 from castiron.reports.step_timer import StepTimer
 
@@ -32,11 +31,10 @@ def load_folder(folder: Path) -> tuple[Code, list[Any]]:
     except (ValueError, EOFError, pickle.UnpicklingError) as error:
         raise CastironError(f"{folder} is damaged ({error}). Write it again.") from None
     for kernel, (device, name) in files.items():
-        text, target = (folder / name).read_text(encoding="utf-8-sig", errors="replace"), target_for(device)
-        if text != source_of(kernel, device):
-            toolchain = importlib.import_module(f"castiron.targets.{target.kind}.toolchain")
+        text, backend = (folder / name).read_text(encoding="utf-8-sig", errors="replace"), backend_of(device)
+        if text != backend.print_kernel(kernel):
             try:
-                code.binaries[kernel] = toolchain.compile_edited(kernel, text, target)
+                code.binaries[kernel] = backend.compile_edited(kernel, text)
             except CastironError as error:
                 raise CastironError(f"{name} does not compile. {error}") from None
             print(f"{name} has been edited")

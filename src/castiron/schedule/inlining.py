@@ -15,6 +15,7 @@ from castiron.schedule.reads import Footprint, Footprints
 # Beyond these a kernel is slow to compile, and its expression too deep to walk.
 _MOST_OPERATIONS = 200
 _MOST_LOADS = 32
+_SHORTEST_CACHED_ROW = 32
 
 
 @dataclass(frozen=True)
@@ -68,15 +69,23 @@ def _is_gathered_join(node: Map, readers: list[Computed]) -> bool:
     return any(isinstance(part, Load) and part.node is node and isinstance(part.position[-1], Scalar) for part in parts)
 
 
-def _is_swept_again(node: Map, cost: _Cost, readers: list[Computed]) -> bool:
+def _is_swept_again(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
     """A row that several rows make up, and that is reduced, is cheaper to read from the first cache than to rebuild."""
     width = node.shape[-1:]
     reduced = any(isinstance(reader, Reduce) and reader.extents == width for reader in readers)
-    return reduced and 32 <= estimate(width[0]) <= 4096 and sum(s.shape[-1:] == width for s in cost.sources) > 1
+    longest = target.l1_bytes // 8  # float32 in half of it
+    return (
+        reduced
+        and _SHORTEST_CACHED_ROW <= estimate(width[0]) <= longest
+        and sum(s.shape[-1:] == width for s in cost.sources) > 1
+    )
 
 
-def _is_few_queries(node: Map, reader: Computed) -> bool:
-    if not isinstance(reader, Attention) or estimate(product(reader.shape[axis] for axis in reader.row_axes)) > 16:
+def _is_few_queries(node: Map, reader: Computed, target: Target) -> bool:
+    most = target.heuristics.inlined_query_rows
+    if not most or not isinstance(reader, Attention):
+        return False
+    if estimate(product(reader.shape[axis] for axis in reader.row_axes)) > most:
         return False
     return any(isinstance(query, Load) and query.node is node for query in reader.queries)
 
@@ -94,7 +103,7 @@ def _can_join(node: Map, cost: _Cost) -> bool:
 
 def _suits_a_prologue(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
     """A prologue runs many times for each element, so it only pays for padding, or for expanding small weights."""
-    if len(readers) == 1 and target.is_gpu and _is_few_queries(node, readers[0]):
+    if len(readers) == 1 and _is_few_queries(node, readers[0], target):
         return True  # a task reads its queries once, which is quicker than a launch for them
     compact = sum(map(size_in_bytes, cost.sources)) < size_in_bytes(node)
     if all(isinstance(source, Input | Constant) for source in cost.sources):
@@ -104,11 +113,10 @@ def _suits_a_prologue(node: Map, cost: _Cost, readers: list[Computed], target: T
 
 def _worth_a_launch(node: Map, cost: _Cost, readers: int, target: Target) -> bool:
     """For a small value that is broadcast, keeping which saves work but no traffic."""
-    if not target.is_gpu:
-        return cost.work > 8
-    if estimate(node.numel) == 1:
-        return cost.work > 32
-    return cost.work * readers > (0 if _can_join(node, cost) else 32)  # each reader would pay with every task
+    most = target.heuristics.recomputed_work
+    if not target.heuristics.recomputes_per_task or estimate(node.numel) == 1:
+        return cost.work > most
+    return cost.work * readers > (0 if _can_join(node, cost) else most)
 
 
 def _worth_keeping(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
@@ -122,13 +130,13 @@ def _worth_keeping(node: Map, cost: _Cost, readers: list[Computed], target: Targ
         return True
     numel = estimate(node.numel)
     repeats = sum(estimate(product(reader.space)) for reader in readers) / max(numel, 1)  # of each element, if inlined
-    if not target.is_gpu and repeats >= 0.5 and _is_gathered_join(node, readers):
+    if target.predicts_branches and repeats >= 0.5 and _is_gathered_join(node, readers):
         return True
     if repeats <= 1.5:
         return False
     if repeats >= 16 * len(readers):
         return cost.work > 0 if follows else _worth_a_launch(node, cost, len(readers), target)
-    if not target.is_gpu and _is_swept_again(node, cost, readers):
+    if _is_swept_again(node, cost, readers, target):
         return True
     bytes_read = sum(source.dtype.size for source in cost.sources if 4 * estimate(source.numel) > numel)
     return cost.work > 6 or cost.loads > 3 or bytes_read > node.dtype.size

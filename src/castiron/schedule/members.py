@@ -132,7 +132,7 @@ def first_member(node: Computed, strides: Mapping[Node, Shape], target: Target, 
     others = tuple(axis for axis in range(len(order)) if axis not in apart)
     member = Member(node, Role.SCATTER, (*apart, *others), product(node.space[axis] for axis in apart))
     many_short_rows = estimate(member.rows or 1) >= max(2, estimate(member.points) // 2048)
-    if target.is_gpu and not deterministic and not (member.order == order and many_short_rows):
+    if target.has_atomics and not deterministic and not (member.order == order and many_short_rows):
         return Member(node, Role.MAP, order)
     return member
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from castiron.backends import backend_for
 from castiron.cache.store import open_store
 from castiron.compat.tensors import real_tensors
 from castiron.errors import CastironError, RefusedError
@@ -17,10 +18,8 @@ from castiron.ir.kernel import Kernel
 from castiron.ir.program import Launch, Program
 from castiron.ir.target import Target
 from castiron.runtime.executable import Executable
-from castiron.targets.binary import Binary, Store
+from castiron.targets.binary import Store
 from castiron.targets.cpu.features import host_target
-from castiron.targets.cpu.toolchain import compile_kernels
-from castiron.targets.cuda.toolchain import try_kernels
 from castiron.tune.ranks import divided, rank_count
 from castiron.tune.site import Site
 from castiron.tune.timing import Bench
@@ -36,21 +35,15 @@ Times = dict[str, float]  # microseconds by the name of the candidate
 Trial = tuple[Site[Any], Sequence[Any]]  # a site, and some of its candidates
 
 
-def _compile(kernels: Sequence[Kernel], target: Target, store: Store) -> list[Binary]:
-    """A kernel that is refused gets no simpler form, since that would be timed under the candidate's name."""
-    outcomes = (try_kernels if target.kind == "cuda" else compile_kernels)(kernels, target, store)
-    if error := next((outcome for outcome in outcomes if not isinstance(outcome, Binary)), None):
-        raise error
-    return [outcome for outcome in outcomes if isinstance(outcome, Binary)]
-
-
 @real_tensors()
 def _time(site: Site[Any], programs: Mapping[Any, Program], store: Store) -> Times:
     bench, times = Bench(site, list(programs.values())), {}
     for candidate, program in programs.items():
         name, expected = site.label(candidate), site.costs[candidate]
         try:
-            run = Executable(program, lambda kernels, _: _compile(kernels, site.target, store), store).run
+            run = Executable(
+                program, lambda kernels, _: backend_for(site.target).compile_exactly(kernels, store), store
+            ).run
             if not bench.agrees(run):
                 raise CastironError("its result differs from that of the first candidate")
             times[name] = bench.microseconds(run, expected)
@@ -71,7 +64,7 @@ def measure(trials: Sequence[Trial], store: Store) -> Iterator[Times]:
     for target, wanted in kernels.items():
         _say(f"compiling {len(wanted)} kernels for {len(trials)} tuning sites")
         with contextlib.suppress(RefusedError):  # that candidate is dropped when its turn comes
-            _compile(wanted, target, store)
+            backend_for(target).compile_exactly(wanted, store)
     return (_time(site, tried, store) for site, tried in programs)
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from castiron.backends import wants
 from castiron.ir.graph import Constant, Contract, Graph, Input, Map, Node, Reduce
 from castiron.ir.index import estimate, terms_of
 from castiron.ir.layout import Shape, stride_order
@@ -180,7 +181,9 @@ def _with_8bit_library(matmul: MatmulInfo, readers: Sequence[Node | None]) -> Ma
 
 def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Iterator[MatmulInfo]:
     """One for each Contract on a GPU."""
-    nodes = [node for node in graph.nodes if isinstance(node, Contract) and targets[node.device].is_gpu]
+    nodes = [
+        node for node in graph.nodes if isinstance(node, Contract) and wants("select_matmuls", targets[node.device])
+    ]
     readers, strides = (readers_in(graph), preferred_strides(graph)) if nodes else ({}, {})
     for node in nodes:
         operands = operands_of(node, in_job=False)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from castiron.errors import SetupError
 from castiron.ir.target import Target
+from castiron.targets.cpu.heuristics import HEURISTICS
 
 _V3 = frozenset({"avx2", "fma", "f16c"})
 # For each architecture: its features, the bytes of a vector register, and those of a typical L2 cache.
@@ -40,7 +41,18 @@ def named_target(arch: str) -> Target:
         raise ValueError(f"castiron has no CPU architecture {arch!r}. All of them: {', '.join(known)}.")
     features, vector_bytes, l2_bytes = _ARCHS[base]
     registers = 32 if features & {"avx512", "neon"} else 16
-    return Target("cpu", base, features.union(extensions), 8, vector_bytes, 16 << 20, 32 << 10, l2_bytes, 0, registers)
+    return Target(
+        kind="cpu",
+        arch=base,
+        features=features.union(extensions),
+        processors=8,
+        vector_bytes=vector_bytes,
+        llc_bytes=16 << 20,
+        l1_bytes=32 << 10,
+        l2_bytes=l2_bytes,
+        vector_registers=registers,
+        heuristics=HEURISTICS,
+    )
 
 
 def host_target() -> Target:

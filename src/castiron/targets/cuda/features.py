@@ -8,6 +8,7 @@ import re
 
 from castiron.errors import SetupError
 from castiron.ir.target import Target
+from castiron.targets.cuda.heuristics import HEURISTICS
 
 # Shared KiB that a block may use, then the SMs, the L2 MiB and the memory's GB/s of a typical GPU.
 _CARDS = {
@@ -53,6 +54,10 @@ def named_target(arch: str, processors: int | None = None, llc_bytes: int | None
         warp_size=32,
         sm_registers=64 << 10,
         sm_warps=64 if number in (80, 90, 100, 103) else 48,
+        is_asynchronous=True,
+        has_atomics=True,
+        predicts_branches=False,
+        heuristics=HEURISTICS,
         launch_time=1.7,
         memory_latency=0.5,
         memory_rate=bandwidth * 1e3 / typical_processors,

@@ -1,0 +1,91 @@
+"""What the compiler asks of a kind of target. Plain numbers are in the Target."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from castiron.ir.dtype import DType
+from castiron.ir.index import Index
+from castiron.ir.kernel import Kernel
+from castiron.ir.target import Target
+from castiron.targets.binary import Binary, Store
+
+if TYPE_CHECKING:
+    from castiron.ir.attention import Attention
+
+# The passes that apply only to the nodes of targets that ask for them.
+OptionalPass = Literal["prepack_weights", "pad_channels", "lay_out_operands", "select_matmuls", "tile_statistics"]
+FEW_PARTS = 16  # the reader of a split reduction combines up to this many itself, which saves a launch; a guess
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    target: Target
+
+    passes: ClassVar[frozenset[OptionalPass]]
+    is_host: ClassVar[bool]  # its kernels are C functions of the calling process, which an export ships as source
+    has_graphs: ClassVar[bool]  # its launches can be captured and replayed
+    has_tensor_cores: ClassVar[bool]  # attention is much faster with 16-bit operands than with float32
+    scans_in_float64: ClassVar[bool]  # PyTorch's own scans of floats on it go in order, in float64
+    source_suffix: ClassVar[str]
+
+    # The machine.
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, device: str) -> Target:
+        """The target for a device of this machine. A SetupError says what to install."""
+
+    @abstractmethod
+    def can_run(self, compiled_for: Target) -> bool:
+        """Whether this target runs the code of another of its kind."""
+
+    # Scheduling.
+
+    @abstractmethod
+    def has_attention_kernel(self, node: Attention) -> bool: ...
+
+    @abstractmethod
+    def fused_attention_pays(self, dtypes: Set[DType], widths: Sequence[Index]) -> bool:
+        """Whether it beats two matmuls and a softmax, given its operands' dtypes and its heads' widths."""
+
+    @abstractmethod
+    def row_parts(self, length: Index, rows: Index, strided: bool) -> Index:
+        """Into how many parts to split each row of a reduction. Rows are `strided` if they lie side by side."""
+
+    @abstractmethod
+    def column_parts(self, length: Index, columns: Index, whole_rows: bool) -> Index:
+        """Into how many blocks to split the `length` rows of a reduction down columns.
+
+        Enough to fill the machine, while the partial results stay small beside the data. With `whole_rows`, the kernel
+        may also reduce along the rows, so its tasks can't share out the columns.
+        """
+
+    # Code generation.
+
+    def lower(self, kernel: Kernel) -> Kernel:
+        """The Kernel-to-Kernel passes that take a family's tile program to what the printer accepts."""
+        return kernel
+
+    @abstractmethod
+    def print_kernel(self, kernel: Kernel) -> str:
+        """A whole source file."""
+
+    @abstractmethod
+    def compile_kernels(self, kernels: Sequence[Kernel], store: Store | None) -> Sequence[Binary]:
+        """A kernel that the toolchain refuses may be compiled in a simpler form, with a warning."""
+
+    def compile_exactly(self, kernels: Sequence[Kernel], store: Store | None) -> Sequence[Binary]:
+        """With no simpler forms, which the tuner would time under the original's name."""
+        return self.compile_kernels(kernels, store)
+
+    @abstractmethod
+    def compile_edited(self, kernel: Kernel, source: str) -> Binary:
+        """`source` is what `print_kernel` gave, after a user has changed it."""
+
+    def export_kernels(self, kernels: Sequence[Kernel], store: Store | None) -> Sequence[Binary]:
+        """What an export holds of each kernel."""
+        return self.compile_kernels(kernels, store)
