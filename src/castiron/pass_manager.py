@@ -15,9 +15,9 @@ from castiron.ir.text import show
 from castiron.ir.verify import Malformed, verify_graph, verify_kernel, verify_program
 from castiron.kernels.routine import Routine
 from castiron.options import Options
+from castiron.plan.buffer_reuse import Sharing
 from castiron.plan.checks import Policy
 from castiron.plan.launches import OnRoutine, RoutineKey
-from castiron.plan.storage import Sharing
 from castiron.plan.text import show_instances, show_placement, show_routines, show_schedule, show_sharing
 from castiron.schedule.groups import Group, Schedule
 from castiron.schedule.jobs import Instance

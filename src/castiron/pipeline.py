@@ -24,12 +24,12 @@ from castiron.passes.simplify import simplify
 from castiron.passes.split_kv import split_kv
 from castiron.passes.split_reductions import split_reductions
 from castiron.passes.tile_statistics import tile_statistics
+from castiron.plan.buffer_reuse import reuse_buffers
 from castiron.plan.checks import Policy, plan_checks, unless_checked
 from castiron.plan.horizontal_fusion import fuse_horizontally
 from castiron.plan.launches import bind_kernels, build_kernels, distinct_jobs
 from castiron.plan.memory import plan_memory
 from castiron.plan.steps import compile_regions, write_steps
-from castiron.plan.storage import reuse_buffers
 from castiron.schedule.groups import fuse
 from castiron.schedule.jobs import make_jobs
 from castiron.schedule.placement import place

@@ -162,7 +162,7 @@ class Trace(Template):
     def scalars(self):
         return (Load(self.matrix, (0, 0)),)
 
-    def meaning(self, builder):
+    def decompose(self, builder):
         return builder.reduce("add", (), self.matrix.shape[:1], lambda _, r: load(self.matrix, r * 2))
 
 

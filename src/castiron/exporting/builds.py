@@ -16,7 +16,7 @@ from castiron.ir.program import NOTHING, Failure, Invoke, Launch, Program, Requi
 from castiron.options import Options
 from castiron.pipeline import compile_frozen, compile_graph
 from castiron.plan.checks import Policy
-from castiron.plan.refusals import despite_refusals
+from castiron.plan.variant_fallback import build_with_fallback
 from castiron.runtime.encode import Tables, encode
 from castiron.targets.binary import Binary, Store
 
@@ -93,7 +93,9 @@ def make_build(
 
     def routine(program: Program, entry: Entry, **prepared: range) -> Routine:
         matmuls = tuple(cublaslt.matmul_types(step, options) for step in _calls(program))
-        tables = encode(despite_refusals(program, generate), build.failures, not arch.backend.is_host, marks=runs_ahead)
+        tables = encode(
+            build_with_fallback(program, generate), build.failures, not arch.backend.is_host, marks=runs_ahead
+        )
         return Routine(tables, entry.sources, matmuls, **prepared)
 
     for entry in entries:

@@ -5,7 +5,7 @@ from castiron.ir.index import estimate, nonnegative
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, View
 from castiron.options import Options
-from castiron.passes.library import LibraryMatmul
+from castiron.passes.matmul.library import LibraryMatmul
 
 _TYPES = {DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.BF16: 14}  # cudaDataType
 _FLOAT32, _FLOAT64, _TF32 = 68, 70, 77  # cublasComputeType_t

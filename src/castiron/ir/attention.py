@@ -78,7 +78,7 @@ class Attention(Template):
         """A position in the space. `along` runs along a value, a query or a key, whichever is asked for."""
         return (*row, 0, key, *[along] * (1 + len(self.depths)))
 
-    def meaning(self, builder: Builder) -> Node:
+    def decompose(self, builder: Builder) -> Node:
         builder.device = self.device
         rows, dtype = self.shape[:-1], self.dtype
         lowest = dtype.lowest

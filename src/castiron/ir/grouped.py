@@ -78,7 +78,7 @@ class Grouped(Template):
         shift = position(28 - axes(self.space)[-1] % 2 * 4).to(DType.I32)
         return e2m1(apply("shl", self.right.to(DType.I32), shift)) * e8m0(self.scales)
 
-    def meaning(self, builder: Builder) -> Node:
+    def decompose(self, builder: Builder) -> Node:
         shape = self.shape[0], *self.space[2:4]
         row, group, column, k = axes((*shape, self.depth))
         moved = bind_axes(self.space, (row, 0, group, column, k))

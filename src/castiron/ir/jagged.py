@@ -28,7 +28,7 @@ class Search(Template):
     def scalars(self) -> tuple[Scalar, ...]:
         return (self.body,)
 
-    def meaning(self, builder: Builder) -> Node:
+    def decompose(self, builder: Builder) -> Node:
         return builder.reduce("add", self.shape, [self.length], lambda *_: self.body.to(DType.I64))
 
 
@@ -53,7 +53,7 @@ class Segments(Template):
     def scalars(self) -> tuple[Scalar, ...]:
         return self.body, self.start, self.stop
 
-    def meaning(self, builder: Builder) -> Node:
+    def decompose(self, builder: Builder) -> Node:
         def term(_: Shape, item: Shape) -> Scalar:
             place = position(item[0])
             return guard((self.start <= place) & (place < self.stop), self.body, identity(self.op, self.dtype))
@@ -73,5 +73,5 @@ class LongSort(Template):
     def scalars(self) -> tuple[Scalar, ...]:
         return (self.body,)
 
-    def meaning(self, builder: Builder) -> Node:
+    def decompose(self, builder: Builder) -> Node:
         return builder.add(Sort(self.shape, self.dtype, self.device, self.body, False, self.positions))

@@ -20,7 +20,7 @@ from castiron.jit.machine import build, target_for
 from castiron.jit.opaque_arguments import Passthrough, pass_through
 from castiron.jit.size_dispatch import SizeDispatch
 from castiron.options import Options
-from castiron.plan.refusals import despite_refusals
+from castiron.plan.variant_fallback import build_with_fallback
 from castiron.runtime.executable import Executable
 from castiron.targets.binary import Binary, Store
 
@@ -84,9 +84,9 @@ class Code:
             from castiron.serving.cuda_graphs import GraphedExecutable
 
             start = partial(GraphedExecutable, options=self.options, targets=self.targets, **plain.keywords)
-        run: Boxed = despite_refusals(self.program, start).run
+        run: Boxed = build_with_fallback(self.program, start).run
         if self.prepare:
-            run = Frozen(self.prepare, despite_refusals(self.prepare, plain).run, run)
+            run = Frozen(self.prepare, build_with_fallback(self.prepare, plain).run, run)
         run = partial(self.boundary.call, run) if self.boundary else run
         return partial(pass_through, self.passthrough, run) if self.passthrough else run
 

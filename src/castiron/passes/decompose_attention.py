@@ -17,7 +17,7 @@ def decompose_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:
         return isinstance(node, Attention) and not _has_kernel(node, targets[node.device])
 
     def rule(builder: Builder, node: Node) -> Node | None:
-        return node.meaning(builder) if isinstance(node, Attention) and wanted(node) else None
+        return node.decompose(builder) if isinstance(node, Attention) and wanted(node) else None
 
     return transform(graph, rule) if any(map(wanted, graph.nodes)) else graph
 

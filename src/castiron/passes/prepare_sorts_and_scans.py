@@ -9,8 +9,8 @@ from castiron.ir.graph import Check, Empty, Graph, Node, Scan, Sort
 from castiron.ir.index import ceildiv, estimate, nonnegative, product
 from castiron.ir.jagged import LongSort
 from castiron.ir.layout import Shape, axes
-from castiron.ir.ordering import LONGEST_SORT, cache_entry_for, can_pack, order_key, packed_key
 from castiron.ir.scalar import Scalar, apply, const, guard, holds, identity, select
+from castiron.ir.sort_keys import LONGEST_SORT, can_pack, order_key, packed_key, unpack_position
 from castiron.ir.target import Target
 
 
@@ -54,7 +54,7 @@ def _by_keys(builder: Builder, node: Sort, wants_positions: bool, target: Target
         return builder.map(shape, lambda at: (~load(keys, at) if descending else load(keys, at)).to(node.dtype))
     if can_pack(body.dtype):
         keys = ascending(packed_key(body, descending, axes(shape)[-1]), False)
-        order = builder.map(shape, lambda at: cache_entry_for(load(keys, at)))
+        order = builder.map(shape, lambda at: unpack_position(load(keys, at)))
     else:
         order = ascending(order_key(body, descending), True)
     if node.positions:

@@ -8,8 +8,8 @@ from castiron.ir.graph import Call, Check, Constant, Graph, Input, Node, Result,
 from castiron.ir.index import Symbol
 from castiron.ir.operators import Region
 from castiron.ir.program import Buffer, Failure, Invoke, Program, ReadBack, Require, Step, View
+from castiron.plan.buffer_reuse import Sharing, Storage
 from castiron.plan.requests import Request, copy_request, launch_of
-from castiron.plan.storage import Sharing, Storage
 from castiron.schedule.groups import Group, Schedule
 from castiron.schedule.jobs import Instance, Slot
 from castiron.schedule.placement import Place, Placement

@@ -6,7 +6,7 @@ from dataclasses import replace
 from castiron.ir.graph import Graph, Node
 from castiron.ir.text import node_names, show, show_node
 from castiron.kernels.routine import Routine
-from castiron.plan.storage import Sharing
+from castiron.plan.buffer_reuse import Sharing
 from castiron.schedule.groups import Group, Schedule
 from castiron.schedule.jobs import Instance
 from castiron.schedule.placement import Placement

@@ -15,9 +15,9 @@ from castiron.ir.partial import Partial
 from castiron.ir.program import Buffer, Invoke, Launch, View
 from castiron.ir.scalar import Apply, Const, Position, Scalar, walk
 from castiron.reports.step_timer import TimedStep
+from castiron.schedule.footprints import Footprints
 from castiron.schedule.jobs import Job, Slot
 from castiron.schedule.members import Role
-from castiron.schedule.reads import Footprints
 
 Value = Callable[[Index], int]
 _FREE = ("cast", "bitcast", "select")

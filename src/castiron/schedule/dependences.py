@@ -3,8 +3,8 @@
 from castiron.ir.builder import symbols_in
 from castiron.ir.graph import Computed, Map, Node, Update
 from castiron.ir.index import Symbol
+from castiron.schedule.footprints import Footprints
 from castiron.schedule.placement import Placement
-from castiron.schedule.reads import Footprints
 
 
 class Dependences:

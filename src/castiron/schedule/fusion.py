@@ -9,9 +9,9 @@ from castiron.ir.layout import axes
 from castiron.ir.matmul import Matmul
 from castiron.ir.partial import Partial
 from castiron.ir.target import Target
+from castiron.schedule.footprints import Access, Footprints, plain_position
 from castiron.schedule.layouts import steps
 from castiron.schedule.members import Member, Role
-from castiron.schedule.reads import Access, Footprints, plain_position
 
 
 def rows_of(members: Sequence[Member]) -> Index:

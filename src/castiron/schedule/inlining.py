@@ -10,7 +10,7 @@ from castiron.ir.graph import Computed, Constant, Graph, Input, Map, Node, Reduc
 from castiron.ir.index import estimate, product, weight
 from castiron.ir.scalar import OPERATIONS, Apply, Guard, Load, Scalar, walk
 from castiron.ir.target import Target
-from castiron.schedule.reads import Footprint, Footprints
+from castiron.schedule.footprints import Footprint, Footprints
 
 # Beyond these a kernel is slow to compile, and its expression too deep to walk.
 _MOST_OPERATIONS = 200
@@ -146,7 +146,7 @@ def _is_unwieldy(footprint: Footprint) -> bool:
     return is_unwieldy(footprint.indices) or any(is_unwieldy(access.position) for access in footprint.accesses)
 
 
-def maps_to_keep(graph: Graph, required: Container[Node], targets: Mapping[str, Target]) -> set[Node]:
+def maps_to_materialise(graph: Graph, required: Container[Node], targets: Mapping[str, Target]) -> set[Node]:
     readers = _readers(graph)
     inlined: dict[Node, _Cost] = {}
     kept: set[Node] = set()

@@ -10,7 +10,7 @@ from castiron.ir.index import Expr, Index, Var, coefficient, nonnegative, substi
 from castiron.ir.layout import Shape, axes, offset, same_strides
 from castiron.ir.scalar import Load, Scalar
 from castiron.ir.target import Target
-from castiron.schedule.inlining import maps_to_keep
+from castiron.schedule.inlining import maps_to_materialise
 from castiron.schedule.layouts import preferred_strides
 
 
@@ -82,7 +82,7 @@ class _Placer:
             if isinstance(node, Update):
                 self._find_base(node, uses[node.base] > 1)
 
-        kept = maps_to_keep(graph, self._fixed, targets)
+        kept = maps_to_materialise(graph, self._fixed, targets)
         self.nodes: list[Node] = []
         for node in graph.nodes:
             self.nodes += self._copies.get(node, [])

@@ -16,7 +16,7 @@ from castiron.options import Options
 from castiron.passes.matmul import select
 from castiron.passes.matmul.costs import plans_for
 from castiron.pipeline import compile_graph
-from castiron.plan.refusals import despite_refusals
+from castiron.plan.variant_fallback import build_with_fallback
 from castiron.targets.cuda import assembler
 from castiron.targets.cuda.features import named_target
 from castiron.targets.cuda.printer import print_kernel
@@ -90,7 +90,7 @@ def test_every_template_assembles_and_fits(arch, resident):
         binary.image.startswith(b"\x7fELF") and binary.shared_bytes <= target.shared_bytes for binary in binaries
     )
     assert ("make_tensor_descriptor" in binaries[0].source) == ("tma" in target.features)
-    assert all(("_grid(" in binary.source) == ("overlap" in target.features) for binary in binaries)
+    assert all(("_grid(" in binary.source) == ("pdl" in target.features) for binary in binaries)
 
 
 def test_only_small_blocks_start_early_and_only_on_cards_that_can():
@@ -98,7 +98,7 @@ def test_only_small_blocks_start_early_and_only_on_cards_that_can():
         kernels = likely(program_of(*examples(name), arch))
         return [binary.starts_early for binary in compile_kernels(kernels, named_target(arch))]
 
-    assert early("one row", "sm_90") == ["overlap" in named_target("sm_90").features]
+    assert early("one row", "sm_90") == ["pdl" in named_target("sm_90").features]
     assert early("one row", "sm_80") == early("large", "sm_90") == [False]
 
 
@@ -140,8 +140,8 @@ def test_a_refused_variant_gives_way_to_the_next(monkeypatch):
 
     refusing(monkeypatch, lambda job: job.aligned)
     with pytest.warns(RuntimeWarning, match="more general kernel, because ptxas refused") as caught:
-        rest = despite_refusals(program, build)
+        rest = build_with_fallback(program, build)
     assert len(caught) == 1 and torch.equal(run_program(rest, list(args), {"cpu": target})[0], F.linear(*args))
     refusing(monkeypatch, lambda job: True)
     with warnings.catch_warnings(action="ignore"), pytest.raises(InternalError, match="ptxas refused"):
-        despite_refusals(program, build)
+        build_with_fallback(program, build)

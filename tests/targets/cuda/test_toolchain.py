@@ -26,7 +26,7 @@ class Shelf(dict):
 def test_targets():
     assert named_target("sm_90a", processors=114).processors == 114
     assert named_target("sm_80").features == frozenset()
-    assert named_target("sm_120").features - {"overlap"} == {"fp8", "tma"}
+    assert named_target("sm_120").features - {"pdl"} == {"fp8", "tma"}
     assert named_target("sm_130").shared_bytes == 99 << 10
     with pytest.raises(SetupError, match="sm_80"):
         named_target("sm_75")

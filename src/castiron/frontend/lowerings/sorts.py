@@ -15,8 +15,8 @@ from castiron.ir.graph import Sort
 from castiron.ir.index import Index, ceildiv, estimate, maximum
 from castiron.ir.jagged import Search
 from castiron.ir.layout import axes
-from castiron.ir.ordering import LONGEST_SORT, cache_entry_for, can_pack, packed_key
 from castiron.ir.scalar import Scalar, apply, const, guard, holds, position, select
+from castiron.ir.sort_keys import LONGEST_SORT, can_pack, packed_key, unpack_position
 
 _LAST_KEY = DType.I64.highest
 _MOST_ROUNDS = 8  # up to this many of the smallest keys are found by one reduction each
@@ -85,7 +85,7 @@ def _candidates(ctx: Context, keys: Value, count: Index, group: int) -> Value:
         return (least[at] & -(2**32)) | position(at[-1])
 
     def member(at: At) -> Scalar:
-        column = cache_entry_for(best[at[:-1]]) * group + position(at[-1])
+        column = unpack_position(best[at[:-1]]) * group + position(at[-1])
         return guard(column < position(length), keys[(*at[:-2], column)], _LAST_KEY)
 
     least = ctx.reduce("min", (*rows, maximum(ceildiv(length, group), count), group), [len(rows) + 1], grouped, False)
@@ -113,7 +113,7 @@ def topk(
     )
     keys = ctx.map(moved_last(x.shape, dim), lambda at: packed_key(x[moved_back(at, dim)], largest, at[-1]))
     best = _smallest(ctx, keys, k)
-    return _picked(ctx, x, dim, ctx.map(ctx.out.shape, lambda at: cache_entry_for(best[moved_last(at, dim)])))
+    return _picked(ctx, x, dim, ctx.map(ctx.out.shape, lambda at: unpack_position(best[moved_last(at, dim)])))
 
 
 def _by_rank(ctx: Context, x: Value, dim: int, rank: Callable[[At], Index | Scalar]) -> tuple[Value, Value]:

@@ -27,8 +27,8 @@ from castiron.ir.layout import Shape, dense_strides, offset, unflatten
 from castiron.kernels.emitter import Point
 from castiron.kernels.rows.kernel import ALONG_ROWS, RowKernel, Shared, Stretch, Totals, neutral, work
 from castiron.kernels.rows.nest import Loops, Nest, count, flatten
+from castiron.schedule.footprints import Footprints
 from castiron.schedule.members import Member, Role
-from castiron.schedule.reads import Footprints
 
 _TASK_WORK = 1 << 18  # additions; less than this isn't worth waking a thread for
 _HEAVY = 16  # additions for each element, beyond which a sweep waits for arithmetic and not for memory

@@ -19,11 +19,11 @@ from castiron.ir.index import (
     substitute,
 )
 from castiron.ir.layout import Shape, axes, dense_strides, offset, unflatten
+from castiron.schedule.footprints import Footprints, plain_position
 from castiron.schedule.fusion import rows_of
 from castiron.schedule.jobs import Job
 from castiron.schedule.layouts import steps
 from castiron.schedule.members import Member, Role
-from castiron.schedule.reads import Footprints, plain_position
 
 Loops = tuple[Var, ...]
 _Use = tuple[Index, int | None, bool]  # an index that is computed, the slot that it addresses, and whether to write

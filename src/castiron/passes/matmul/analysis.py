@@ -16,9 +16,9 @@ from castiron.kernels.matmul.contraction import memory_steps, sort_axes
 from castiron.kernels.matmul.gpu_costs import Problem
 from castiron.kernels.matmul.operands import dot_dtype, operands_of
 from castiron.options import Options
-from castiron.passes.library import ending, is_plain
-from castiron.passes.library_bytes import is_integer_product, scaled_ending
-from castiron.passes.library_convolution import has_operands, is_result
+from castiron.passes.matmul.library import ending, is_plain
+from castiron.passes.matmul.library_8bit import is_int8_matmul, scaled_epilogue
+from castiron.passes.matmul.library_convolution import has_operands, is_result
 from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.layouts import preferred_strides
 
@@ -174,9 +174,9 @@ def _is_aligned(scalar: Scalar, node: Contract, strides: Mapping[Node, Shape]) -
 
 
 def _with_8bit_library(matmul: MatmulInfo, readers: Sequence[Node | None]) -> MatmulInfo:
-    if "fp8" in matmul.target.features and len(readers) == 1 and scaled_ending(matmul.node, readers[0]):
+    if "fp8" in matmul.target.features and len(readers) == 1 and scaled_epilogue(matmul.node, readers[0]):
         return replace(matmul, has_8bit_library=True, library_result=readers[0])
-    return replace(matmul, has_8bit_library=is_integer_product(matmul.node))
+    return replace(matmul, has_8bit_library=is_int8_matmul(matmul.node))
 
 
 def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Iterator[MatmulInfo]:

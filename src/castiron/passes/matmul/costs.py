@@ -7,8 +7,8 @@ from dataclasses import replace
 from castiron.ir.index import estimate, interval, product
 from castiron.kernels.matmul import gpu_costs as costs
 from castiron.kernels.matmul.contraction import sort_axes
-from castiron.passes.library import is_plain, padded_size
 from castiron.passes.matmul.analysis import MatmulInfo
+from castiron.passes.matmul.library import is_plain, padded_size
 from castiron.passes.matmul.plans import MOST_UNROLLED, Plan
 
 _SPLIT_K = (2, 3, 4, 6, 8, 16, 32, 64, 127, 256, 512)  # from 128 parts on, adding them up takes two launches

@@ -12,8 +12,8 @@ from castiron.ir.graph import Call, Contract, Graph, Input, Map, Node
 from castiron.ir.index import Index
 from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Load, Scalar, guard, holds, rewrite
-from castiron.passes.library import ending, is_plain
 from castiron.passes.matmul.analysis import MatmulInfo, readers_in
+from castiron.passes.matmul.library import ending, is_plain
 
 _MOST = 4  # weights in one matmul; a guess, which covers queries, keys and values
 _N_MULTIPLE = 64  # of each weight's width, so that tiles up to that wide never straddle two

@@ -11,10 +11,10 @@ from castiron.ir.index import ceildiv
 from castiron.ir.layout import axes, dense_strides
 from castiron.ir.matmul import Convolution, Matmul, MatmulConfig
 from castiron.ir.scalar import guard, holds, rewrite
-from castiron.passes.library import Library
-from castiron.passes.library_bytes import call_in_bytes
-from castiron.passes.library_convolution import call_convolution
 from castiron.passes.matmul.analysis import MatmulInfo
+from castiron.passes.matmul.library import Library
+from castiron.passes.matmul.library_8bit import call_8bit_matmul
+from castiron.passes.matmul.library_convolution import call_convolution
 
 MOST_UNROLLED = 8  # so few partial results of split-K are added by a pointwise kernel, whose loads are wide
 
@@ -75,7 +75,7 @@ def with_plans(graph: Graph, chosen: Sequence[tuple[MatmulInfo, Plan]]) -> Graph
         if isinstance(node := waiting[original], Convolution):
             return call_convolution(builder, node, reader is not None)
         if matmul.has_8bit_library:
-            return call_in_bytes(builder, node, reader, matmul.problem.exact)
+            return call_8bit_matmul(builder, node, reader, matmul.problem.exact)
         return library_of(builder).call(node, reader, matmul.layout if plan.kind != "library" else None, plan.function)
 
     def rule(builder: Builder, node: Node) -> Node | None:

@@ -129,7 +129,7 @@ def to_ptx(job: Job, parsed: Parsed) -> str:
             module = parsed.stages[stage](module, parsed.metadata)
     except Exception as error:
         raise AssemblyError(f"Triton refused kernel {job.symbol} for sm_{job.capability}: {error}") from error
-    ptx = errata.mended(_DEBUGGING.sub("", module))
+    ptx = errata.with_workarounds(_DEBUGGING.sub("", module))
     if job.stages > 1:  # ptxas would spend seconds unrolling a loop that is already pipelined
         return ptx.replace(".address_size 64\n", '.address_size 64\n.pragma "nounroll";\n', 1)
     return ptx

@@ -33,9 +33,9 @@ def _streams(kernel: ir.Kernel) -> Iterator[tuple[ir.Read, Index, int]]:
             yield read, start, run * memory.dtype.size
 
 
-def opening(kernel: ir.Kernel, target: Target, indices: Indices) -> Iterator[str]:
+def pdl_prologue(kernel: ir.Kernel, target: Target, indices: Indices) -> Iterator[str]:
     """The first lines of the kernel, once its task has a name."""
-    if "overlap" not in target.features:
+    if "pdl" not in target.features:
         return
     yield '_grid("launch_dependents")'
     streams = list(_streams(kernel))

@@ -21,7 +21,7 @@ def _by_halves(found: re.Match[str]) -> str:
     )
 
 
-def mended(ptx: str) -> str:
+def with_workarounds(ptx: str) -> str:
     # LLVM packs the arithmetic of small indices. If only half is used, ptxas 12.8 and 12.9 add 0 for a constant.
     ptx = _PACKED_SUM.sub(_by_halves, ptx)
     if _EXTREME.search(ptx):  # ptxas 12.9 makes one instruction of max(max(a, -b), c), and drops the sign

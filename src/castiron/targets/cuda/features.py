@@ -1,7 +1,7 @@
 """What each generation of NVIDIA GPU has.
 
 The features are "fp8" (e4m3 conversions and products), "tma" (tiles copied by descriptor), "wgmma" (Hopper's
-asynchronous products), "tcgen05" (those of data-centre Blackwell) and "overlap" (programmatic dependent launch).
+asynchronous products), "tcgen05" (those of data-centre Blackwell) and "pdl" (programmatic dependent launch).
 """
 
 import re
@@ -11,7 +11,7 @@ from castiron.ir.target import Target
 from castiron.targets.cuda.heuristics import HEURISTICS
 
 # Shared KiB that a block may use, then the SMs, the L2 MiB and the memory's GB/s of a typical GPU.
-_CARDS = {
+_GPUS = {
     80: (163, 108, 40, 2000),
     86: (99, 82, 6, 940),
     87: (163, 16, 4, 200),
@@ -38,9 +38,9 @@ def named_target(arch: str, processors: int | None = None, llc_bytes: int | None
     number = capability(arch)
     if number < 80:
         raise SetupError(f"castiron needs an NVIDIA GPU of sm_80 (Ampere) or later, and sm_{number} is older.")
-    shared, typical_processors, cache, bandwidth = _CARDS.get(number, _UNLISTED)
+    shared, typical_processors, cache, bandwidth = _GPUS.get(number, _UNLISTED)
     present = {"fp8": number >= 89, "tma": number >= 90, "wgmma": number == 90, "tcgen05": 100 <= number < 120}
-    present["overlap"] = number >= 90
+    present["pdl"] = number >= 90
     return Target(
         kind="cuda",
         arch=f"sm_{number}",

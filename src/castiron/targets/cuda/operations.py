@@ -66,8 +66,8 @@ _ROUGH_FLOAT32 = {
     "div": "{0} / {1}",
     "exp": '_ptx("ex2.approx.ftz.f32", {0} * 1.4426950408889634)',
     "exp2": '_ptx("ex2.approx.ftz.f32", {0})',
-    "erf": "_rough_erf({0})",
-    "tanh": "_rough_tanh({0})",
+    "erf": "_approx_erf({0})",
+    "tanh": "_approx_tanh({0})",
     "sqrt": '_ptx("sqrt.approx.f32", {0})',
 }
 
@@ -139,15 +139,15 @@ def bitcast(text: str, source: DType, result: DType, target: Target) -> str:
     return f"{text}.to({type_name(result, target)}, bitcast=True)"
 
 
-def operation(op: str, dtype: DType, operands: Sequence[str], rough: bool = False) -> str:
-    """One of `scalar.OPERATIONS` on operands of `dtype`. A `rough` result may be wrong in its last few bits."""
+def operation(op: str, dtype: DType, operands: Sequence[str], approx: bool = False) -> str:
+    """One of `scalar.OPERATIONS` on operands of `dtype`. A `approx` result may be wrong in its last few bits."""
     if dtype is DType.BOOL:
         op = _ON_BOOLS.get(op, op)
     if op in _INFIX:
         return f" {_INFIX[op]} ".join(operands)
     if not dtype.is_float:
         return _INTEGER[op].format(*operands)
-    forms = _FLOAT if dtype is DType.F64 else _ROUGH_FLOAT32 if rough else _FLOAT32
+    forms = _FLOAT if dtype is DType.F64 else _ROUGH_FLOAT32 if approx else _FLOAT32
     if op in forms:
         return forms[op].format(*operands)
     return f"libdevice.{_LIBDEVICE_NAMES.get(op, op)}({', '.join(operands)})"

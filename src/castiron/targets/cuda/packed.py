@@ -22,7 +22,7 @@ def e2m1(words: str, scales: str, number: int) -> str:
     return f'tl.inline_asm_elementwise("{code}", "=r,r,r", [{words}, {scales}], tl.bfloat16, True, 2)'
 
 
-def deal(statement: Deinterleave) -> Iterator[str]:
+def deinterleave(statement: Deinterleave) -> Iterator[str]:
     """Triton only splits a last dimension of two, so the count becomes several of those."""
     value, results, part = statement.value, statement.results, statement.part
     place, halves = value.lanes.index(statement.lane), [Var(f"/{n}", 2) for n in range(len(results).bit_length() - 1)]

@@ -73,9 +73,9 @@ def _divide(a, b):
     top, bottom = a * scale, b * scale
     guess = _ptx("rcp.approx.ftz.f32", bottom)
     inverse = tl.fma(tl.fma(bottom * -1.0, guess, 1.0), guess, guess)
-    rough, near = top * guess, top * inverse
+    approx, near = top * guess, top * inverse
     fine = tl.fma(tl.fma(bottom * -1.0, near, top), inverse, near)
-    return tl.where((fine != rough) & (tl.abs(fine) < float("inf")), fine, rough)
+    return tl.where((fine != approx) & (tl.abs(fine) < float("inf")), fine, approx)
 
 
 @triton.jit
@@ -93,12 +93,12 @@ def _round_as_bf16(x):
 
 
 @triton.jit
-def _rough_sigmoid(x):
+def _approx_sigmoid(x):
     return _ptx("rcp.approx.ftz.f32", 1.0 + _ptx("ex2.approx.ftz.f32", x * -1.4426950408889634))
 
 
 @triton.jit
-def _rough_tanh(x):
+def _approx_tanh(x):
     # Near zero the difference would cancel, and two terms of the series do.
     far = tl.fma(_ptx("rcp.approx.ftz.f32", 1.0 + _ptx("ex2.approx.ftz.f32", x * 2.8853900817779268)), -2.0, 1.0)
     square = x * x
@@ -106,23 +106,23 @@ def _rough_tanh(x):
 
 
 @triton.jit
-def _rough_erfc(size):
+def _approx_erfc(size):
     # 2**p(size), within 3e-6.
     p = tl.fma(tl.fma(size, -0.002693262, 0.0288285), size, -0.14796254)
     return _ptx("ex2.approx.ftz.f32", tl.fma(tl.fma(p, size, -0.9187176), size, -1.6278778) * size)
 
 
 @triton.jit
-def _rough_erf_plus_one(x):
-    tail = _rough_erfc(tl.abs(x))
+def _approx_erf_plus_one(x):
+    tail = _approx_erfc(tl.abs(x))
     return tl.where(x < 0.0, tail, 2.0 - tail)
 
 
 @triton.jit
-def _rough_erf(x):
+def _approx_erf(x):
     # Near zero the difference would cancel, and the first term of the series does.
     size = tl.abs(x)
-    bits = (1.0 - _rough_erfc(size)).to(tl.int32, bitcast=True)
+    bits = (1.0 - _approx_erfc(size)).to(tl.int32, bitcast=True)
     signed = (bits | (x.to(tl.int32, bitcast=True) & -0x80000000)).to(tl.float32, bitcast=True)
     return tl.where(size < 0.01, x * 1.1283792, signed)
 

@@ -16,11 +16,11 @@ from castiron.ir.matmul import TmaLoad, TmaStore
 from castiron.ir.scalar import Const
 from castiron.ir.target import Target
 from castiron.targets.cuda import operations, packed
-from castiron.targets.cuda.dependent_launch import opening
-from castiron.targets.cuda.idioms import idioms
+from castiron.targets.cuda.dependent_launch import pdl_prologue
 from castiron.targets.cuda.indices import Indices, Lanes, expand, fits_int32, shape
+from castiron.targets.cuda.peephole import peepholes
 from castiron.targets.cuda.precision import exact_registers
-from castiron.targets.cuda.repeats import Repeats, repeating_reads
+from castiron.targets.cuda.repeated_loads import Repeats, repeating_reads
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra.cuda import libdevice"
 _EVICTION = {True: ', eviction_policy="evict_last"', False: ', eviction_policy="evict_first"', None: ""}
@@ -74,7 +74,7 @@ class _Printer:
         self.kernel, self.target = kernel, target
         self.indices = Indices(kernel.lanes, kernel.wide)
         self.exact = exact_registers(kernel)
-        self.idioms = idioms(kernel, self.exact)
+        self.peepholes = peepholes(kernel, self.exact)
         self.repeats = repeating_reads(kernel)
         self.pipelined = most_stages(kernel) > 1
         self.descriptors: dict[ir.Statement, str] = {}
@@ -106,7 +106,7 @@ class _Printer:
                 for size, long in zip(kernel.sizes, sizes, strict=True):
                     self.line(f"{indices.define(size, long=long)} = {long}.to(tl.int32)")
             self.line(f"{indices.define(kernel.task)} = tl.program_id(0){widen}")
-            for line in opening(kernel, self.target, indices):
+            for line in pdl_prologue(kernel, self.target, indices):
                 self.line(line)
             for lane in kernel.lanes:
                 self.line(f"{indices.define(lane, (lane,))} = tl.arange(0, {lane.extent}){widen}")
@@ -162,8 +162,8 @@ class _Printer:
 
     def statement(self, statement: ir.Statement) -> None:
         match statement:
-            case ir.Compute(result) if result in self.idioms:
-                self.line(f"{result} = {self.idioms[result]}")
+            case ir.Compute(result) if result in self.peepholes:
+                self.line(f"{result} = {self.peepholes[result]}")
             case ir.Compute(result, _, operands):
                 own = (lane for operand in operands for lane in _lanes(operand))
                 self.line(f"{result} = {_spread(self.compute(statement), own, result.lanes)}")
@@ -199,7 +199,7 @@ class _Printer:
                 axis = value.lanes.index(lane)
                 self.line(f"{result} = {operations.fold(op, value.dtype, repr(value), axis, running, self.target)}")
             case ir.Deinterleave():
-                for line in packed.deal(statement):
+                for line in packed.deinterleave(statement):
                     self.line(line)
             case ir.Dot():
                 self.dot(statement)
@@ -230,7 +230,7 @@ class _Printer:
             return f"tl.where({', '.join(texts)})"
         if op in ("shl", "shr") and isinstance(count := operands[1], Const) and 0 <= count.value < 8 * dtype.size:
             return f"{texts[0]} {'<<' if op == 'shl' else '>>'} {texts[1]}"
-        return operations.operation(op, dtype, texts, rough=result not in self.exact)
+        return operations.operation(op, dtype, texts, approx=result not in self.exact)
 
     def bind(self, var: Var, value: Index | ir.Register) -> None:
         indices = self.indices

@@ -15,9 +15,9 @@ from castiron.targets.binary import Binary, Store
 from castiron.targets.cpu.features import available_cores
 from castiron.targets.cuda import assembler
 from castiron.targets.cuda.assembler import AssemblyError, Job, Parsed
+from castiron.targets.cuda.fallback import fallback_kernel
 from castiron.targets.cuda.features import capability
 from castiron.targets.cuda.printer import most_stages, parameter_types, print_kernel
-from castiron.targets.cuda.simpler import simpler
 
 _KIND = "cubin"
 _FORMAT = 2  # of a stored entry
@@ -41,7 +41,7 @@ def job_for(kernel: Kernel, target: Target) -> Job:
         warps=kernel.warps,
         stages=most_stages(kernel),
         keeps_ptx="ptx" in target.features,
-        starts_early=kernel.starts_early and "overlap" in target.features,
+        starts_early=kernel.starts_early and "pdl" in target.features,
     )
 
 
@@ -50,7 +50,7 @@ def compile_kernels(kernels: Sequence[Kernel], target: Target, store: Store | No
     outcomes = try_kernels(kernels, target, store)
     errors = {n: outcome for n, outcome in enumerate(outcomes) if isinstance(outcome, AssemblyError)}
     tried = {n: kernels[n] for n in errors}
-    while tried := {n: found for n, kernel in tried.items() if (found := simpler(kernel))}:
+    while tried := {n: found for n, kernel in tried.items() if (found := fallback_kernel(kernel))}:
         for n, outcome in zip(list(tried), try_kernels(list(tried.values()), target, store), strict=True):
             if isinstance(outcome, Binary):
                 outcomes[n] = outcome

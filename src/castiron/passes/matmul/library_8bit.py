@@ -10,7 +10,7 @@ from castiron.ir.graph import Call, Contract, Map, Node, Result, Stored
 from castiron.ir.layout import Shape, axes, dense_strides
 from castiron.ir.operators import Host
 from castiron.ir.scalar import Apply, Load, Scalar, rewrite
-from castiron.passes.library import moves_within
+from castiron.passes.matmul.library import moves_within
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ScaledMatmul:
         return (torch.ops.aten._scaled_mm(left, right, row_scales, column_scales, bias, None, dtype, not self.exact),)
 
 
-def _is_matrix_product(node: Contract) -> bool:
+def _is_plain_matmul(node: Contract) -> bool:
     """With sizes that the library accepts."""
     if len(node.shape) != 2 or len(node.extents) != 1 or node.space[1] % 16 != 0 or node.space[2] % 16 != 0:
         return False
@@ -41,20 +41,20 @@ def _is_matrix_product(node: Contract) -> bool:
     return moves_within(node.left, (m, k)) and moves_within(node.right, (k, n))
 
 
-def is_integer_product(node: Contract) -> bool:
+def is_int8_matmul(node: Contract) -> bool:
     is_int8 = node.left.dtype is node.right.dtype is DType.I8 and node.dtype is DType.I32
-    return is_int8 and _is_matrix_product(node) and isinstance(node.shape[0], int) and node.shape[0] > 16
+    return is_int8 and _is_plain_matmul(node) and isinstance(node.shape[0], int) and node.shape[0] > 16
 
 
 def _uncast(scalar: Scalar) -> Scalar:
     return scalar.operands[0] if isinstance(scalar, Apply) and scalar.op == "cast" else scalar
 
 
-def scaled_ending(node: Contract, reader: Node | None) -> tuple[Scalar, ...] | None:
+def scaled_epilogue(node: Contract, reader: Node | None) -> tuple[Scalar, ...] | None:
     """If the library can make `reader` from a product in fp8: the scale of the rows, of the columns, and any bias."""
     if node.left.dtype not in (DType.F8E4M3, DType.F8E5M2) or node.right.dtype is not DType.F8E4M3:
         return None
-    if not _is_matrix_product(node) or not isinstance(reader, Map) or reader.shape != node.shape:
+    if not _is_plain_matmul(node) or not isinstance(reader, Map) or reader.shape != node.shape:
         return None
     (m, n), body = axes(node.shape), _uncast(reader.body)
     scaled, *added = body.operands if isinstance(body, Apply) and body.op == "add" else (body,)
@@ -69,8 +69,8 @@ def scaled_ending(node: Contract, reader: Node | None) -> tuple[Scalar, ...] | N
     return None
 
 
-def call_in_bytes(builder: Builder, node: Contract, reader: Node | None, exact: bool) -> Node:
-    """The value of a product of integers, or of the `scaled_ending` of one in fp8."""
+def call_8bit_matmul(builder: Builder, node: Contract, reader: Node | None, exact: bool) -> Node:
+    """The value of a product of integers, or of the `scaled_epilogue` of one in fp8."""
     rows, columns, depth = node.space
 
     def stored(scalar: Scalar, shape: Shape, dims: Sequence[int], order: Sequence[int] | None = None) -> Stored:
@@ -81,7 +81,7 @@ def call_in_bytes(builder: Builder, node: Contract, reader: Node | None, exact: 
 
     operands = [stored(node.left, (rows, depth), (0, 2)), stored(node.right, (depth, columns), (2, 1), (1, 0))]
     host, dtype = Host("aten._int_mm.default", "library", IntegerMatmul()), (reader or node).dtype
-    if ending := scaled_ending(node, reader):
+    if ending := scaled_epilogue(node, reader):
         by_tensor = all(moves_within(scale, ()) for scale in ending[:2])
         shapes = ((1, 1), (1, 1)) if by_tensor else ((rows, 1), (1, columns))
         operands += [stored(scale, shape, (0, 1)) for scale, shape in zip(ending, shapes, strict=False)]

@@ -21,8 +21,8 @@ def _rewritten(statement: ir.Statement, stages: int) -> ir.Statement:
     return statement
 
 
-def simpler(kernel: ir.Kernel) -> ir.Kernel | None:
+def fallback_kernel(kernel: ir.Kernel) -> ir.Kernel | None:
     """First without TMA, and then with fewer and fewer reads in flight, since each takes shared memory."""
-    has_boxes = any(isinstance(statement, TmaLoad | TmaStore) for statement in ir.statements(kernel.body))
-    stages = most_stages(kernel) - (not has_boxes)
+    has_tma = any(isinstance(statement, TmaLoad | TmaStore) for statement in ir.statements(kernel.body))
+    stages = most_stages(kernel) - (not has_tma)
     return replace(kernel, body=tuple(_rewritten(x, stages) for x in kernel.body)) if stages else None

@@ -32,5 +32,5 @@ def packed_key(value: Scalar, descending: bool, place: Index) -> Scalar:
     return apply("shl", order_key(value, descending), 32) | position(place)
 
 
-def cache_entry_for(packed: Scalar) -> Scalar:
+def unpack_position(packed: Scalar) -> Scalar:
     return packed & 0xFFFFFFFF

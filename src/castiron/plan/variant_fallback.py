@@ -24,7 +24,7 @@ def _without(program: Program, refused: Container[object]) -> Program:
     return replace(program, steps=tuple(map(step_without, program.steps)))
 
 
-def despite_refusals(program: Program, build: Callable[[Program], T]) -> T:
+def build_with_fallback(program: Program, build: Callable[[Program], T]) -> T:
     """`build` of the program, or else of what is left of it. It is an error if a launch's last variant is refused."""
     try:
         return build(program)

@@ -8,10 +8,10 @@ from castiron.ir.scalar import Const
 
 _ONE = Const(1.0, DType.F32)
 
-Made = Mapping[Value, Compute]
+Definitions = Mapping[Value, Compute]
 
 
-def _operand(made: Made, value: Value | None, *ops: str) -> Value | None:
+def _operand(made: Definitions, value: Value | None, *ops: str) -> Value | None:
     """x, if the value is ops[0](ops[1](... x)). "1+" adds one."""
     for op in ops:
         found = made.get(value) if isinstance(value, Register) else None
@@ -28,7 +28,7 @@ def _is_bf16(value: Value | None) -> bool:
 
 def _in_pairs(kernel: Kernel) -> set[Value]:
     """Operands and results of arithmetic from bfloat16 to bfloat16, which Triton does on two elements at once."""
-    made: Made = {x.result: x for x in statements(kernel.body) if isinstance(x, Compute)}
+    made: Definitions = {x.result: x for x in statements(kernel.body) if isinstance(x, Compute)}
     found: set[Value] = set()
     for source in (made.get(x.operands[0]) for x in made.values() if x.op == "cast" and _is_bf16(x.result)):
         if source and source.op in ("add", "sub", "mul"):
@@ -37,18 +37,20 @@ def _in_pairs(kernel: Kernel) -> set[Value]:
     return found
 
 
-def _idiom(made: Made, last: Compute, rough: bool, paired: Container[Value]) -> tuple[str, Value | None]:
+def _peephole(made: Definitions, last: Compute, approx: bool, paired: Container[Value]) -> tuple[str, Value | None]:
     first = last.operands[0]
     if last.op == "cast" and _is_bf16(first):
         source = _operand(made, first, "cast")
         return "_round_as_bf16({0})", None if source in paired or last.result in paired else source
-    if rough and last.op == "div":
+    if approx and last.op == "div":
         x = _operand(made, last.operands[1], "1+", "exp", "neg")
-        return ("{0} * _rough_sigmoid({0})", x) if first == x else ("_rough_sigmoid({0})", x if first == _ONE else None)
-    return "_rough_erf_plus_one({0})", _operand(made, last.result, "1+", "erf") if rough else None
+        return (
+            ("{0} * _approx_sigmoid({0})", x) if first == x else ("_approx_sigmoid({0})", x if first == _ONE else None)
+        )
+    return "_approx_erf_plus_one({0})", _operand(made, last.result, "1+", "erf") if approx else None
 
 
-def idioms(kernel: Kernel, exact: Container[Value]) -> dict[Register, str]:
+def peepholes(kernel: Kernel, exact: Container[Value]) -> dict[Register, str]:
     """The text for the last result of each chain."""
     found: dict[Register, str] = {}
     made: dict[Value, Compute] = {}
@@ -60,7 +62,7 @@ def idioms(kernel: Kernel, exact: Container[Value]) -> dict[Register, str]:
         elif isinstance(statement, Compute):
             result = statement.result
             made[result] = statement
-            text, source = _idiom(made, statement, result not in exact, paired)
+            text, source = _peephole(made, statement, result not in exact, paired)
             if isinstance(source, Register) and source.lanes == result.lanes:
                 found |= {result: text.format(source)} if source.dtype is result.dtype is DType.F32 else {}
     return found
