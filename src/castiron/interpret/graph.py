@@ -1,6 +1,6 @@
 """The Graph interpreter.
 
-A Template other than Contract says what it means in plainer nodes: its method `meaning(builder)` adds them, and returns
+A Template other than Contract says what it means in plainer nodes: its method `decompose(builder)` adds them, and returns
 the one that equals the template.
 """
 
@@ -120,9 +120,9 @@ class Evaluation:
             case Map() | Reduce() | Scan() | Sort() | Contract():
                 space = Space(node.space, self.sizes, self.values, origin, self.precise)
                 return space.cast(_computed(node, space, shape), node.dtype).expand(shape)
-            case Template() if meaning := getattr(node, "meaning", None):
+            case Template() if decompose := getattr(node, "decompose", None):
                 builder = Builder()
-                result = meaning(builder)
+                result = decompose(builder)
                 for part in builder.nodes:
                     self.step(part, origin)
                 return self.values[result]

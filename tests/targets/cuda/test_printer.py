@@ -63,7 +63,7 @@ def test_nothing_is_contracted_and_max_keeps_nan(tmp_path):
 
 
 @pytest.mark.parametrize(("last", "accurate"), [(DType.BF16, False), (DType.F32, True), (DType.I32, True)])
-def test_division_is_rough_only_where_that_cannot_be_seen(last, accurate):
+def test_division_is_approx_only_where_that_cannot_be_seen(last, accurate):
     case = Case()
     a = case.read(DType.F32, torch.zeros(1))
     case.show("result", case.compute("cast", case.compute("div", a, a), to=last))
@@ -72,7 +72,7 @@ def test_division_is_rough_only_where_that_cannot_be_seen(last, accurate):
 
 def test_short_forms_of_activations():
     source = print_kernel(CASES["rough_operations"]().kernel, named_target("sm_90"), "f").partition("def f")[2]
-    assert source.count("_rough_sigmoid(") == 2 and source.count("_rough_erf_plus_one(") == 1
+    assert source.count("_approx_sigmoid(") == 2 and source.count("_approx_erf_plus_one(") == 1
 
 
 @pytest.mark.parametrize("changes", [False, True])

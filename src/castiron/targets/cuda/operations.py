@@ -61,7 +61,7 @@ _FLOAT32 = {
     "trunc": '_ptx("cvt.rzi.f32.f32", {0})',
     "round": '_ptx("cvt.rni.f32.f32", {0})',
 }
-_ROUGH_FLOAT32 = {
+_APPROX_FLOAT32 = {
     **_FLOAT32,
     "div": "{0} / {1}",
     "exp": '_ptx("ex2.approx.ftz.f32", {0} * 1.4426950408889634)',
@@ -140,14 +140,14 @@ def bitcast(text: str, source: DType, result: DType, target: Target) -> str:
 
 
 def operation(op: str, dtype: DType, operands: Sequence[str], approx: bool = False) -> str:
-    """One of `scalar.OPERATIONS` on operands of `dtype`. A `approx` result may be wrong in its last few bits."""
+    """One of `scalar.OPERATIONS` on operands of `dtype`. An `approx` result may be wrong in its last few bits."""
     if dtype is DType.BOOL:
         op = _ON_BOOLS.get(op, op)
     if op in _INFIX:
         return f" {_INFIX[op]} ".join(operands)
     if not dtype.is_float:
         return _INTEGER[op].format(*operands)
-    forms = _FLOAT if dtype is DType.F64 else _ROUGH_FLOAT32 if approx else _FLOAT32
+    forms = _FLOAT if dtype is DType.F64 else _APPROX_FLOAT32 if approx else _FLOAT32
     if op in forms:
         return forms[op].format(*operands)
     return f"libdevice.{_LIBDEVICE_NAMES.get(op, op)}({', '.join(operands)})"
