@@ -99,7 +99,7 @@ def operations(dtype: DType) -> Case:
     return case
 
 
-def rough_operations() -> Case:
+def approximate_operations() -> Case:
     case = Case()
     a, b = (case.read(DType.F32, samples(DType.F32, n).nan_to_num(9, 9, 9).clamp(-80, 80)) for n in range(2))
     for op, *operands in (("div", a, b), ("exp", a), ("exp2", a), ("sqrt", a), ("erf", a), ("tanh", a)):
@@ -251,7 +251,7 @@ def _each(build: Callable, values: Sequence) -> dict[str, Callable[[], Case]]:
 ARITHMETIC = [dtype for dtype in DType if not dtype.storage_only]
 CASES = {
     **_each(operations, ARITHMETIC),
-    "rough_operations": rough_operations,
+    "approximate_operations": approximate_operations,
     "chosen": chosen,
     "packed": packed,
     **_each(conversions, list(DType)),

@@ -1,7 +1,7 @@
 """The Graph interpreter.
 
-A Template other than Contract says what it means in plainer nodes: its method `decompose(builder)` adds them, and returns
-the one that equals the template.
+A Template other than Contract says what it means in plainer nodes: its method `decompose(builder)` adds them, and
+returns the one that equals the template.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Attention, as a node whose kernel never stores the scores."""
+"""Attention, as a node whose kernel never stores the scores: flash attention, with an online softmax."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from castiron.ir.index import Index, Var, estimate, interval, product
 from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Scalar, apply, guard, holds, position, rewrite, select
 
-_TINY = 1 << 14  # multiplications; so few are done as a reduction, which fuses with its neighbours
+_TINY = 1 << 14  # multiplications; so few are done as a reduction, which fuses with its neighbours; a guess
+_LEAST_ROW_AXIS = 32  # rows; a shorter axis would leave a tile of queries part empty; a guess
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,7 @@ class Attention(Template):
         """Axes of the shape along which rows have the same keys and values: the last such, and more if it is short."""
         found = enumerate(axes(self.shape)[:-1])
         shared = tuple(n for n, axis in found if axis != 0 and not mentions(axis, self.value, *self.keys))
-        return shared[-1:] if shared and estimate(self.shape[shared[-1]]) >= 32 else shared
+        return shared[-1:] if shared and estimate(self.shape[shared[-1]]) >= _LEAST_ROW_AXIS else shared
 
     def at(self, row: Shape, key: Index = 0, along: Index = 0) -> Shape:
         """A position in the space. `along` runs along a value, a query or a key, whichever is asked for."""

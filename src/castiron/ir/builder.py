@@ -28,7 +28,7 @@ from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Apply, Const, Holds, Load, Position, Scalar, identity, rewrite, walk
 
 N = TypeVar("N", bound=Node)
-_MOST_DIVISIONS = 24  # for one element's position; by then a copy takes less time than the arithmetic
+_MOST_DIVISIONS = 24  # for one element's position; it bounds compile time, and by then a copy is likely faster
 
 
 def bind_axes(space: Shape, position: Sequence[Index]) -> dict[Atom, Index]:

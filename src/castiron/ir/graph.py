@@ -184,7 +184,7 @@ class Template(Computed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contract(Template):
-    """The sum over `extents` of left * right, both cast to `dtype` first: a matrix product or a convolution."""
+    """The sum over `extents` of left * right, both cast to `dtype` first: a matmul or a convolution."""
 
     extents: Shape
     left: Scalar
@@ -273,7 +273,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class Window:
-    """A tensor that is returned: a strided look at the memory of an Input, or of `Graph.outputs[base]`."""
+    """A tensor that is returned: a strided view of the memory of an Input, or of `Graph.outputs[base]`."""
 
     base: Input | int
     dtype: DType

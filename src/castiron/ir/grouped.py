@@ -1,4 +1,4 @@
-"""A matrix product in which each row chooses its own matrix, and the MXFP4 format that those matrices may have."""
+"""Grouped matmul, in which each row chooses its own matrix, and the MXFP4 format that those matrices may have."""
 
 from dataclasses import dataclass
 
@@ -40,10 +40,10 @@ class Swiglu:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Grouped(Template):
-    """For each row, the float32 sum along the depth of `left` times the weights of the row's group, plus `bias`.
+    """For each row, the float32 sum along K of `left` times the weights of the row's group, plus `bias`.
 
-    Its space is the shape, then groups, columns of a matrix, and depth. `group` depends on the row alone, and must be
-    in range. `left` depends on the depth and on row // share. The rest depend on the last three axes.
+    Its space is the shape, then groups, columns of a matrix, and K. `group` depends on the row alone, and must be
+    in range. `left` depends on K and on row // share. The rest depend on the last three axes.
 
     With `scales`, the weights are MXFP4, and `right` is the byte that holds each. With `gate`, a matrix has two columns
     for each of the result's.

@@ -1,4 +1,4 @@
-"""A Map that asks for a place in memory."""
+"""A Map with a layout constraint."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from castiron.ir.graph import Map
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayoutConstraint(Map):
-    """A value that its readers want in memory, with its dimensions in `order`, outermost first. It is only a wish."""
+    """A value that its readers want in memory, with its dimensions in `order`, outermost first. It is only a hint."""
 
     order: tuple[int, ...]
 

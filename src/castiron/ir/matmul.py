@@ -1,4 +1,4 @@
-"""Contracts that say more about how they may be computed, and accesses that say which tile of a matrix they are."""
+"""Matmuls and convolutions with their schedules, and the TMA loads and stores of their tiles."""
 
 from dataclasses import dataclass, field
 

@@ -6,7 +6,7 @@ from castiron.ir.builder import defined_symbols, symbols_in
 from castiron.ir.graph import Call, Check, Graph, Node, Size
 from castiron.ir.index import Symbol
 
-_REACH = 128  # nodes; work that moved up further would keep its results alive for long
+_REACH = 128  # nodes; work that moved up further would keep its results alive for long; a guess
 
 
 def batch_read_backs(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ from castiron.ir.graph import Graph, Node
 from castiron.ir.index import interval
 from castiron.ir.target import Target
 
-_TINY = 1 << 12  # multiplications; so few are better fused with their neighbours
+_TINY = 1 << 12  # multiplications; a guess at how few are better fused with their neighbours
 
 
 def decompose_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:

@@ -1,4 +1,4 @@
-"""Cuts out of a graph the work that depends on its weights alone, so that it can be done once."""
+"""Constant folding for frozen weights: the work that depends on them alone moves to a graph that runs once."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -10,7 +10,7 @@ from castiron.ir.layout_constraint import LayoutConstraint
 from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.layouts import preferred_strides
 
-_SMALL = 1 << 16  # bytes
+_SMALL = 1 << 16  # bytes; so small a result is stored even if it expands its sources; a guess
 
 
 def constant_nodes(graph: Graph, weights: Container[int]) -> set[Node]:

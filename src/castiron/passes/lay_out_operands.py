@@ -1,6 +1,6 @@
-"""Lays a value out so that a GPU's product can read it as a plain matrix, where another order of its dimensions does.
+"""Lays a value out so that a GPU's matmul can read it as a plain matrix, where another order of its dimensions does.
 
-The heads of an attention are the usual case: left in eager's order, they would be copied before the next product.
+The heads of an attention are the usual case: left in eager's order, they would be copied before the next matmul.
 """
 
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from castiron.ir.layout import Shape, dense_strides, offset, stride_order
 from castiron.ir.scalar import Load
 from castiron.ir.target import Target
 
-_MOST_DIMENSIONS = 5
+_MOST_DIMENSIONS = 5  # every order is tried, so this bounds compile time
 
 
 def _is_strided(load: Load, strides: Shape) -> bool:

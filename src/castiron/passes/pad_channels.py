@@ -1,6 +1,6 @@
-"""Pads the channels of a GPU's convolution with zeros, so that it can read several of them at once.
+"""Pads the channels of a GPU's convolution with zeros, so that it can load them as vectors.
 
-An image of three colours must be copied to put them innermost anyway, and that copy then adds the fourth.
+An RGB image must be copied to channels-last anyway, and that copy then adds the fourth.
 """
 
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def _wanted(node: Node, targets: Mapping[str, Target]) -> int | None:
     count = node.extents[-1]
     if not isinstance(count, int) or count == 1 or [type(source) for source in node.sources] != [LayoutConstraint] * 2:
         return None
-    padded = 4 if count <= 4 else count + -count % 8
+    padded = 4 if count <= 4 else count + -count % 8  # loads of 8 or 16 bytes, in 16-bit floats
     return None if padded == count else padded
 
 

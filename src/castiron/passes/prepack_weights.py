@@ -1,4 +1,4 @@
-"""Lays frozen weights out for a CPU's products, and turns 3x3 convolutions into Winograd's, which multiply less."""
+"""Prepacks frozen weights for a CPU's matmuls, and turns 3x3 convolutions into Winograd's, which multiply less."""
 
 import math
 import struct
@@ -20,9 +20,11 @@ from castiron.passes.hoist_constants import constant_nodes
 
 # Where the polynomials are evaluated, for each side of a tile. These round far better than 0, 1, -1, 2 and -2.
 _POINTS = {2: ("0", "1", "-1"), 4: ("0", "5/8", "-5/8", "3/2", "-3/2")}
+# These four are estimates.
 _STREAMED_ROWS = 4  # up to this many are as fast without a packed copy, which doubles the weights' memory
-_FEWEST_ROWS = 20  # a product with fewer takes as long, since it waits for its weights
-_TRANSFORM = 14  # the cost of one term of a transform, in multiplications of a product
+_FEWEST_ROWS = 20  # a matmul with fewer takes as long, since it waits for its weights
+_TRANSFORM = 14  # the cost of one term of a transform, in multiplications of a matmul
+_WINOGRAD_GAIN = 0.85  # of the direct cost, which it must beat, since its model is rough
 
 Matrix = list[list[Fraction]]
 
@@ -59,7 +61,7 @@ def prepack_weights(graph: Graph, weights: Container[int], targets: Mapping[str,
 
 
 def _stays_as_large(node: Node) -> bool:
-    """False for weights that are expanded from fewer bytes, which is best left to the product's prologue."""
+    """False for weights that are expanded from fewer bytes, which is best left to the matmul's prologue."""
     pending, seen = [node], set()
     while pending:
         if (source := pending.pop()) not in seen:
@@ -144,7 +146,7 @@ def _winograd(builder: Builder, contraction: Contraction, width: int) -> Node | 
         return estimate(points * max(tiles, _FEWEST_ROWS) * inputs * outputs + transforms // 4)
 
     side = min(_POINTS, key=cost)
-    if cost(side) > 0.85 * estimate(product(node.space)):
+    if cost(side) > _WINOGRAD_GAIN * estimate(product(node.space)):
         return None
     size, rows, columns = side + 2, ceildiv(height, side), ceildiv(length, side)
 
@@ -177,7 +179,7 @@ def _winograd(builder: Builder, contraction: Contraction, width: int) -> Node | 
         return of_filter(i, lambda p: of_filter(j, lambda q: tap(p, q)))
 
     filters = _stored(builder, (size, size, ceildiv(outputs, width), inputs, width), weight)
-    # Each transform goes along one dimension, then the other. The image's second is the product's prologue.
+    # Each transform goes along one dimension, then the other. The image's second is the matmul's prologue.
     strips = _stored(
         builder,
         (images, rows * side + 2, columns, size, inputs),

@@ -13,6 +13,11 @@ from castiron.ir.scalar import Scalar, apply, const, guard, holds, identity, sel
 from castiron.ir.sort_keys import LONGEST_SORT, can_pack, order_key, packed_key, unpack_position
 from castiron.ir.target import Target
 
+# Guesses.
+_LONGEST_WHOLE_SORT, _SHORTEST_SPLIT_SCAN = 4096, 32768  # elements of a row; splitting costs further launches
+_SCAN_TASKS = 4  # wanted for each processor
+_SCAN_ALIGNMENT = 16  # elements, so that each part begins on a whole vector
+
 
 def prepare_sorts_and_scans(graph: Graph, targets: Mapping[str, Target]) -> Graph:
     sorts = [node for node in graph.nodes if isinstance(node, Sort)]
@@ -33,7 +38,7 @@ def _sort_parts(shape: Shape, target: Target) -> int:
     length, rows = estimate(shape[-1]), max(estimate(product(shape[:-1])), 1)
     shortest, tasks = target.heuristics.sort_chunk, target.heuristics.sort_tasks * target.processors
     parts = min(length // shortest, -(-tasks // rows))
-    return 1 << (parts - 1).bit_length() if length > 4096 else 1
+    return 1 << (parts - 1).bit_length() if length > _LONGEST_WHOLE_SORT else 1
 
 
 def _by_keys(builder: Builder, node: Sort, wants_positions: bool, target: Target) -> Node:
@@ -66,9 +71,9 @@ def _by_keys(builder: Builder, node: Sort, wants_positions: bool, target: Target
 
 def _scan_parts(shape: Shape, target: Target) -> int:
     length, rows = estimate(shape[-1]), max(estimate(product(shape[:-1])), 1)
-    if rows >= target.processors or length < 32768:
+    if rows >= target.processors or length < _SHORTEST_SPLIT_SCAN:
         return 1
-    return min(length // target.heuristics.scan_chunk, -(-4 * target.processors // rows))
+    return min(length // target.heuristics.scan_chunk, -(-_SCAN_TASKS * target.processors // rows))
 
 
 def _combined(builder: Builder, op: str, space: Shape, element: Callable[[Shape], Scalar]) -> Node:
@@ -79,10 +84,10 @@ def _combined(builder: Builder, op: str, space: Shape, element: Callable[[Shape]
 
     if op != "logaddexp":
         return reduce(op, element)
-    peak = reduce("max", element)
+    largest = reduce("max", element)
 
     def shift(at: Shape) -> Scalar:
-        return select(apply("abs", load(peak, at)).eq(float("inf")), 0, load(peak, at))
+        return select(apply("abs", load(largest, at)).eq(float("inf")), 0, load(largest, at))
 
     total = reduce("add", lambda at: apply("exp", element(at) - shift(at[:-1])))
     return builder.map(space[:-1], lambda at: apply("log", load(total, at)) + shift(at))
@@ -99,7 +104,7 @@ def _split_scan(builder: Builder, node: Scan, target: Target) -> Node | None:
         return None
     wide = DType.F64 if like_eager and op == "add" else node.dtype
     source, nothing = builder.map(node.shape, lambda _: node.body), identity(op, wide)
-    size = ceildiv(length, 16 * parts) * 16
+    size = ceildiv(length, _SCAN_ALIGNMENT * parts) * _SCAN_ALIGNMENT
     space = (*rows, parts, size)
 
     def whole(at: Shape) -> Shape:

@@ -1,7 +1,7 @@
-"""Grants the wishes of LayoutConstraint nodes with few copies.
+"""Propagates layout constraints, inserting as few copies as it can.
 
-Whatever is computed from such a node keeps its layout, in place of eager's. So the channels stay innermost from a
-network's first convolution to its last, and only its input and its weights are copied.
+Whatever is computed from a LayoutConstraint keeps its layout, in place of eager's. So the channels stay innermost from
+a network's first convolution to its last, and only its input and its weights are copied.
 """
 
 from dataclasses import replace
@@ -14,6 +14,8 @@ from castiron.ir.layout_constraint import LayoutConstraint
 from castiron.ir.scalar import Load
 from castiron.schedule.layouts import preferred_strides, reading_order, steps
 
+_SMALL_OPERAND = 64  # times fewer elements than its reader; a guess
+
 
 def propagate_layouts(graph: Graph) -> Graph:
     if not any(isinstance(node, LayoutConstraint) for node in graph.nodes):
@@ -23,21 +25,21 @@ def propagate_layouts(graph: Graph) -> Graph:
     promised |= {value: target.strides for target, value in graph.writes}
     moved: set[Node] = set()
     needless: set[Node] = set()
-    kept: list[Node] = []
+    materialised: list[Node] = []
     for node in graph.nodes:
         if isinstance(node, LayoutConstraint):
             strides[node] = dense_strides(node.shape, node.order)
             source = node.body.node if isinstance(node.body, Load) and not node.body.children else None
             if source and _lies_in_order(node, promised.get(source) or strides[source]):
                 needless.add(node)
-            kept.append(source if source and node in needless else node)
+            materialised.append(source if source and node in needless else node)
             moved.add(node)
-        elif any(source in moved and _sets_the_pace(source, node) for source in node.sources):
+        elif any(source in moved and _decides_layout(source, node) for source in node.sources):
             _follow(node, strides, moved)
 
     layouts = dict(graph.layouts)
     layouts.update((node, strides[node]) for node in moved - needless if isinstance(node, Computed))
-    effects = (*graph.effects, *(node for node in kept if isinstance(node, Map)))
+    effects = (*graph.effects, *(node for node in materialised if isinstance(node, Map)))
     upcoming = iter(graph.nodes)
 
     def drop(builder: Builder, node: Node) -> Node | None:
@@ -51,7 +53,7 @@ def propagate_layouts(graph: Graph) -> Graph:
 
 
 def _lies_in_order(node: LayoutConstraint, strides: Shape) -> bool:
-    """Whether the node only looks at memory that is as it wishes, given that memory's strides."""
+    """Whether the node is a view of memory that already meets the constraint, given that memory's strides."""
     assert isinstance(node.body, Load)
     at = offset(node.body.indices, strides)
     found = steps(at, axes(node.shape))
@@ -59,9 +61,9 @@ def _lies_in_order(node: LayoutConstraint, strides: Shape) -> bool:
     return ordered == sorted(ordered, reverse=True) and ordered[-1:] in ([], [1])
 
 
-def _sets_the_pace(source: Node, reader: Node) -> bool:
+def _decides_layout(source: Node, reader: Node) -> bool:
     """A small operand, such as a mean that is broadcast, has no say in the layout."""
-    return not isinstance(reader, Map | Reduce) or 64 * estimate(source.numel) >= estimate(reader.numel)
+    return not isinstance(reader, Map | Reduce) or _SMALL_OPERAND * estimate(source.numel) >= estimate(reader.numel)
 
 
 def _follow(node: Node, strides: dict[Node, Shape], moved: set[Node]) -> None:

@@ -1,6 +1,6 @@
-"""Finds attention that is written out as a product, a softmax and another product.
+"""Finds attention that is written out as a matmul, a softmax and another matmul.
 
-Everything between the first product and the softmax is kept as it is, roundings and masks included. A row of -inf
+Everything between the first matmul and the softmax is kept as it is, roundings and masks included. A row of -inf
 still gives NaN, or zeros after a safe softmax. Only the order of the sums differs, and the moment of the division.
 
 Where PyTorch finds no kernel for a scaled_dot_product_attention in 16 bits, it writes one out in float32. On a GPU that
@@ -21,7 +21,8 @@ from castiron.ir.layout import axes
 from castiron.ir.scalar import Apply, Const, Guard, Load, Scalar, holds, position, rewrite, select, walk
 from castiron.ir.target import Target
 
-_LONGEST = 24  # nodes between the two products
+_LONGEST = 24  # nodes between the two matmuls; it bounds the search
+_LARGEST_FACTOR = 1e9  # a scale beyond this or its inverse might overflow if it moved past the matmul
 _HALVES = (DType.F16, DType.BF16)
 
 
@@ -56,7 +57,7 @@ def recognise_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:
 
 
 def _zero_without_keys(builder: Builder, node: Attention) -> Node:
-    """A kernel takes a row with no keys for one of -inf, where the second product would be a sum of nothing."""
+    """A kernel takes a row with no keys for one of -inf, where the second matmul would be a sum of nothing."""
     return builder.map(node.shape, lambda at: select(holds(node.length - 1), Load(node, at), 0))
 
 
@@ -65,7 +66,7 @@ def _is_matmul(node: Node | None) -> bool:
 
 
 def _only_path(first: Node, readers: Mapping[Node, set[Node | None]]) -> tuple[Node, set[Node]] | None:
-    """The one product that all uses of `first` end in, and the nodes on the way. Nothing else needs the scores then."""
+    """The one matmul that all uses of `first` end in, and the nodes on the way. Nothing else needs the scores then."""
     between: set[Node] = set()
     ends, pending = set(), [first]
     while pending:
@@ -128,7 +129,7 @@ def _narrowed(scalar: Scalar) -> tuple[Scalar, float]:
         match inner:
             case Load(Map() as node) if not inner.children:
                 inner = _opened(inner, {node})
-            case Apply("mul", (inner, Const(number))) if 1e-9 < abs(number) < 1e9:
+            case Apply("mul", (inner, Const(number))) if 1 / _LARGEST_FACTOR < abs(number) < _LARGEST_FACTOR:
                 factor *= number
             case Apply("cast", (source,)) if source.dtype in _HALVES:
                 return source, factor
@@ -156,19 +157,21 @@ def _match(first: Node, second: Node, between: set[Node], rounded: bool, target:
     if any(isinstance(part, Guard) and loads[0] in walk(part) for part in walk(score)):
         return None  # as in padded scores; a kernel would read queries and keys where there are none
 
-    width, (length,), (depth,) = second.shape[-1], second.extents, first.extents
-    *_, key_axis, channel, along = axes((*second.shape, length, width, depth))
+    width, (length,), (head_dim,) = second.shape[-1], second.extents, first.extents
+    *_, key_axis, channel, along = axes((*second.shape, length, width, head_dim))
     assert key_axis == key
     at = bind_axes(first.space, (*loads[0].indices, along))
     query, keys = sorted((rewrite(side, at) for side in first.scalars), key=lambda side: mentions(key, side))
-    product: Scalar = Score(0, first.dtype)
+    dot: Scalar = Score(0, first.dtype)
     backend = backend_for(target)
     if backend.has_tensor_cores and rounded and empty == 0 and value.dtype is DType.F32:
         (query, query_factor), (keys, key_factor), (value, value_factor) = map(_narrowed, (query, keys, value))
-        product *= query_factor * key_factor
+        dot *= query_factor * key_factor
         if value_factor != 1:
             return None
-    if mentions(key, query) or not backend.fused_attention_pays({query.dtype, keys.dtype, value.dtype}, (width, depth)):
+    if mentions(key, query) or not backend.fused_attention_pays(
+        {query.dtype, keys.dtype, value.dtype}, (width, head_dim)
+    ):
         return None
     return Attention(
         second.shape,
@@ -176,11 +179,11 @@ def _match(first: Node, second: Node, between: set[Node], rounded: bool, target:
         second.device,
         length,
         width,
-        (depth,),
+        (head_dim,),
         (query,),
         (keys,),
         rewrite(value, bind_axes(second.space, (*axes(second.shape)[:-1], channel, key))),
-        rewrite(score, rule=lambda part: product if part == loads[0] else part),
+        rewrite(score, rule=lambda part: dot if part == loads[0] else part),
         position(0),
         position(length),
         empty=empty,

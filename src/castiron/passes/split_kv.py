@@ -11,37 +11,42 @@ from castiron.ir.layout import Shape, axes, dense_strides
 from castiron.ir.scalar import Scalar, apply, guard, holds, position, rewrite, select
 from castiron.ir.target import Target
 
+# Guesses.
+_MOST_QUERIES = 64  # with more, tiles of queries give enough parallelism
+_DECODING_QUERIES, _GROWN_CACHE = 16, 1024  # so few, over a symbolic length, are planned for at least that many keys
+_LEAST_CHUNKS = 4  # fewer aren't worth the launch that combines them
+
 
 def split_kv(graph: Graph, targets: Mapping[str, Target]) -> Graph:
     def rule(builder: Builder, node: Node) -> Node | None:
         if not isinstance(node, Attention):
             return None
-        stretch = _stretch(node, targets[node.device])
-        return _split(builder, node, stretch, targets[node.device]) if stretch else None
+        chunk = _chunk_size(node, targets[node.device])
+        return _split(builder, node, chunk, targets[node.device]) if chunk else None
 
     return transform(graph, rule) if any(isinstance(node, Attention) for node in graph.nodes) else graph
 
 
-def _stretch(node: Attention, target: Target) -> int | None:
+def _chunk_size(node: Attention, target: Target) -> int | None:
     """How many keys each task takes, where a task for each tile of rows would leave most of the machine idle."""
     rows, length = estimate(product(node.shape[axis] for axis in node.row_axes)), estimate(node.length)
-    if not node.softmax or node.has_statistics or not 0 < rows <= 64:
+    if not node.softmax or node.has_statistics or not 0 < rows <= _MOST_QUERIES:
         return None
     tasks = max(estimate(product(node.shape[:-1])) // rows, 1)
     least, wanted = target.heuristics.kv_chunk, target.heuristics.kv_tasks * target.processors
-    if not isinstance(node.length, int) and rows <= 16:  # a cache of keys grows
-        length = max(length, 1024)
-    if 2 * tasks > wanted or length < 4 * least:
+    if not isinstance(node.length, int) and rows <= _DECODING_QUERIES:  # a KV cache grows
+        length = max(length, _GROWN_CACHE)
+    if 2 * tasks > wanted or length < _LEAST_CHUNKS * least:
         return None
     return -(-length * tasks // (wanted * least)) * least
 
 
-def _split(builder: Builder, node: Attention, stretch: int, target: Target) -> Node:
-    """Attends to each stretch of the keys alone, and then weighs the results against each other."""
-    parts, rows, width = ceildiv(node.length, stretch), node.shape[:-1], node.width
+def _split(builder: Builder, node: Attention, chunk: int, target: Target) -> Node:
+    """Attends to each chunk of the keys alone, and then rescales and combines the results, as online softmax does."""
+    parts, rows, width = ceildiv(node.length, chunk), node.shape[:-1], node.width
     shape = (parts, *rows, width + 2)
-    part, *at = axes((*shape, stretch, width, *node.depths))
-    first = part * stretch
+    part, *at = axes((*shape, chunk, width, *node.depths))
+    first = part * chunk
     key = first + at[len(rows) + 1]
     places = bind_axes(node.space, (*at[: len(rows)], 0, key, *at[len(rows) + 2 :]))
 
@@ -51,17 +56,17 @@ def _split(builder: Builder, node: Attention, stretch: int, target: Target) -> N
     def guarded(scalar: Scalar) -> Scalar:
         return guard(holds(node.length - 1 - key), moved(scalar), 0)
 
-    even = node.sees_all and node.length % stretch == 0
+    even = node.sees_all and node.length % chunk == 0
     partial = replace(
         node,
         shape=shape,
-        length=stretch,
+        length=chunk,
         queries=tuple(map(moved, node.queries)),
         keys=tuple(map(guarded, node.keys)),
         value=guarded(node.value),
         score=guarded(node.score),
         start=node.start if node.start == position(0) else moved(node.start) - position(first),
-        stop=position(stretch) if even else apply("min", moved(node.stop), position(node.length)) - position(first),
+        stop=position(chunk) if even else apply("min", moved(node.stop), position(node.length)) - position(first),
         empty=0.0,
     )
     partial = builder.add(partial)

@@ -1,4 +1,4 @@
-"""Splits reductions that would otherwise run across memory, or leave most of the machine idle, into two steps."""
+"""Split reductions: one that would stride across memory, or leave most of the machine idle, becomes two steps."""
 
 import functools
 from collections.abc import Container, Mapping

@@ -16,7 +16,7 @@ from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.members import Member, Role
 from castiron.schedule.placement import Placement
 
-_LARGE = 1 << 24  # bytes
+_LARGE = 1 << 24  # bytes; a guess at where an output is worth writing over a dead operand, to lower peak memory
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class _Sharer:
         for target, value in placement.writes:
             self._write_back(target, value)
         for node in placement.outputs:
-            self._take_over(node)
+            self._reuse_for_output(node)
 
     def _find_lifetimes(self) -> None:
         placement, end = self._placement, len(self._groups)
@@ -129,7 +129,7 @@ class _Sharer:
         else:
             self.sharing.copies.setdefault(len(self._groups), []).append((target, value))
 
-    def _take_over(self, output: Node) -> None:
+    def _reuse_for_output(self, output: Node) -> None:
         """A large result of an epilogue may replace what it adds to, as the gradient of tied weights does."""
         new, step = self._storages[output], self._steps[output]
         if not isinstance(output, Map) or new.nodes != [output] or size_in_bytes(output) < _LARGE:

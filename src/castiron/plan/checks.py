@@ -38,7 +38,7 @@ from castiron.kernels.routine import Routine
 from castiron.plan.launches import OnRoutine
 from castiron.plan.value_ranges import TRUE, ValueRanges
 
-# Checking more elements apart takes longer than a GPU would idle while the host begins its next call, some 20 us.
+# An estimate: checking more ahead takes longer than the GPU would idle while the host begins its next call, some 20 us.
 _MOST_ELEMENTS = 8 << 20
 _Outcome = Literal["ruled out", "traps", "raises"]
 _WORSE: tuple[_Outcome, ...] = get_args(_Outcome)  # a failure that may be any of several checks goes by the last
@@ -98,12 +98,12 @@ def _reduced(node: Computed, check: _Check) -> tuple[Shape, Scalar, Scalar]:
         indices = part.indices if isinstance(part, Load) else [part.index] if isinstance(part, Position | Holds) else []
         used.update(*map(leaves, indices))
     every = [axis for axis in axes(node.space) if isinstance(axis, Var)]
-    kept = [axis for axis in every if axis in used]
-    extents = tuple(axis.extent for axis in kept)
+    varying = [axis for axis in every if axis in used]
+    extents = tuple(axis.extent for axis in varying)
     reached = holds(*(axis.extent - 1 for axis in every if axis not in used))
     for condition in check.path:
         reached = guard(reached, condition, False)
-    moved = dict(zip(kept, axes(extents), strict=True))
+    moved = dict(zip(varying, axes(extents), strict=True))
     return extents, rewrite(reached, moved), rewrite(check.valid, moved)  # type: ignore[arg-type]
 
 

@@ -37,8 +37,8 @@ def kernel_name(origins: Iterable[Origin]) -> str:
     """The first and the last operators, without their namespaces. Casts count only if there is nothing else."""
     operators = (origin.operator.split(".")[:2][-1] for origin in origins)
     words = dict.fromkeys(re.sub(r"\W+", "_", operator, flags=re.ASCII).strip("_") for operator in operators)
-    kept = [word for word in words if word not in ("", "convert_element_type", "to_copy")] or list(filter(None, words))
-    return "_".join(["fused", *kept[:2], *kept[2:][-3:]])[:100]
+    named = [word for word in words if word not in ("", "convert_element_type", "to_copy")] or list(filter(None, words))
+    return "_".join(["fused", *named[:2], *named[2:][-3:]])[:100]
 
 
 def distinct_jobs(program: Program) -> dict[RoutineKey, Launch]:

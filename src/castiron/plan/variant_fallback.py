@@ -1,4 +1,4 @@
-"""Carries on without kernels that can't be built. A launch's later variants ask less of the card than its first."""
+"""Drops the variants that the toolchain refuses. A launch's later variants ask less of the GPU than its first."""
 
 import warnings
 from collections.abc import Callable, Container

@@ -1,4 +1,4 @@
-"""Jobs that only work element by element on tensors of one layout, stated without their shape."""
+"""Flattens pointwise jobs on tensors of one layout, so that one multi-tensor kernel can serve any of their shapes."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""What a node reads from memory, once the nodes that aren't kept are computed in its place."""
+"""What a node reads from memory, once the nodes that aren't materialised are inlined into it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,8 +31,8 @@ def plain_position(position: tuple[Index | Scalar, ...], shape: Shape) -> Shape:
 
 
 class Footprints:
-    def __init__(self, is_kept: Callable[[Node], bool]) -> None:
-        self._is_kept = is_kept
+    def __init__(self, is_materialised: Callable[[Node], bool]) -> None:
+        self._is_materialised = is_materialised
         self._known: dict[Node, Footprint] = {}
 
     def __getitem__(self, node: Node) -> Footprint:
@@ -49,7 +49,7 @@ class Footprints:
                 indices.append(part.index)
             elif isinstance(part, Load):
                 source, position = part.node, plain_position(part.position, part.node.shape)
-                if self._is_kept(source):
+                if self._is_materialised(source):
                     accesses.append(Access(source, position))
                     continue
                 inner = self[source]

@@ -1,4 +1,4 @@
-"""Whether some members can share a kernel, and in which stages they then run. A refusal is its reason, for reports."""
+"""Fusion legality: whether members can share a kernel, and in which stages. A refusal is a reason for `explain`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +12,11 @@ from castiron.ir.target import Target
 from castiron.schedule.footprints import Access, Footprints, plain_position
 from castiron.schedule.layouts import steps
 from castiron.schedule.members import Member, Role
+
+# Guesses at how much parallelism a fusion may give up.
+_WIDEST_ROW = 32768  # elements for one task, where there are at least two rows for each processor
+_WIDEST_OF_FEW_ROWS = 2048  # where there are fewer
+_SMALL_WORK = 1 << 18  # elements; for no more, a launch costs more than idle processors do
 
 
 def rows_of(members: Sequence[Member]) -> Index:
@@ -36,14 +41,14 @@ def _widths(members: Sequence[Member], target: Target) -> list[Index] | str:
     roles = {member.role for member in members} - {Role.MAP}
     rows = rows_of(members)
     if not _one_template(members):
-        return "each has a product or attention of its own, and a kernel holds only one"
+        return "each has its own matmul or attention, and a kernel holds only one"
     if len(roles) > 1 and Role.TEMPLATE in roles:
-        return "a product or attention works tile by tile, and a reduction, scan or sort needs whole rows"
+        return "a matmul or attention works tile by tile, and a reduction, scan or sort needs whole rows"
     if other := next((member for member in members if member.rows not in (None, rows)), None):
         return f"they work on different rows: {rows} in one, and {other.rows} in the other"
     parts = {member.node.shape[0] for member in members if isinstance(member.node, Partial)}
     if len(parts) > 1 or (len(roles) > 1 and Role.SPLIT in roles):
-        return "they share their rows out among tasks in different ways"
+        return "their reductions are split across threads or thread blocks in different ways"
     widths = [width for member in members if (width := exact_quotient(member.points, rows)) is not None]
     whole_rows = any(role.needs_whole_rows for role in roles)
     if len(widths) < len(members) or (not whole_rows and len(set(widths)) > 1):
@@ -51,14 +56,16 @@ def _widths(members: Sequence[Member], target: Target) -> list[Index] | str:
     if not whole_rows:
         return widths
     needed = max(estimate(w) for m, w in zip(members, widths, strict=True) if m.role.needs_whole_rows)
-    limit = max(2 * needed, 32768 if estimate(rows) >= 2 * target.processors else 2048)
-    few_parts = any(estimate(count) * 2 < target.processors for count in parts) and estimate(rows) * needed > 1 << 18
+    limit = max(2 * needed, _WIDEST_ROW if estimate(rows) >= 2 * target.processors else _WIDEST_OF_FEW_ROWS)
+    few_parts = (
+        any(estimate(count) * 2 < target.processors for count in parts) and estimate(rows) * needed > _SMALL_WORK
+    )
     if few_parts or any(estimate(width) > limit for width in widths):
-        return "one needs whole rows in each task, which would leave too few tasks for the other's larger work"
+        return "one needs whole rows in each thread or thread block, which would leave the other too little parallelism"
     return widths
 
 
-def arrange(
+def assign_stages(
     members: Sequence[Member], footprints: Footprints, bases: Mapping[Node, Node], target: Target
 ) -> list[Member] | str:
     """The members, given in the graph's order, with their widths and stages. Or else why they can't run together.
@@ -68,9 +75,9 @@ def arrange(
     nodes = {member.node for member in members}
     loads = [[access for access in footprints[member.node].accesses if access.node in nodes] for member in members]
     if any(found and member.role is Role.TEMPLATE for member, found in zip(members, loads, strict=True)):
-        return "a product or attention reads each element of its operand many times, so it is computed once and stored"
+        return "a matmul or attention reads each element of its operand many times, so the operand is materialised"
     if any(isinstance(access.node, Partial) for found in loads for access in found):
-        return "the producer splits a long reduction among tasks, and the reader combines their partial results"
+        return "the producer is a split reduction, and the consumer combines its partial results"
     widths = _widths(members, target)
     if isinstance(widths, str):
         return widths
@@ -87,11 +94,11 @@ def arrange(
                 stage = max(stage, writer.stage + (member.role.sweeps_alone and not writer.is_row_value))
             elif whole_rows and writer.row_of(access.position, rows, writer.width) == floordiv(member.flat, width):
                 if not is_load and (writer.is_row_value or member.role is not Role.SCATTER):
-                    return "the reader writes into what the producer makes, which must be whole first"
+                    return "the consumer updates the producer's result in place, so that must be complete first"
                 stage = max(stage, writer.stage + (writer.role is Role.REDUCE or not writer.is_row_value))
                 placed[access.node] = replace(writer, gathered=not writer.is_row_value)
             else:
-                return "the reader needs elements that other tasks make, as a transpose, a shift or a gather does"
+                return "the consumer reads across threads or thread blocks, as a transpose, a shift or a gather does"
         placed[node] = replace(member, width=width, stage=stage, gathered=False)
     return list(placed.values())
 

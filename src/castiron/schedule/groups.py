@@ -1,4 +1,4 @@
-"""Forms groups in one pass over the graph. Each new node joins the neighbours with which it saves the most traffic."""
+"""Greedy fusion, in one pass over the graph. Each node joins the neighbours with which it saves most memory traffic."""
 
 from __future__ import annotations
 
@@ -12,14 +12,19 @@ from castiron.ir.index import Index, Symbol, Var, estimate, recombine, substitut
 from castiron.ir.layout import offset
 from castiron.ir.target import Target
 from castiron.schedule.dependences import Dependences
-from castiron.schedule.fusion import arrange, reorderings
+from castiron.schedule.fusion import assign_stages, reorderings
 from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.members import Member, Role, first_member
 from castiron.schedule.placement import Placement
 
+# These two bound a kernel's compile time.
 _MOST_MEMBERS = 32
 _MOST_ACCESSES = 96
-_NEARBY = 48  # nodes; joining unrelated work from further away would keep its results alive for long
+# Guesses, for fusing work that has no producer-consumer relation.
+_NEARBY = 48  # nodes; work from further away would keep its results alive for long
+_LEAST_SHARED = 4  # sharing a read is worth a fusion if it has at least one element for every so many points
+_LAUNCH_BOUND = 1 << 21  # points; siblings of no more are fused just to save a launch
+_READERS_TRIED, _SIBLINGS_TRIED = 4, 3  # the latest ones, which keeps fusion linear in the graph's size
 
 
 @dataclass(eq=False)
@@ -75,16 +80,16 @@ class _Grouper:
             elif isinstance(node, Computed):
                 target = self._targets[node.device]
                 member = first_member(node, self._placement.strides, target, self._deterministic)
-                members = arrange([member], self._footprints, {}, target)
+                members = assign_stages([member], self._footprints, {}, target)
                 assert not isinstance(members, str)
                 self._start(Group(position, members), node)
                 for neighbour in self._neighbours(member):
                     a, b = self._group_of[neighbour], self._group_of[node]
-                    self._refusals[neighbour, node] = self._try_to_join(a, b, target)
+                    self._refusals[neighbour, node] = self._try_to_fuse(a, b, target)
         return sorted(set(self._group_of.values()), key=lambda group: group.position)
 
     def refusals(self, group: Group) -> dict[Node, str]:
-        """For each node of another kernel that a group reads, why it wasn't joined with its first reader there."""
+        """For each node of another kernel that a group reads, why it wasn't fused with its first reader there."""
         pairs = ((source, node) for node in reversed(group.nodes) for source in self._dependences.sources(node))
         return {a: why for a, b in pairs if (why := self._refusals.get((a, b))) and self._group_of[a] is not group}
 
@@ -98,7 +103,7 @@ class _Grouper:
         return group
 
     def _neighbours(self, member: Member) -> Iterator[Node]:
-        """Nodes worth joining, best first: producers, then other readers of the same data, then small siblings."""
+        """Nodes worth fusing with, best first: producers, then other readers of the same data, then small siblings."""
         node = member.node
         producers = [s for s in dict.fromkeys(self._dependences.sources(node)) if isinstance(s, Computed)]
         yield from sorted(producers, key=lambda source: -size_in_bytes(source))
@@ -106,13 +111,14 @@ class _Grouper:
             return
         points = estimate(member.points)
         for access in self._footprints[node].accesses:
-            if 4 * estimate(access.node.numel) >= points:
+            if _LEAST_SHARED * estimate(access.node.numel) >= points:
                 readers = self._streams[access.node, self._stream(member, access.node, access.position)]
-                yield from (reader for reader in reversed(readers[-4:]) if self._is_near(reader, node))
+                yield from (reader for reader in reversed(readers[-_READERS_TRIED:]) if self._is_near(reader, node))
                 readers.append(node)
-        if points <= 1 << 21:
+        if points <= _LAUNCH_BOUND:
             for producer in producers:
-                for sibling in sorted(self._group_of[producer].feeds, key=lambda group: -group.position)[:3]:
+                siblings = sorted(self._group_of[producer].feeds, key=lambda group: -group.position)
+                for sibling in siblings[:_SIBLINGS_TRIED]:
                     other = sibling.members[0] if sibling.members else None
                     if other and (other.role, other.extents) == (member.role, member.extents):
                         yield from [other.node] if self._is_near(other.node, node) else []
@@ -128,7 +134,7 @@ class _Grouper:
             return point
         return recombine(substitute(at, bind_axes(member.node.space, member.position(point))))
 
-    def _try_to_join(self, a: Group, b: Group, target: Target) -> str | None:
+    def _try_to_fuse(self, a: Group, b: Group, target: Target) -> str | None:
         """Gives the reason, if they stay apart."""
         if a is b:
             return None
@@ -140,8 +146,8 @@ class _Grouper:
         elif all(group.position > late.position for group in early.feeds if group is not late):
             position = late.position
         else:
-            return "other work must run after the producer and before the reader"
-        members = self._arrangement(early.members, late.members, target)
+            return "other work must run after the producer and before the consumer"
+        members = self._fused_members(early.members, late.members, target)
         if isinstance(members, str):
             return members
         early.position, early.members = position, members
@@ -154,12 +160,12 @@ class _Grouper:
         self._group_of |= {member.node: early for member in members}
         return None
 
-    def _arrangement(self, a: list[Member], b: list[Member], target: Target) -> list[Member] | str:
+    def _fused_members(self, a: list[Member], b: list[Member], target: Target) -> list[Member] | str:
         nodes = {member.node for member in a + b}
         if len({access for node in nodes for access in self._footprints[node].accesses}) > _MOST_ACCESSES:
             return f"together they would make more than {_MOST_ACCESSES} loads, which is slow to compile"
         if any(self._placement.bases.get(node) in nodes and node not in self._private_bases for node in nodes):
-            return "the reader writes into a value that is needed elsewhere too, and may have to copy it first"
+            return "the consumer updates a value that is needed elsewhere too, and may have to copy it first"
 
         def candidates() -> Iterator[list[Member]]:
             yield a + b
@@ -168,7 +174,7 @@ class _Grouper:
 
         for members in candidates():
             members.sort(key=lambda member: self._numbers[member.node])
-            found = arrange(members, self._footprints, self._private_bases, target)
+            found = assign_stages(members, self._footprints, self._private_bases, target)
             if not isinstance(found, str):
                 break
         return found

@@ -1,4 +1,4 @@
-"""Decides which Maps are computed once and kept, and which are computed again wherever they are read."""
+"""Decides which Maps are materialised, and which are inlined: recomputed wherever they are read."""
 
 from collections import defaultdict
 from collections.abc import Container, Mapping
@@ -15,7 +15,14 @@ from castiron.schedule.footprints import Footprint, Footprints
 # Beyond these a kernel is slow to compile, and its expression too deep to walk.
 _MOST_OPERATIONS = 200
 _MOST_LOADS = 32
-_SHORTEST_CACHED_ROW = 32
+_MOST_SEARCHED = 16  # nodes, in looking for a kernel to fuse with; it bounds compile time
+# Guesses at where recomputing costs more than storing and loading. Work is counted as in `OPERATIONS`.
+_MOST_WORK, _MOST_RELOADS = 6, 3  # of one element that is read a few times
+_READ_ONCE = 1.5  # reads of each element; up to this, nothing is worth storing
+_BROADCAST = 16  # reads of each element by each reader; from this on, storing saves work but no traffic
+_MOSTLY_READ = 0.5  # reads of each element, for a gather to be worth storing all of its source
+_SMALL_SOURCE = 4  # a source with this many times fewer elements stays in cache, and costs no traffic
+_SHORTEST_CACHED_ROW = 32  # elements
 
 
 @dataclass(frozen=True)
@@ -61,16 +68,16 @@ def _readers(graph: Graph) -> dict[Node, list[Computed]]:
     return readers
 
 
-def _is_gathered_join(node: Map, readers: list[Computed]) -> bool:
-    """Which part of a join a gathered element lies in would be a branch that nothing can predict."""
+def _is_gathered_cat(node: Map, readers: list[Computed]) -> bool:
+    """Inlined under a gather, a concatenation would branch unpredictably on which part each element lies in."""
     if not isinstance(node.body, Guard) or not node.shape:
         return False
     parts = walk(*(scalar for reader in readers for scalar in reader.scalars))
     return any(isinstance(part, Load) and part.node is node and isinstance(part.position[-1], Scalar) for part in parts)
 
 
-def _is_swept_again(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
-    """A row that several rows make up, and that is reduced, is cheaper to read from the first cache than to rebuild."""
+def _is_reduced_from_cache(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
+    """A row that combines several rows and is then reduced is cheaper to reload from L1 than to recompute."""
     width = node.shape[-1:]
     reduced = any(isinstance(reader, Reduce) and reader.extents == width for reader in readers)
     longest = target.l1_bytes // 8  # float32 in half of it
@@ -90,13 +97,13 @@ def _is_few_queries(node: Map, reader: Computed, target: Target) -> bool:
     return any(isinstance(query, Load) and query.node is node for query in reader.queries)
 
 
-def _can_join(node: Map, cost: _Cost) -> bool:
+def _fuses_with_a_source(node: Map, cost: _Cost) -> bool:
     """Whether a source is made by a kernel with a point for each of its elements, as a norm's statistic is."""
     pending = [source for source in cost.sources if isinstance(source, Computed)]
     for source in pending:
         if node.numel in (source.numel, product(source.space)):
             return True
-        if isinstance(source, Map) and len(pending) < 16:
+        if isinstance(source, Map) and len(pending) < _MOST_SEARCHED:
             pending += [each for each in source.sources if isinstance(each, Computed) and each.numel == source.numel]
     return False
 
@@ -104,7 +111,7 @@ def _can_join(node: Map, cost: _Cost) -> bool:
 def _suits_a_prologue(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
     """A prologue runs many times for each element, so it only pays for padding, or for expanding small weights."""
     if len(readers) == 1 and _is_few_queries(node, readers[0], target):
-        return True  # a task reads its queries once, which is quicker than a launch for them
+        return True  # a thread block reads its queries once, which is quicker than a launch for them
     compact = sum(map(size_in_bytes, cost.sources)) < size_in_bytes(node)
     if all(isinstance(source, Input | Constant) for source in cost.sources):
         return compact or cost.work == 0
@@ -112,34 +119,34 @@ def _suits_a_prologue(node: Map, cost: _Cost, readers: list[Computed], target: T
 
 
 def _worth_a_launch(node: Map, cost: _Cost, readers: int, target: Target) -> bool:
-    """For a small value that is broadcast, keeping which saves work but no traffic."""
+    """For a small value that is broadcast, where materialising saves work but no traffic."""
     most = target.heuristics.recomputed_work
     if not target.heuristics.recomputes_per_task or estimate(node.numel) == 1:
         return cost.work > most
-    return cost.work * readers > (0 if _can_join(node, cost) else most)
+    return cost.work * readers > (0 if _fuses_with_a_source(node, cost) else most)
 
 
-def _worth_keeping(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
+def _worth_materialising(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
     if cost.operations > _MOST_OPERATIONS or cost.loads > _MOST_LOADS:
         return True
     if any(isinstance(reader, Template) for reader in readers):
         return not _suits_a_prologue(node, cost, readers, target)
-    # Keeping what follows a product or a reduction costs no launch, since it joins that kernel.
+    # Materialising what follows a matmul or a reduction costs no launch, since it fuses into that kernel.
     follows = [s for s in cost.sources if isinstance(s, Template | Reduce) and s.numel == node.numel]
     if any(isinstance(source, Template) and source.dtype.size > node.dtype.size for source in follows):
         return True
     numel = estimate(node.numel)
     repeats = sum(estimate(product(reader.space)) for reader in readers) / max(numel, 1)  # of each element, if inlined
-    if target.predicts_branches and repeats >= 0.5 and _is_gathered_join(node, readers):
+    if target.predicts_branches and repeats >= _MOSTLY_READ and _is_gathered_cat(node, readers):
         return True
-    if repeats <= 1.5:
+    if repeats <= _READ_ONCE:
         return False
-    if repeats >= 16 * len(readers):
+    if repeats >= _BROADCAST * len(readers):
         return cost.work > 0 if follows else _worth_a_launch(node, cost, len(readers), target)
-    if _is_swept_again(node, cost, readers, target):
+    if _is_reduced_from_cache(node, cost, readers, target):
         return True
-    bytes_read = sum(source.dtype.size for source in cost.sources if 4 * estimate(source.numel) > numel)
-    return cost.work > 6 or cost.loads > 3 or bytes_read > node.dtype.size
+    bytes_read = sum(source.dtype.size for source in cost.sources if _SMALL_SOURCE * estimate(source.numel) > numel)
+    return cost.work > _MOST_WORK or cost.loads > _MOST_RELOADS or bytes_read > node.dtype.size
 
 
 def _is_unwieldy(footprint: Footprint) -> bool:
@@ -149,20 +156,20 @@ def _is_unwieldy(footprint: Footprint) -> bool:
 def maps_to_materialise(graph: Graph, required: Container[Node], targets: Mapping[str, Target]) -> set[Node]:
     readers = _readers(graph)
     inlined: dict[Node, _Cost] = {}
-    kept: set[Node] = set()
+    materialised: set[Node] = set()
     footprints = Footprints(lambda node: node not in inlined)
     for node in graph.nodes:
         dividing = [source for source in node.sources if source in inlined and inlined[source].divides]
         if dividing and isinstance(node, Map) and _is_unwieldy(footprints.find(node)):
-            kept.update(dividing)
+            materialised.update(dividing)
             for source in dividing:
                 del inlined[source]
         if isinstance(node, Map):
             cost = _cost(node, inlined)
             if node in required or (
-                not node.is_view and _worth_keeping(node, cost, readers[node], targets[node.device])
+                not node.is_view and _worth_materialising(node, cost, readers[node], targets[node.device])
             ):
-                kept.add(node)
+                materialised.add(node)
             else:
                 inlined[node] = cost
-    return kept
+    return materialised

@@ -1,4 +1,4 @@
-"""Cuts a group loose from its graph. Groups that differ only in which tensors they work on become equal Jobs."""
+"""Outlines a group from its graph. Groups that differ only in which tensors they work on become equal Jobs."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
@@ -56,7 +56,7 @@ def make_jobs(placement: Placement, schedule: Schedule, in_place: Container[Grou
 class _JobMaker:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._kept = set(placement.nodes)
+        self._materialised = set(placement.nodes)
         self._builder = Builder()  # shared by all jobs, so that equal nodes are the same object
 
     def make(self, group: Group, stored: Container[Node], in_place: bool) -> Instance:
@@ -68,7 +68,7 @@ class _JobMaker:
         def cut(node: Node) -> Node:
             if node in moved:
                 return moved[node]
-            if node in self._kept and node not in members:
+            if node in self._materialised and node not in members:
                 new: Node = Input(node.shape, node.dtype, node.device, len(slots), self._placement.strides[node])
                 slots.append(node)
             elif isinstance(node, Update):

@@ -13,6 +13,8 @@ from castiron.ir.scalar import Load, Scalar, rewrite, walk
 from castiron.ir.target import Target
 from castiron.schedule.layouts import reading_order
 
+_LONGEST_SERIAL_SCATTER = 2048  # points for one task; a guess at where atomics become faster
+
 
 class Role(Enum):
     MAP = auto()  # element by element: a Map, or an Update whose writes may happen in any order
@@ -20,7 +22,7 @@ class Role(Enum):
     SCAN = auto()
     SORT = auto()
     SCATTER = auto()
-    SPLIT = auto()  # a Partial for each stretch of a row
+    SPLIT = auto()  # a Partial for each chunk of a row
     COLUMNS = auto()  # a Partial for each block of rows
     TEMPLATE = auto()
 
@@ -131,7 +133,7 @@ def first_member(node: Computed, strides: Mapping[Node, Shape], target: Target, 
     apart = [axis for axis in order if _keeps_apart(node, axes(node.space)[axis])]
     others = tuple(axis for axis in range(len(order)) if axis not in apart)
     member = Member(node, Role.SCATTER, (*apart, *others), product(node.space[axis] for axis in apart))
-    many_short_rows = estimate(member.rows or 1) >= max(2, estimate(member.points) // 2048)
+    many_short_rows = estimate(member.rows or 1) >= max(2, estimate(member.points) // _LONGEST_SERIAL_SCATTER)
     if target.has_atomics and not deterministic and not (member.order == order and many_short_rows):
         return Member(node, Role.MAP, order)
     return member

@@ -16,7 +16,7 @@ from castiron.schedule.layouts import preferred_strides
 
 @dataclass(frozen=True)
 class Place:
-    """A strided look at the memory of a node."""
+    """A strided view of the memory of a node."""
 
     node: Node
     shape: Shape
@@ -82,11 +82,11 @@ class _Placer:
             if isinstance(node, Update):
                 self._find_base(node, uses[node.base] > 1)
 
-        kept = maps_to_materialise(graph, self._fixed, targets)
+        materialised = maps_to_materialise(graph, self._fixed, targets)
         self.nodes: list[Node] = []
         for node in graph.nodes:
             self.nodes += self._copies.get(node, [])
-            self.nodes += [node] if node in kept or not isinstance(node, Map) else []
+            self.nodes += [node] if node in materialised or not isinstance(node, Map) else []
         self.nodes += self._copies.get(None, [])
 
     def _copy(self, node: Node, strides: Shape) -> Node:

@@ -71,7 +71,7 @@ def test_division_is_approx_only_where_that_cannot_be_seen(last, accurate):
 
 
 def test_short_forms_of_activations():
-    source = print_kernel(CASES["rough_operations"]().kernel, named_target("sm_90"), "f").partition("def f")[2]
+    source = print_kernel(CASES["approximate_operations"]().kernel, named_target("sm_90"), "f").partition("def f")[2]
     assert source.count("_approx_sigmoid(") == 2 and source.count("_approx_erf_plus_one(") == 1
 
 
@@ -125,7 +125,7 @@ def check_case(name, case, code, buffers):
         else:
             info = torch.finfo(expected.dtype)
             actual, expected = actual.double(), expected.double()
-            if label in INEXACT or name == "rough_operations":
+            if label in INEXACT or name == "approximate_operations":
                 slack = info.eps * (1 if info.bits == 16 else 8)
                 good = actual.isclose(
                     expected, slack, slack if label in ("lgamma", "logaddexp") else info.tiny, equal_nan=True

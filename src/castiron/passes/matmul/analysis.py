@@ -16,7 +16,7 @@ from castiron.kernels.matmul.contraction import memory_steps, sort_axes
 from castiron.kernels.matmul.gpu_costs import Problem
 from castiron.kernels.matmul.operands import dot_dtype, operands_of
 from castiron.options import Options
-from castiron.passes.matmul.library import ending, is_plain
+from castiron.passes.matmul.library import is_plain, library_epilogue
 from castiron.passes.matmul.library_8bit import is_int8_matmul, scaled_epilogue
 from castiron.passes.matmul.library_convolution import has_operands, is_result
 from castiron.schedule.inlining import size_in_bytes
@@ -139,7 +139,9 @@ def _library_ending(node: Contract, readers: Sequence[Node | None]) -> Node | No
     (first, *others) = readers
     if first is None or others:
         return None
-    return first if (is_result(node, first) if isinstance(node, Convolution) else ending(node, first)) else None
+    return (
+        first if (is_result(node, first) if isinstance(node, Convolution) else library_epilogue(node, first)) else None
+    )
 
 
 def _expansion(scalar: Scalar, count: int) -> float:

@@ -13,7 +13,7 @@ from castiron.ir.index import Index
 from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Load, Scalar, guard, holds, rewrite
 from castiron.passes.matmul.analysis import MatmulInfo, readers_in
-from castiron.passes.matmul.library import ending, is_plain
+from castiron.passes.matmul.library import is_plain, library_epilogue
 
 _MOST = 4  # weights in one matmul; a guess, which covers queries, keys and values
 _N_MULTIPLE = 64  # of each weight's width, so that tiles up to that wide never straddle two
@@ -42,7 +42,11 @@ def fusible_groups(graph: Graph, matmuls: Sequence[MatmulInfo]) -> Iterator[list
             or not is_plain(node)
         ):
             continue
-        if not matmul.epilogue or list(readers[node]) != [last := matmul.epilogue[0]] or not ending(node, last):
+        if (
+            not matmul.epilogue
+            or list(readers[node]) != [last := matmul.epilogue[0]]
+            or not library_epilogue(node, last)
+        ):
             continue
         if set(matmul.epilogue).issuperset(readers[last]):
             continue

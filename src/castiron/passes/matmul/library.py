@@ -1,4 +1,4 @@
-"""Hands a plain matrix product to the vendor's library, through PyTorch."""
+"""Hands a plain matmul to the vendor's library, through PyTorch."""
 
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -66,7 +66,7 @@ def moves_within(scalar: Scalar, allowed: Sequence[Index]) -> bool:
 
 
 def is_plain(node: Contract) -> bool:
-    """Whether it is a product of two matrices of one float dtype, or of two batches of them."""
+    """Whether it is a matmul of two matrices of one float dtype, or of two batches of them."""
     if len(node.extents) != 1 or len(node.shape) not in (2, 3):
         return False
     *batch, m, n, k = axes(node.space)
@@ -74,8 +74,8 @@ def is_plain(node: Contract) -> bool:
     return same and moves_within(node.left, (*batch, m, k)) and moves_within(node.right, (*batch, k, n))
 
 
-def ending(node: Contract, reader: Node) -> tuple[Scalar | None] | None:
-    """If a library can make `reader` as it makes the product, a tuple of the bias or of None."""
+def library_epilogue(node: Contract, reader: Node) -> tuple[Scalar | None] | None:
+    """If a library can make `reader` as it makes the matmul, a tuple of the bias or of None."""
     if not isinstance(reader, Map) or reader.shape != node.shape or reader.dtype is not node.left.dtype:
         return None
     total, body = Load(node, axes(node.shape)), reader.body
@@ -91,7 +91,10 @@ def ending(node: Contract, reader: Node) -> tuple[Scalar | None] | None:
 
 
 def padded_size(size: Index) -> Index:
-    """The library is several times slower on rows that aren't multiples of 16 bytes, and fastest on those of 128."""
+    """The library is several times slower on rows that aren't multiples of 16 bytes, and fastest on those of 128.
+
+    Only a long row is padded that far, by a sixteenth at most.
+    """
     if not isinstance(size, int) or size % 8 == 0:
         return size
     return size + -size % (64 if size > 1024 else 8)
@@ -117,12 +120,12 @@ class Library:
         return self._padded[shape, sizes, body]
 
     def _matrix(
-        self, node: Contract, sizes: Shape, scalar: Scalar, dims: Sequence[int], turned: bool = False
+        self, node: Contract, sizes: Shape, scalar: Scalar, dims: Sequence[int], transposed: bool = False
     ) -> Stored:
-        """The scalar over some of the node's axes. If it is `turned`, the last but one of them runs along memory."""
+        """The scalar over some of the node's axes. If `transposed`, the last but one of them runs along memory."""
 
         def turn(items: Sequence[Any]) -> tuple[Any, ...]:
-            return (*items[:-2], items[-1], items[-2]) if turned else tuple(items)
+            return (*items[:-2], items[-1], items[-2]) if transposed else tuple(items)
 
         def element(at: Shape) -> Scalar:
             position = dict(zip(dims, at, strict=True))
@@ -135,7 +138,7 @@ class Library:
         return Stored(self._builder.map(padded, lambda at: load(copy, turn(at))), None)
 
     def call(self, node: Contract, reader: Node | None, padded_layout: str | None = None, function: str = "") -> Node:
-        """The value of a plain product, or of a reader of it for which there is an `ending`.
+        """The value of a plain matmul, or of a reader of it that is a `library_epilogue`.
 
         To have odd sizes padded, give the layout: for each operand, "k" if the sum runs along its memory.
         """
@@ -147,8 +150,8 @@ class Library:
             self._matrix(node, sizes, node.left, (*batch, m, k), not left_along),
             self._matrix(node, sizes, node.right, (*batch, k, n), right_along),
         ]
-        (bias,) = (reader and ending(node, reader)) or (None,)
-        if bias is not None:  # only a bias of one dimension is added by the product's own kernel
+        (bias,) = (reader and library_epilogue(node, reader)) or (None,)
+        if bias is not None:  # only a bias of one dimension is added by the matmul's own kernel
             operands.append(
                 self._matrix(node, sizes, bias, (n,) if moves_within(bias, axes(node.shape)[1:]) else (m, n))
             )

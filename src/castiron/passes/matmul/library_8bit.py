@@ -1,4 +1,4 @@
-"""Hands a product of int8 or fp8 matrices to the vendor's library, through PyTorch."""
+"""Hands a matmul of int8 or fp8 matrices to the vendor's library, through PyTorch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ def _uncast(scalar: Scalar) -> Scalar:
 
 
 def scaled_epilogue(node: Contract, reader: Node | None) -> tuple[Scalar, ...] | None:
-    """If the library can make `reader` from a product in fp8: the scale of the rows, of the columns, and any bias."""
+    """If the library can make `reader` from a matmul in fp8: the scale of the rows, of the columns, and any bias."""
     if node.left.dtype not in (DType.F8E4M3, DType.F8E5M2) or node.right.dtype is not DType.F8E4M3:
         return None
     if not _is_plain_matmul(node) or not isinstance(reader, Map) or reader.shape != node.shape:
@@ -70,8 +70,8 @@ def scaled_epilogue(node: Contract, reader: Node | None) -> tuple[Scalar, ...] |
 
 
 def call_8bit_matmul(builder: Builder, node: Contract, reader: Node | None, exact: bool) -> Node:
-    """The value of a product of integers, or of the `scaled_epilogue` of one in fp8."""
-    rows, columns, depth = node.space
+    """The value of a matmul of integers, or of the `scaled_epilogue` of one in fp8."""
+    rows, columns, k = node.space
 
     def stored(scalar: Scalar, shape: Shape, dims: Sequence[int], order: Sequence[int] | None = None) -> Stored:
         """`dims` says along which of the node's axes each dimension of `shape` runs."""
@@ -79,13 +79,13 @@ def call_8bit_matmul(builder: Builder, node: Contract, reader: Node | None, exac
         body = rewrite(scalar, bind_axes(node.space, [place.get(dim, 0) for dim in range(3)]))
         return Stored(builder.map(shape, lambda _: body), dense_strides(shape, order))
 
-    operands = [stored(node.left, (rows, depth), (0, 2)), stored(node.right, (depth, columns), (2, 1), (1, 0))]
+    operands = [stored(node.left, (rows, k), (0, 2)), stored(node.right, (k, columns), (2, 1), (1, 0))]
     host, dtype = Host("aten._int_mm.default", "library", IntegerMatmul()), (reader or node).dtype
-    if ending := scaled_epilogue(node, reader):
-        by_tensor = all(moves_within(scale, ()) for scale in ending[:2])
+    if epilogue := scaled_epilogue(node, reader):
+        by_tensor = all(moves_within(scale, ()) for scale in epilogue[:2])
         shapes = ((1, 1), (1, 1)) if by_tensor else ((rows, 1), (1, columns))
-        operands += [stored(scale, shape, (0, 1)) for scale, shape in zip(ending, shapes, strict=False)]
-        operands += [stored(bias, (columns,), (1,)) for bias in ending[2:]]
+        operands += [stored(scale, shape, (0, 1)) for scale, shape in zip(epilogue, shapes, strict=False)]
+        operands += [stored(bias, (columns,), (1,)) for bias in epilogue[2:]]
         host = Host("aten._scaled_mm.default", "library", ScaledMatmul(dtype, exact))
     call = builder.add(Call((), DType.BOOL, node.device, host, tuple(operands), (), 1))
     return builder.add(Result(node.shape, dtype, node.device, call, 0, dense_strides(node.shape)))

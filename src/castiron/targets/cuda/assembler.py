@@ -51,7 +51,7 @@ class Parsed:
 
 @functools.cache
 def own_source() -> str:
-    """A digest of the code that turns a job into a cubin, so that a mended fault doesn't live on in a cache."""
+    """A digest of the code that turns a job into a cubin, so that a new workaround invalidates the cache."""
     return hashlib.sha256(Path(__file__).read_bytes() + Path(errata.__file__).read_bytes()).hexdigest()
 
 
@@ -68,7 +68,7 @@ def triton_version() -> str:
         raise SetupError(f"castiron needs Triton 3.6 or later for NVIDIA GPUs, and found {version}. {advice}")
     if triton.knobs.runtime.interpret:
         raise SetupError("Triton can't compile while TRITON_INTERPRET is set. Unset it.")
-    if release > _NEWEST and (problem := _trouble_with_a_trial()):
+    if release > _NEWEST and (problem := _self_check()):
         raise SetupError(
             f"castiron was tested with Triton 3.6 to 3.9, and {version} fails its self-check: {problem}. Upgrade "
             "castiron, or install a PyTorch that comes with one of those."
@@ -77,7 +77,7 @@ def triton_version() -> str:
 
 
 @functools.cache
-def _trouble_with_a_trial() -> str | None:
+def _self_check() -> str | None:
     """Whether the stages still work, and give a kernel that takes what the runtime passes."""
     job = Job(_TRIAL, "trial", ("*i32",), (), 80, 1, 1)
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:

@@ -1,7 +1,7 @@
-"""Lets a kernel start while the one before it is still running, where the launch allows that.
+"""Programmatic dependent launch (PDL): a kernel may start while the one before it is still running.
 
-Such a kernel first tells the card that the next one may start too, then asks the L2 cache for the rows of weights that
-it will stream, and only then waits until all earlier kernels have ended. The cache is coherent, so the request is safe
+Such a kernel first tells the GPU that the next one may start too, then prefetches into L2 the rows of weights that
+it will stream, and only then waits until all earlier kernels have ended. The cache is coherent, so a prefetch is safe
 even if an earlier kernel is still writing there. After an ordinary launch there is nothing to wait for.
 """
 
@@ -12,11 +12,11 @@ from castiron.ir.index import Index, Var, coefficient, exact_quotient, interval,
 from castiron.ir.target import Target
 from castiron.targets.cuda.indices import Indices
 
-_LEAST, _MOST = 2 << 10, 64 << 10  # bytes that a task asks for
+_LEAST, _MOST = 2 << 10, 64 << 10  # bytes that a thread block prefetches; guesses
 
 
 def _streams(kernel: ir.Kernel) -> Iterator[tuple[ir.Read, Index, int]]:
-    """Where rows are summed against one vector: each read of a matrix, where a task's run starts, and its bytes."""
+    """In a matrix-vector product: each read of a matrix, where a block's run starts, and its bytes."""
     everything, task = list(ir.statements(kernel.body)), kernel.task
     reads = [x for x in everything if isinstance(x, ir.Read) and x.result.lanes and not x.mask.flag]
     is_summed = any(isinstance(x, ir.Fold) and x.op == "add" for x in everything)
@@ -34,13 +34,13 @@ def _streams(kernel: ir.Kernel) -> Iterator[tuple[ir.Read, Index, int]]:
 
 
 def pdl_prologue(kernel: ir.Kernel, target: Target, indices: Indices) -> Iterator[str]:
-    """The first lines of the kernel, once its task has a name."""
+    """The first lines of the kernel, once its block index has a name."""
     if "pdl" not in target.features:
         return
     yield '_grid("launch_dependents")'
     streams = list(_streams(kernel))
     for read, start, size in streams:
-        most = target.llc_bytes // 2 // sum(size for *_, size in streams)  # tasks whose rows stay in the cache
+        most = target.llc_bytes // 2 // sum(size for *_, size in streams)  # blocks whose rows stay in the cache
         wanted = " & ".join(indices.holds(bound, ()) for bound in (most - kernel.task, *read.mask.bounds))
         yield f"_fetch({read.memory} + {indices.tile(start)}, {size}, {wanted})"
     yield '_grid("wait")'

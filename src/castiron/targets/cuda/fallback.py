@@ -1,4 +1,4 @@
-"""What to try when a kernel is refused: the same kernel, asking less of the card. It is launched in the same way."""
+"""What to try when a kernel is refused: the same kernel, asking less of the GPU. It is launched in the same way."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ def _rewritten(statement: ir.Statement, stages: int) -> ir.Statement:
 
 
 def fallback_kernel(kernel: ir.Kernel) -> ir.Kernel | None:
-    """First without TMA, and then with fewer and fewer reads in flight, since each takes shared memory."""
+    """First without TMA, and then with fewer and fewer pipeline stages, since each takes shared memory."""
     has_tma = any(isinstance(statement, TmaLoad | TmaStore) for statement in ir.statements(kernel.body))
     stages = most_stages(kernel) - (not has_tma)
     return replace(kernel, body=tuple(_rewritten(x, stages) for x in kernel.body)) if stages else None

@@ -1,7 +1,7 @@
 """What each generation of NVIDIA GPU has.
 
-The features are "fp8" (e4m3 conversions and products), "tma" (tiles copied by descriptor), "wgmma" (Hopper's
-asynchronous products), "tcgen05" (those of data-centre Blackwell) and "pdl" (programmatic dependent launch).
+The features are "fp8" (e4m3 conversions and matmuls), "tma" (tiles copied by descriptor), "wgmma" (Hopper's
+asynchronous matmuls), "tcgen05" (those of data-centre Blackwell) and "pdl" (programmatic dependent launch).
 """
 
 import re
@@ -22,7 +22,7 @@ _GPUS = {
     120: (99, 170, 96, 1800),
     121: (99, 48, 24, 270),
 }
-_UNLISTED = (99, 128, 32, 1000)  # no card since Ampere has had less shared memory
+_UNLISTED = (99, 128, 32, 1000)  # no GPU since Ampere has had less shared memory
 
 
 def capability(arch: str) -> int:
@@ -34,7 +34,7 @@ def capability(arch: str) -> int:
 
 
 def named_target(arch: str, processors: int | None = None, llc_bytes: int | None = None) -> Target:
-    """The target for an architecture. What isn't given is that of a typical card."""
+    """The target for an architecture. What isn't given is that of a typical GPU."""
     number = capability(arch)
     if number < 80:
         raise SetupError(f"castiron needs an NVIDIA GPU of sm_80 (Ampere) or later, and sm_{number} is older.")

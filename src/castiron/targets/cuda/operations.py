@@ -73,7 +73,7 @@ _APPROX_FLOAT32 = {
 
 
 def type_name(dtype: DType, target: Target) -> str:
-    """The type of a register. A card without e4m3 holds its bits."""
+    """The type of a register. A GPU without e4m3 holds its bits."""
     if dtype is DType.F8E4M3:
         return "tl.float8e4nv" if "fp8" in target.features else "tl.uint8"
     return {DType.BOOL: "tl.int1", DType.F8E5M2: "tl.float8e5"}.get(dtype, f"tl.{dtype.label}")

@@ -11,7 +11,7 @@ def e2m1(words: str, scales: str, number: int) -> str:
     """Decodes two words at once. The assembler shares the first steps between neighbouring codes.
 
     Those put a byte's two signs and two magnitudes as far apart as they are in a bfloat16, which is then 2**126
-    too small. That factor has a product of its own, since beside a large scale it would overflow.
+    too small. That factor has a multiplication of its own, since beside a large scale it would overflow.
     """
     apart = "shl.b32 s, $1, 8; shl.b32 t, $1, 2;" if number < 2 else "mov.b32 s, $1; shr.u32 t, $1, 6;"
     code = (

@@ -1,4 +1,4 @@
-"""Finds chains of operations that have a shorter form. An epilogue is limited by how many instructions it has."""
+"""Peephole optimisations, which matter since an epilogue is limited by how many instructions it has."""
 
 from collections.abc import Container, Mapping
 

@@ -110,11 +110,11 @@ class _Printer:
                 self.line(line)
             for lane in kernel.lanes:
                 self.line(f"{indices.define(lane, (lane,))} = tl.arange(0, {lane.extent}){widen}")
-            self.describe_matrices()
+            self.make_tma_descriptors()
             self.statements(kernel.body)
         return "\n".join(self.lines)
 
-    def describe_matrices(self) -> None:
+    def make_tma_descriptors(self) -> None:
         """A descriptor is costly to make, so each is made once, before any loop."""
         text = self.indices.text
         for access in ir.statements(self.kernel.body):
@@ -182,7 +182,7 @@ class _Printer:
                 for number, option in enumerate(options[1:], 1):
                     self.line(f"{result} = tl.where({which} == {number}, {option}, {result})")
             case TmaLoad() | TmaStore():
-                self.copy_tile(statement)
+                self.tma_copy(statement)
             case ir.Read() if statement in self.repeats:
                 self.read_runs(statement, self.repeats[statement])
             case ir.Read(result, memory, offset, mask, reuse):
@@ -304,7 +304,7 @@ class _Printer:
             text = f"tl.where({self.mask(read.mask, result.lanes)}, {text}, {self.value(Const(0, result.dtype), ())})"
         self.line(f"{result} = {text}")
 
-    def copy_tile(self, access: TmaLoad | TmaStore) -> None:
+    def tma_copy(self, access: TmaLoad | TmaStore) -> None:
         outer, inner = access.box.outer, access.box.inner
         lanes = self.indices.lanes_of(outer.lane, inner.lane)
         turned = "" if lanes == (outer.lane, inner.lane) else ".T"

@@ -49,7 +49,7 @@ def _repeats(read: ir.Read, bound: set[Var]) -> Repeats | None:
 
 
 def repeating_reads(kernel: ir.Kernel) -> dict[ir.Read, Repeats]:
-    """Spreading a tile out again has a cost, which is known to be worth it only beside a Dot or packed bytes."""
+    """Spreading a tile out again has a cost, which is taken to be worth it only beside a Dot or packed bytes."""
     everything = list(ir.statements(kernel.body))
     hides_lanes = set(kernel.lanes)
     for bind in (statement for statement in everything if isinstance(statement, ir.Bind)):
@@ -57,5 +57,7 @@ def repeating_reads(kernel: ir.Kernel) -> dict[ir.Read, Repeats]:
             hides_lanes.add(bind.var)
     bound = hides_lanes.difference(kernel.lanes)
     found = {read: repeats for read in everything if type(read) is ir.Read and (repeats := _repeats(read, bound))}
-    packed = any(read.memory.dtype.size == 1 and repeats.times <= 4 for read, repeats in found.items())
+    packed = any(
+        read.memory.dtype.size == 1 and repeats.times <= 4 for read, repeats in found.items()
+    )  # 2 bits or more
     return found if packed or any(isinstance(statement, ir.Dot) for statement in everything) else {}

@@ -22,12 +22,12 @@ from castiron.targets.cuda.printer import most_stages, parameter_types, print_ke
 _KIND = "cubin"
 _FORMAT = 2  # of a stored entry
 _HEAD = struct.Struct("<3q")  # threads, shared bytes, scratch bytes; the cubin follows
-# Bytes of shared memory. Larger blocks that started early would crowd onto the multiprocessors that are free first.
+# Bytes of shared memory; a guess. With dependent launch, larger blocks would crowd onto the SMs that are free first.
 _LARGE_BLOCK = 24 << 10
 
 
 class TooLargeError(AssemblyError):
-    """A kernel needs more shared memory than the card has."""
+    """A kernel needs more shared memory than the GPU has."""
 
 
 def job_for(kernel: Kernel, target: Target) -> Job:
