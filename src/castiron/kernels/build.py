@@ -1,27 +1,68 @@
-"""Picks the kind of kernel for a job."""
+"""Picks the kernel family for a job."""
 
-from castiron.ir.graph import Contract
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from castiron.ir.attention import Attention
+from castiron.ir.graph import Contract, Node
+from castiron.ir.grouped import Grouped
+from castiron.ir.jagged import LongSort, Search, Segments
 from castiron.ir.target import Target
-from castiron.kernels import segments as jagged
 from castiron.kernels.attention import build as attention
+from castiron.kernels.family import Family
 from castiron.kernels.grouped import build as grouped
-from castiron.kernels.matmul import cpu as cpu_products
-from castiron.kernels.matmul import gpu_variants
+from castiron.kernels.jagged.family import CpuJagged, GpuJagged
+from castiron.kernels.matmul import cpu, gpu_variants
 from castiron.kernels.routine import Routine
-from castiron.kernels.rows.gpu import gpu_rows
-from castiron.kernels.rows.kernel import Shared
-from castiron.kernels.rows.row_groups import cpu_rows
-from castiron.kernels.rows.scan_sort import SWEEPS
+from castiron.kernels.rows.cpu_family import CpuRows
+from castiron.kernels.rows.gpu_family import GpuRows
+from castiron.kernels.sort.family import CpuLongSort, GpuLongSort
 from castiron.options import Options
 from castiron.schedule.jobs import Job
 
 
+@dataclass(frozen=True)
+class _Only:
+    pass
+
+
+class _Fixed(Family[_Only]):
+    """A template that has one configuration."""
+
+    name = "template"
+
+    def configs(self) -> Iterable[_Only]:
+        return [_Only()]
+
+    def cost(self, config: _Only) -> float:
+        return 0
+
+    def build(self, config: _Only, name: str) -> Routine:
+        given = self.job, self.target, name
+        return (
+            attention.build(*given)
+            or grouped.build(*given)
+            or (gpu_variants if self.target.is_gpu else cpu).build(*given)
+        )
+
+
+# By the kind of node, and then of target. The first entry that matches a member of the job counts.
+_FAMILIES: dict[Any, dict[str, type[Family[Any]]]] = {
+    Contract: {"cpu": _Fixed, "cuda": _Fixed},
+    Attention: {"cpu": _Fixed, "cuda": _Fixed},
+    Grouped: {"cpu": _Fixed, "cuda": _Fixed},
+    LongSort: {"cpu": CpuLongSort, "cuda": GpuLongSort},
+    Search | Segments: {"cpu": CpuJagged, "cuda": GpuJagged},
+    Node: {"cpu": CpuRows, "cuda": GpuRows},
+}
+
+
+def family_of(job: Job, target: Target, options: Options) -> Family[Any]:
+    kind = next(kind for kind in _FAMILIES if any(isinstance(member.node, kind) for member in job.members))
+    return _FAMILIES[kind][target.kind](job, target, options)
+
+
 def build_routine(job: Job, target: Target, options: Options, name: str) -> Routine:
-    if any(isinstance(member.node, Contract) for member in job.members):
-        return gpu_variants.build(job, target, name) if target.is_gpu else cpu_products.build(job, target, name)
-    for templates in (attention, grouped, jagged):
-        if routine := templates.build(job, target, name):
-            return routine
-    shared = Shared(job, target, options.deterministic, name, SWEEPS)
-    variants = gpu_rows(shared) if target.is_gpu else cpu_rows(shared)
-    return Routine((variants,), tuple(shared.failures), tuple(shared.temporaries.values()))
+    family = family_of(job, target, options)
+    return family.build(family.default(), name)

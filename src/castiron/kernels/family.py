@@ -1,16 +1,21 @@
 """Schedules as data: what every kernel family gives the tuner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
-from dataclasses import fields
-from typing import Any, ClassVar, Generic, TypeVar
+from collections import ChainMap
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from functools import cached_property
+from itertools import combinations, product
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from castiron.ir.target import Target
 from castiron.kernels.routine import Routine
 from castiron.options import Options
 from castiron.schedule.jobs import Job
+from castiron.schedule.members import Role
 
 Config = TypeVar("Config", bound=Hashable)
+Anchor = TypeVar("Anchor")
 
 
 class Family(ABC, Generic[Config]):
@@ -38,7 +43,28 @@ class Family(ABC, Generic[Config]):
         return min(self.configs(), key=self.cost)
 
 
+class TemplateFamily(Family[Config], Generic[Config, Anchor]):
+    """For a job that is one Template with its epilogue."""
+
+    @cached_property
+    def node(self) -> Anchor:
+        return cast(Anchor, next(member.node for member in self.job.members if member.role is Role.TEMPLATE))
+
+
+def variations(default: Config, *axes: Iterable[Mapping[str, Any]]) -> Iterable[Config]:
+    """The default, and what differs from it along one or two axes. An axis lists changes to some of the fields."""
+    choices = [list(axis) for axis in axes]
+    picks = (pick for count in range(3) for some in combinations(choices, count) for pick in product(*some))
+    return dict.fromkeys(replace(cast(Any, default), **ChainMap(*map(dict, pick))) for pick in picks)
+
+
 def label(config: Any) -> str:
     """A configuration's name in reports and in the choices file."""
     values = ((field.name, getattr(config, field.name)) for field in fields(config) if field.compare)
-    return " ".join(f"{name}={int(value) if isinstance(value, bool) else value}" for name, value in values)
+    return " ".join(f"{name}={_text(value)}" for name, value in values if value != ())
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_text, value))
+    return f"({label(value)})" if is_dataclass(value) else str(int(value) if isinstance(value, bool) else value)

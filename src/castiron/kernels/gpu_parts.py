@@ -9,6 +9,11 @@ from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job
 
 
+def power_of_two(n: float) -> int:
+    """The least one that is n or more."""
+    return 1 << (max(int(n), 1) - 1).bit_length()
+
+
 def fits_32_bits(job: Job, *counts: Index, margin: int = 1 << 20) -> tuple[Index, ...]:
     """The conditions, if there are any, on which a kernel can count its buffers and these too in 32 bits.
 

@@ -1,4 +1,4 @@
-"""One kernel that does a flat job on many sets of tensors, as an optimizer's step needs."""
+"""Multi-tensor apply: one kernel that does a pointwise job on many sets of tensors, as an optimizer's step needs."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -15,6 +15,9 @@ from castiron.kernels.writer import Writer
 from castiron.schedule.flat import LENGTH
 from castiron.schedule.jobs import Job
 
+_GPU_LANES = 1024  # eight elements for each thread of four warps: two 16-byte loads of float32
+_GPU_SHARE, _CPU_SHARE = 4096, 16384  # elements for each task, so that finding its tensors costs little; guesses
+
 
 class _ChoosingEmitter(Emitter):
     def argument(self, slot: int) -> Memory:  # type: ignore[override]
@@ -28,8 +31,8 @@ def multi_tensor_routine(job: Job, lengths: Sequence[int], target: Target, name:
 
 
 def _kernel(job: Job, lengths: Sequence[int], target: Target, name: str, aligned: bool) -> Kernel:
-    width = min(1024, 1 << max(lengths).bit_length()) if target.is_gpu else target.vector_bytes // 4
-    share = 4096 if target.is_gpu else 16384  # elements for each task
+    width = min(_GPU_LANES, 1 << max(lengths).bit_length()) if target.is_gpu else target.vector_bytes // 4
+    share = _GPU_SHARE if target.is_gpu else _CPU_SHARE
     firsts = list(accumulate((-(-length // share) for length in lengths), initial=0))
     writer, task = Writer(), Var("task", firsts[-1])
     lane, emitter = writer.lane("lane", width), _ChoosingEmitter(job, writer, [])

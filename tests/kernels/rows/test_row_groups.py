@@ -4,14 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from castiron.kernels.rows import row_groups
+from castiron.kernels.rows.cpu_family import CpuRows
 from helpers.scheduling import check
 
 
 @pytest.fixture
 def grouped(monkeypatch):
-    built, build = [], row_groups._RowGroups.build
-    monkeypatch.setattr(row_groups._RowGroups, "build", lambda self: built.append(self) or build(self))
+    built, build = [], CpuRows.build
+
+    def noting(self, config, name):
+        built.extend([config] * (config.together > 1))
+        return build(self, config, name)
+
+    monkeypatch.setattr(CpuRows, "build", noting)
     return built
 
 
@@ -42,7 +47,7 @@ def test_short_rows_whose_last_group_is_cut_short(grouped, shape, dtype):
         return torch.native_layer_norm(x * scale, weight.shape, weight, None, 1e-5)
 
     check(fn, [torch.randn(size, dtype=dtype) for size in (shape, (shape[-2], 1), shape[-1:])], machine="cpu")
-    assert [kernel.together for kernel in grouped] == [4]
+    assert [config.together for config in grouped] == [4]
 
 
 def test_short_rows_of_any_number_and_length(grouped):

@@ -15,11 +15,10 @@ from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, ceildiv
 from castiron.ir.kernel import Deinterleave, Dot, Register, Value
 from castiron.ir.scalar import Scalar, apply, bitcast
-from castiron.kernels.gpu_parts import spread
+from castiron.kernels.gpu_parts import power_of_two, spread
 from castiron.kernels.grouped.operands import At, Operands, below
 from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, only_above
 from castiron.kernels.loops import variable
-from castiron.kernels.rows.gpu_tiling import power_of_two
 from castiron.kernels.writer import Writer
 
 DEALT = 2  # a temporary: the left operand, with each row as its planes

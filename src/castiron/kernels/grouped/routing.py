@@ -9,9 +9,9 @@ from castiron.ir.dtype import DType
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, ceildiv, interval, maximum, minimum
 from castiron.ir.kernel import Value
+from castiron.kernels.gpu_parts import power_of_two
 from castiron.kernels.grouped.operands import At, Operands, below
 from castiron.kernels.loops import variable
-from castiron.kernels.rows.gpu_tiling import power_of_two
 
 ORDER, STARTS = 0, 1  # temporaries: the rows sorted by group, and where each group starts among them
 MOST_SEARCHED = 128  # up to so many rows, each task looks at all of them, which saves the launch that sorts them

@@ -1,16 +1,16 @@
-"""Rows by columns on a GPU: a block has a tile of rows, and holds them in registers if they are short enough."""
+"""Rows by columns on a GPU: a thread block has a tile of rows, and holds them in registers if they are short enough."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from castiron.ir.graph import Computed, Node
+from castiron.ir.dtype import DType
+from castiron.ir.graph import Computed, Empty, Node, Sort
 from castiron.ir.index import (
     Index,
     Var,
     ceildiv,
     coefficient,
-    estimate,
     exact_quotient,
     interval,
     leaves,
@@ -18,50 +18,44 @@ from castiron.ir.index import (
     minimum,
     substitute,
 )
-from castiron.ir.kernel import Kernel, Value
+from castiron.ir.kernel import Kernel, Memory, Value
 from castiron.ir.layout import unflatten
-from castiron.ir.program import Variant
-from castiron.kernels.emitter import Point
-from castiron.kernels.gpu_parts import reading_first
-from castiron.kernels.rows.gpu_tiling import (
-    VECTOR,
-    Case,
-    cases,
-    eighth,
-    power_of_two,
-    rows_side_by_side,
-    tiling_for,
-)
+from castiron.kernels.emitter import Emitter, Point
+from castiron.kernels.gpu_parts import power_of_two, reading_first
+from castiron.kernels.rows.gpu_variants import VECTOR, Case
 from castiron.kernels.rows.kernel import ALONG_ROWS, RowKernel, Shared, Totals, combiner, neutral
-from castiron.kernels.rows.nest import Loops, Nest, count, find_nest
-from castiron.kernels.rows.online_reductions import EarlySum, Statistics, combined, early_sums
+from castiron.kernels.rows.nest import Loops, Nest, Sweep, count, flatten
+from castiron.kernels.rows.online_reductions import OnlineSum, Statistics, combined, online_sums
+from castiron.kernels.rows.scan_sort import scan, sort
+from castiron.kernels.sort.gpu import GpuSorter
+from castiron.kernels.sort.merge_sort import Row, SortConfig, Sorter
 from castiron.kernels.writer import Writer
 from castiron.schedule.members import Member, Role
 
 
-def gpu_rows(shared: Shared) -> tuple[Variant, ...]:
-    nest = find_nest(shared.job)
-    if all(member.role is Role.MAP for member in shared.job.members):
-        nest = _choose_columns(nest)
-    variants = []
-    for case in cases(shared.job, nest, any(member.role.needs_whole_rows for member in shared.job.members)):
-        kernel = _GpuRows(shared, nest, case).build()
-        values = {eighth(size): size // VECTOR for size in case.multiples}
-        variants.append(Variant(kernel, tuple(values.get(s, s) for s in kernel.sizes), case.when, case.likely))
-    return tuple(variants)
+@dataclass(frozen=True)
+class GpuRowsConfig:
+    rows: int  # in a tile
+    columns: int  # the most that a tile has
+    warps: int
+    stages: int = 1  # of the software pipeline
+    turns: int = 1  # tiles of rows that a thread block takes, one after another
+    across: bool = False  # neighbouring threads take neighbouring rows, and not columns
+    hoist_loads: bool = False
+    peel_from: int = 0  # with tiles of so many columns, a misaligned row's two ends are done apart from the rest
+    streaming: tuple[int, ...] = ()  # the members whose stores are evicted first
+    sorts: tuple[SortConfig, ...] = ()
 
 
-def _choose_columns(nest: Nest) -> Nest:
-    """Tiles of two dimensions where they fit well. Otherwise one flat range, which keeps contiguous accesses wide."""
-    lane = nest.best_lane(nest.widest)
-    if lane is None:
-        return nest
-    tiled, width = nest.with_lane(lane), estimate(lane.extent)
-    if rows_side_by_side(tiled) > 1:
-        along = tiled.best_lane(tiled.rows)
-        return replace(tiled, rows=tuple(sorted(tiled.rows, key=lambda loop: loop == along)))
-    fits = isinstance(lane.extent, int) and width % VECTOR == 0 and 4 * width > 3 * power_of_two(width)
-    return tiled if fits or width >= 4096 else nest
+@dataclass(frozen=True, repr=False)
+class _Workspace(Empty):
+    """Unlike other nodes it equals its like, so that the variants of a kernel share one."""
+
+    sort: Sort
+
+
+def longest(nest: Nest, case: Case, width: Index) -> float:
+    return case.longest.get(width, interval(count(nest.columns[width]))[1])
 
 
 def _spread(point: Point, loops: Loops, flat: Index, limit: Index) -> Point:
@@ -71,7 +65,7 @@ def _spread(point: Point, loops: Loops, flat: Index, limit: Index) -> Point:
 
 
 class _OneTile(Totals):
-    """Totals that get a single tile. The neutral value joins after the fold, so it costs nothing for each element."""
+    """Accumulators that get a single tile. The neutral value joins after the fold, so it costs nothing for each element."""
 
     def __init__(self, writer: Writer, members: Iterable[Member], lanes: Sequence[Var]) -> None:
         super().__init__(writer, (), lanes)
@@ -84,48 +78,40 @@ class _OneTile(Totals):
         return self._writer.compute(combiner(node), neutral(node), super().result(node, lane))
 
 
-class _GpuRows(RowKernel):
-    def __init__(self, shared: Shared, nest: Nest, case: Case) -> None:
-        super().__init__(shared, nest, case.aligned)
-        self.case = case
+class GpuRowKernel(RowKernel):
+    def __init__(self, shared: Shared, nest: Nest, config: GpuRowsConfig, case: Case, in_order: bool) -> None:
+        emitter = Emitter(nest.job, Writer(), shared.failures, case.aligned, gpu=True)
+        super().__init__(shared, nest, emitter, config.streaming)
+        self.config, self.case, self.in_order = config, case, in_order
         self.origin = Point(case.scaled)
-        self.in_order = shared.deterministic and bool(self.with_role(Role.SCATTER))
-        self.across = bool(nest.rows) and (self.in_order or self.is_across(least=1))
-        self.tiling = tiling_for(self, case, self.across, self.in_order)
         self.parts: Index = 1
         self.part_size: Index = 0
         self.held: dict[Index, list[tuple[Point, Var | None]]] = {}
         self.column_totals: Totals | None = None
-        self.early: dict[Node, tuple[EarlySum, Statistics]] = {}
+        self.online: dict[Node, tuple[OnlineSum, Statistics]] = {}
 
         def lane(name: str, extent: int) -> Var | None:
             return self.writer.lane(name, extent) if extent > 1 else None
 
-        self.row_lane = None if self.across else lane("row", self.tiling.rows)
+        self.row_lane = None if config.across else lane("row", self.config.rows)
         self.edge_lane = lane("edge", 2 * VECTOR)
         self.lanes = {width: lane(f"column{n}", self._tile(width)) for n, width in enumerate(nest.columns)}
-        self.row_lane = lane("row", self.tiling.rows) if self.across else self.row_lane
-
-    def column_lane(self, width: Index) -> Var | None:
-        return self.lanes[width]
-
-    def _longest(self, width: Index) -> float:
-        return self.case.longest.get(width, interval(count(self.nest.columns[width]))[1])
+        self.row_lane = lane("row", self.config.rows) if config.across else self.row_lane
 
     def _tile(self, width: Index) -> int:
-        return power_of_two(min(self._longest(width), self.tiling.columns))
+        return power_of_two(min(longest(self.nest, self.case, width), self.config.columns))
 
     def _blocks(self) -> Index:
-        rows = self.tiling.rows * self.tiling.turns
-        return self.origin.place(self.parts_of(Role.COLUMNS) or ceildiv(count(self.nest.rows), rows))
+        rows = self.config.rows * self.config.turns
+        return self.origin.place(self.nest.parts_of(Role.COLUMNS) or ceildiv(count(self.nest.rows), rows))
 
     def build(self) -> Kernel:
-        nest, tile = self.nest, self.tiling.rows
+        nest, tile = self.nest, self.config.rows
         rows, columns = self.origin.place(count(nest.rows)), self.origin.place(count(nest.widest))
-        if parts := self.parts_of(Role.SPLIT):
+        if parts := self.nest.parts_of(Role.SPLIT):
             self.parts = self.origin.place(parts)
-            self.part_size = ceildiv(columns, self.parts * self.tiling.columns) * self.tiling.columns
-        elif not self.whole_rows:
+            self.part_size = ceildiv(columns, self.parts * self.config.columns) * self.config.columns
+        elif not self.nest.whole_rows:
             self.part_size = self._tile(next(iter(nest.columns)))
             self.parts = ceildiv(columns, self.part_size)
         blocks = self._blocks()
@@ -135,33 +121,27 @@ class _GpuRows(RowKernel):
         def run_tile(number: Index) -> None:
             self.held = {}
             row = number * tile + (self.row_lane or 0)
-            self.run_row(_spread(self.origin, nest.rows, row, rows - 1 - row))
+            self.run_rows(_spread(self.origin, nest.rows, row, rows - 1 - row))
 
-        if sums := self.with_role(Role.COLUMNS):
+        if sums := self.nest.with_role(Role.COLUMNS):
             self._start_columns(sums)
             # Blocks take turns, so that at any moment they read neighbouring memory.
             tiles = ceildiv(rows, tile)
             turns = ceildiv(tiles - self.block, blocks)
-            with self.writer.loop("turn", 0, turns, ceildiv(tiles, blocks), self.tiling.stages) as turn:
+            with self.writer.loop("turn", 0, turns, ceildiv(tiles, blocks), self.config.stages) as turn:
                 run_tile(turn * blocks + self.block)
                 if self.column_totals is None:
                     self.writer.barrier()
             self._finish_columns(sums)
         else:
-            with self.writer.loop("turn", 0, self.tiling.turns) as turn:
-                run_tile(self.block * self.tiling.turns + turn)
-        kernel = self.writer.finish(self.shared.name, task, wide=self.case.wide, warps=self.tiling.warps)
-        has_registers = tile * self.tiling.columns <= 8 * 32 * self.tiling.warps
-        return reading_first(kernel) if has_registers and not self.job.in_place else kernel
-
-    def streams_past_cache(self, member: Member) -> bool:
-        """Long rows that are yet to be read again need the cache more than the results do."""
-        is_large = estimate(member.points) * member.node.dtype.size > self.target.llc_bytes
-        return is_large and member.stage > 0 and not member.gathered and not self._is_held(member.width)
+            with self.writer.loop("turn", 0, self.config.turns) as turn:
+                run_tile(self.block * self.config.turns + turn)
+        kernel = self.writer.finish(self.shared.name, task, wide=self.case.wide, warps=self.config.warps)
+        return reading_first(kernel) if self.config.hoist_loads else kernel
 
     def _is_held(self, width: Index) -> bool:
         """Whether one tile covers all the columns that the task has."""
-        return self._longest(width) <= self._tile(width) or self.part_size == self._tile(width)
+        return longest(self.nest, self.case, width) <= self._tile(width) or self.part_size == self._tile(width)
 
     def _start_columns(self, sums: Sequence[Member]) -> None:
         widths = {member.width for member in sums}
@@ -205,15 +185,15 @@ class _GpuRows(RowKernel):
     def _tile_stages(self) -> int:
         """Reads may only move ahead of the writes of earlier tiles if those go elsewhere."""
         plain = all(m.role in (Role.MAP, *ALONG_ROWS) and not m.gathered for m in self.job.members)
-        return self.tiling.stages if plain and not self.job.in_place else 1
+        return self.config.stages if plain and not self.job.in_place else 1
 
     def _peels(self, width: Index, row: Point) -> bool:
         """Whether rows start at odd addresses, and are long enough to do their ragged ends apart from the rest."""
         loops = self.nest.columns[width]
-        if len(loops) != 1 or self.row_lane or not self.case.aligned or self.with_role(Role.COLUMNS):
+        if len(loops) != 1 or self.row_lane or not self.case.aligned or self.nest.with_role(Role.COLUMNS):
             return False
         largest = max(self.nest.streams, key=lambda stream: (stream.bytes, stream.is_write), default=None)
-        if largest is None or self._tile(width) < 1024 or coefficient(largest.offset, loops[0]) != 1:
+        if largest is None or self._tile(width) < self.config.peel_from or coefficient(largest.offset, loops[0]) != 1:
             return False
         start = substitute(largest.offset, {loops[0]: 0})
         if not {leaf for leaf in leaves(start) if isinstance(leaf, Var)}.issubset(self.nest.rows):
@@ -222,7 +202,7 @@ class _GpuRows(RowKernel):
         return any(exact_quotient(row.place(index), step) is None for index in (start, loops[0].extent))
 
     def _tiles(self, width: Index, row: Point) -> Iterator[tuple[Point, Var | None]]:
-        """Each tile of columns with its lane. Inside a loop, the tile stands for every round of it."""
+        """Each tile of columns with its lane. Inside a loop, the tile stands for every iteration."""
         length = self._length(width)
         if not self._peels(width, row):
             yield from ((point, self.lanes[width]) for point in self._body_tiles(width, row, 0, length))
@@ -238,10 +218,11 @@ class _GpuRows(RowKernel):
         column = self.edge_lane % VECTOR + is_tail * (head + body)
         yield _spread(row, loops, start + column, minimum(length, head + is_tail * length) - 1 - column), self.edge_lane
 
-    def sweep(self, members: Sequence[Member], row: Point) -> Mapping[Node, Value]:
+    def sweep(self, members: Sweep, row: Point) -> None:
         width = members[0].width
-        if any(member.node in self.early for member in members):
-            return {m.node: self._early_result(m, row) for m in members if m.node in self.early}
+        if any(member.node in self.online for member in members):
+            self.row_values |= {m.node: self._online_result(m, row) for m in members if m.node in self.online}
+            return
         reductions = [member for member in members if member.role in ALONG_ROWS]
         self.emitter.reuse = functools.partial(self._reuse, members[0])
         if self._is_held(width) and width not in self.held:
@@ -250,40 +231,52 @@ class _GpuRows(RowKernel):
         lanes = [self.lanes[width], *([self.edge_lane] if self._peels(width, row) else [])]
         totals = _OneTile if self._is_held(width) else Totals
         sums = {lane: totals(self.writer, reductions, [*rows, lane] if lane else rows) for lane in lanes}
-        ahead = self._early_sums(members[0])
-        for early in ahead:
-            self.early[early.member.node] = (
-                early,
-                early.kind(self.writer, early.member.node, rows, [*filter(None, lanes)]),
-            )
+        ahead = self._online_sums(members[0])
+        for online in ahead:
+            statistics = online.kind(self.writer, online.member.node, rows, [*filter(None, lanes)])
+            self.online[online.member.node] = online, statistics
         for point, lane in self.held.get(width) or self._tiles(width, row):
             real = self.writer.test(self.emitter.mask(point, self.nest.columns[width]))
-            for early in ahead:
+            for online in ahead:
                 assert lane
-                node = early.member.node
-                value = self.emitter.scalar(node, early.value, self.nest.positions[node], point)
-                self.early[node][1].add(value, real, lane)
+                node = online.member.node
+                value = self.emitter.scalar(node, online.value, self.nest.positions[node], point)
+                self.online[node][1].add(value, real, lane)
             self.visit(members, point, sums[lane])
             if self.in_order:
                 self.writer.barrier()
-        return {
+        self.row_values |= {
             m.node: combined(self.writer, combiner(m.node), [sums[n].result(m.node, n) for n in lanes])
             for m in reductions
         }
+
+    def sweep_alone(self, member: Member, row: Point) -> None:
+        def sorter(node: Sort, length: Index) -> Sorter:
+            def memory(dtype: DType) -> Memory:
+                return self.temporary(_Workspace((2 * node.numel,), dtype, node.device, node))
+
+            start = 2 * length * row.place(flatten(self.nest.rows))
+            places = memory(DType.I32) if node.positions else None
+            keys = Row(self.writer, memory(DType.I64), places, start, self.emitter.mask(row).bounds)
+            return GpuSorter(keys, length, length, length, self.lanes[member.width], self.config.sorts[0])
+
+        if member.role is Role.SORT:
+            return sort(self, member, row, sorter)
+        return scan(self, member, row, self.lanes[member.width], member.node.dtype, masked=True)
 
     def _reuse(self, current: Member, source: Node) -> bool | None:
         """The last sweep along a long row makes room in the cache for the rows that are yet to be read again."""
         is_last = 0 < current.stage == max(member.stage for member in self.job.members)
         return False if is_last and source.numel == current.points and not self._is_held(current.width) else None
 
-    def _early_sums(self, current: Member) -> list[EarlySum]:
-        """A row that isn't held would be read again for the next stage, unless its sums can be gathered now."""
+    def _online_sums(self, current: Member) -> list[OnlineSum]:
+        """A row that isn't held would be read again for the next stage, unless its sums can be accumulated online."""
         if self._is_held(current.width) or self.lanes[current.width] is None:
             return []
         following = [m for m in self.job.members if (m.stage, m.width) == (current.stage + 1, current.width)]
-        return early_sums(following, self.members, self.slots)
+        return online_sums(following, self.nest)
 
-    def _early_result(self, member: Member, row: Point) -> Value:
-        early, statistics = self.early[member.node]
-        centre = self.emitter.scalar(member.node, early.centre, self.nest.positions[member.node], row)
+    def _online_result(self, member: Member, row: Point) -> Value:
+        online, statistics = self.online[member.node]
+        centre = self.emitter.scalar(member.node, online.centre, self.nest.positions[member.node], row)
         return statistics.sum_about(centre, row.place(count(self.nest.columns[member.width])))

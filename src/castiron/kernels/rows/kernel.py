@@ -4,53 +4,40 @@ A task takes a block of rows, and of those all the columns or one stretch. For e
 a stage is one sweep along the columns. A subclass says how rows and sweeps become loops and lanes.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 from castiron.ir.graph import Computed, Node, Reduce, Scan, Update
-from castiron.ir.index import Index, Var, ceildiv, estimate, maximum, minimum
+from castiron.ir.index import Index, Var, ceildiv
 from castiron.ir.jagged import Segments
 from castiron.ir.kernel import Argument, Memory, Register, Value
 from castiron.ir.layout import Shape, dense_strides, offset
 from castiron.ir.partial import Partial
-from castiron.ir.program import Failure
-from castiron.ir.scalar import OPERATIONS, Apply, Const, Load, identity, walk
-from castiron.ir.target import Target
+from castiron.ir.program import Failure, Variant
+from castiron.ir.scalar import Const, identity
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.rows.nest import Loops, Nest
+from castiron.kernels.routine import Routine
+from castiron.kernels.rows.nest import Loops, Nest, Sweep
 from castiron.kernels.writer import Writer
-from castiron.schedule.jobs import Job, Slot
+from castiron.schedule.jobs import Slot
 from castiron.schedule.members import Member, Role
 
 ALONG_ROWS = (Role.REDUCE, Role.SPLIT)
+Item = TypeVar("Item")
 
 
 @dataclass
 class Shared:
     """What all the variants of one job have in common."""
 
-    job: Job
-    target: Target
-    deterministic: bool
     name: str
-    sweeps: Mapping[Role, Callable[[Any, Member, Point], None]]  # for the roles that sweep alone; each gets the kernel
     failures: list[tuple[Node, Failure]] = field(default_factory=list)
     temporaries: dict[Node, Slot] = field(default_factory=dict)
 
-
-def work(nodes: Iterable[Computed], members: Iterable[Node] = ()) -> int:
-    """Roughly the additions that one point of these nodes costs, not counting other members."""
-    pending, total = list(nodes), 0
-    seen = {*pending, *members}
-    while pending:
-        for part in walk(*pending.pop().scalars):
-            if isinstance(part, Apply):
-                total += OPERATIONS[part.op].cost if part.op in OPERATIONS else 1
-            elif isinstance(part, Load) and isinstance(part.node, Computed) and part.node not in seen:
-                seen.add(part.node)
-                pending.append(part.node)
-    return total
+    def routine(self, variants: Iterable[Variant]) -> Routine:
+        return Routine((tuple(variants),), tuple(self.failures), tuple(self.temporaries.values()))
 
 
 def combiner(node: Computed) -> str:
@@ -65,7 +52,7 @@ def neutral(node: Computed) -> Const:
 
 
 class Totals:
-    """The running results of some reductions."""
+    """The accumulators of some reductions."""
 
     def __init__(self, writer: Writer, members: Iterable[Member], lanes: Sequence[Var]) -> None:
         self._writer = writer
@@ -75,89 +62,64 @@ class Totals:
         total = self.registers[node]
         self._writer.assign(total, self._writer.compute(combiner(node), total, value))
 
-    def absorb(self, other: "Totals", lane: Var | None = None) -> None:
-        for node in other.registers:
-            self.add(node, other.result(node, lane))
-
     def result(self, node: Computed, lane: Var | None) -> Value:
         total = self.registers[node]
         return self._writer.fold(combiner(node), total, lane) if lane else total
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """`length` columns from `start`, of which there are never more than `most`."""
+class RowKernel(ABC):
+    """It takes `together` rows through each sweep. `streaming` numbers the members whose stores bypass the cache."""
 
-    start: Index
-    length: Index
-    most: Index
-
-
-class RowKernel:
-    def __init__(self, shared: Shared, nest: Nest, aligned: bool) -> None:
-        self.shared, self.job, self.target, self.nest = shared, shared.job, shared.target, nest
-        self.writer = Writer()
-        self.emitter = Emitter(self.job, self.writer, shared.failures, aligned, self.target.is_gpu)
+    def __init__(
+        self, shared: Shared, nest: Nest, emitter: Emitter, streaming: Iterable[int], together: int = 1
+    ) -> None:
+        self.shared, self.job, self.nest, self.emitter, self.writer = shared, nest.job, nest, emitter, emitter.writer
         self.emitter.recall = self.recall
-        self.members: dict[Node, Member] = {member.node: member for member in self.job.members}
-        self.slots = dict(zip(self.members, self.job.stores, strict=True))
-        self.row_values: dict[Node, Value] = {}
+        self.members, self.slots = nest.members, nest.slots
+        self.streamed = {nest.job.members[number].node for number in streaming}
+        self.values_by_row: list[dict[Node, Value]] = [{} for _ in range(together)]
+        self.row_values = self.values_by_row[0]  # those of the row in hand
         self.block: Index = 0  # which block of rows the task has
         self.part: Index = 0  # and which stretch of columns
-
-    def with_role(self, *roles: Role) -> list[Member]:
-        return [member for member in self.job.members if member.role in roles]
-
-    @property
-    def whole_rows(self) -> bool:
-        return any(member.role.needs_whole_rows for member in self.job.members)
-
-    def parts_of(self, role: Role) -> Index | None:
-        return next((member.node.shape[0] for member in self.with_role(role)), None)
-
-    def stretch(self, extent: Index, parts: Index, size: Index) -> Stretch:
-        """This task's share of a loop that is cut into `parts` of `size`."""
-        if parts == 1:
-            return Stretch(0, extent, extent)
-        start = self.part * size
-        return Stretch(start, maximum(minimum(size, extent - start), 0), size)
 
     def aligning_steps(self, access: Index, loop: Var, point: Point, start: Index, multiple: int) -> Index:
         """How far along `loop` from `start` the offset `access` first is a multiple."""
         at = point.inside({loop: start}).place(access)
         return ceildiv(at, multiple) * multiple - at
 
-    def sweep(self, members: Sequence[Member], row: Point) -> Mapping[Node, Value]:
-        """Visits every column that the task has, and gives the results of the reductions among the members."""
-        raise NotImplementedError
+    @abstractmethod
+    def sweep(self, members: Sweep, row: Point) -> None:
+        """Visits every column that the task has, and adds the results of the reductions to `values_by_row`."""
 
-    def stages(self) -> Iterator[tuple[list[Member], list[list[Member]]]]:
-        """For each stage, the members that are computed one by one, and then those that share each sweep."""
-        for stage in sorted({member.stage for member in self.job.members}):
-            singles: list[Member] = []
-            sweeps: dict[Index, list[Member]] = {}
-            for member in (member for member in self.job.members if member.stage == stage):
-                is_single = member.role.sweeps_alone or (member.is_row_value and member.role is Role.MAP)
-                (singles if is_single else sweeps.setdefault(member.width, [])).append(member)
-            yield singles, list(sweeps.values())
+    @abstractmethod
+    def sweep_alone(self, member: Member, row: Point) -> None:
+        """Does a scan or a sort."""
 
-    def run_row(self, row: Point) -> None:
-        for singles, sweeps in self.stages():
+    def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
+        """One item for each of the rows that are taken together, while that row is in hand."""
+        for self.row_values, item in zip(self.values_by_row, items, strict=True):  # noqa: B020
+            yield item
+
+    def run_rows(self, *rows: Point) -> None:
+        for singles, sweeps in self.nest.stages:
             for member in singles:
-                if member.role.sweeps_alone:
-                    self.shared.sweeps[member.role](self, member, row)
-                else:
-                    self.row_values[member.node] = self.emitter.body(member.node, self.nest.positions[member.node], row)
+                for row in self.in_turn(rows):
+                    if member.role.sweeps_alone:
+                        self.sweep_alone(member, row)
+                    else:
+                        position = self.nest.positions[member.node]
+                        self.row_values[member.node] = self.emitter.body(member.node, position, row)
             for members in sweeps:
-                self.row_values |= self.sweep(members, row)
+                self.sweep(members, rows[0])
             if any(member.gathered for members in (singles, *sweeps) for member in members):
                 self.writer.barrier()
         # These go last, so that one which replaces an input is never read back as the old value.
         stored = [node for node in self.row_values if self.slots[node] is not None]
         if stored and self.job.in_place:
             self.writer.barrier()
-        for node in stored:
-            self.store(self.members[node], self.row_values[node], row)
+        for row in self.in_turn(rows):
+            for node in stored:
+                self.store(self.members[node], self.row_values[node], row)
 
     def visit(self, members: Sequence[Member], point: Point, totals: Totals) -> None:
         """Computes the members at one tile of columns. Every read comes before the first write."""
@@ -204,18 +166,11 @@ class RowKernel:
         self.shared.temporaries.setdefault(node, Slot(node.dtype, node.shape, dense_strides(node.shape)))
         return Argument(len(self.job.slots) + list(self.shared.temporaries).index(node), node.dtype, True)
 
-    def column_lane(self, width: Index) -> Var | None:
-        """The lane that runs along the columns, if one does."""
-        raise NotImplementedError
-
     def keep(self, member: Member, value: Value, position: Shape, point: Point) -> None:
         """Writes one tile of a member, if anything needs it in memory."""
         if member.gathered or self.slots[member.node] is not None:
             memory, strides = self.memory(member.node)
-            self.emitter.write(member, memory, offset(position, strides), value, point, self.streams_past_cache(member))
-
-    def streams_past_cache(self, member: Member) -> bool:
-        return False
+            self.emitter.write(member, memory, offset(position, strides), value, point, member.node in self.streamed)
 
     def partial_offset(self, member: Member) -> Index:
         part = self.block if member.role is Role.COLUMNS else self.part
@@ -241,16 +196,3 @@ class RowKernel:
             memory, strides = self.memory(node)
             return self.emitter.read(memory, offset(position, strides), point, stable=False)
         return None
-
-    def is_across(self, least: int) -> bool:
-        """Whether neighbouring rows, rather than columns, should lie side by side in the fastest lane."""
-        row, column = self.nest.best_lane(self.nest.rows), self.nest.best_lane(self.nest.widest)
-        if (
-            row is None
-            or self.with_role(Role.COLUMNS, Role.SORT)
-            or not (self.whole_rows or self.with_role(Role.SPLIT))
-        ):
-            return False
-        if column is None or estimate(column.extent) < min(least, estimate(row.extent)):
-            return True
-        return self.nest.contiguous_bytes(row) > self.nest.contiguous_bytes(column)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from castiron.ir.builder import bind_axes
 from castiron.ir.graph import Input, Node, Update
@@ -26,6 +27,7 @@ from castiron.schedule.layouts import steps
 from castiron.schedule.members import Member, Role
 
 Loops = tuple[Var, ...]
+Sweep = tuple[Member, ...]  # the members that share one pass along a row
 _Use = tuple[Index, int | None, bool]  # an index that is computed, the slot that it addresses, and whether to write
 
 
@@ -50,10 +52,82 @@ class Stream:
 
 @dataclass(frozen=True)
 class Nest:
+    """A job as loops over rows and columns."""
+
+    job: Job
     rows: Loops  # outermost first
     columns: Mapping[Index, Loops]  # by the members' width
     positions: Mapping[Node, Shape]  # each member's axes, in terms of the loops
     streams: tuple[Stream, ...]
+
+    @cached_property
+    def members(self) -> dict[Node, Member]:
+        return {member.node: member for member in self.job.members}
+
+    @cached_property
+    def slots(self) -> dict[Node, int | None]:
+        return dict(zip(self.members, self.job.stores, strict=True))
+
+    @cached_property
+    def stages(self) -> list[tuple[list[Member], list[Sweep]]]:
+        """For each stage, the members that are computed one by one, and then those that share each sweep."""
+        found = []
+        for stage in sorted({member.stage for member in self.job.members}):
+            singles: list[Member] = []
+            sweeps: dict[Index, list[Member]] = {}
+            for member in (member for member in self.job.members if member.stage == stage):
+                is_single = member.role.sweeps_alone or (member.is_row_value and member.role is Role.MAP)
+                (singles if is_single else sweeps.setdefault(member.width, [])).append(member)
+            found.append((singles, list(map(tuple, sweeps.values()))))
+        return found
+
+    def with_role(self, *roles: Role) -> list[Member]:
+        return [member for member in self.job.members if member.role in roles]
+
+    def parts_of(self, role: Role) -> Index | None:
+        return next((member.node.shape[0] for member in self.with_role(role)), None)
+
+    @property
+    def whole_rows(self) -> bool:
+        return any(member.role.needs_whole_rows for member in self.job.members)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return all(member.role is Role.MAP for member in self.job.members)
+
+    @property
+    def bytes(self) -> int:
+        return sum(stream.bytes for stream in self.streams)
+
+    @property
+    def element_bytes(self) -> int:
+        """Of the largest stream."""
+        return max(self.streams, key=lambda stream: stream.bytes).element_bytes if self.streams else 4
+
+    @property
+    def can_go_across(self) -> bool:
+        """Whether neighbouring rows, rather than columns, may lie side by side in the fastest lane."""
+        reduces = self.whole_rows or bool(self.with_role(Role.SPLIT))
+        return bool(self.rows) and reduces and not self.with_role(Role.COLUMNS, Role.SORT)
+
+    def prefers_across(self, least: int) -> bool:
+        """Where rows have under `least` columns, or more of the traffic is contiguous that way."""
+        row, column = self.best_lane(self.rows), self.best_lane(self.widest)
+        if row is None or not self.can_go_across:
+            return False
+        if column is None or estimate(column.extent) < min(least, estimate(row.extent)):
+            return True
+        return self.contiguous_bytes(row) > self.contiguous_bytes(column)
+
+    @property
+    def contiguous_rows(self) -> Var | None:
+        """The row loop along which a large access runs, as in a transpose. Large is a quarter of the largest."""
+        along, largest = self.best_lane(self.rows), max((stream.bytes for stream in self.streams), default=0)
+        return along if along and 4 * self.contiguous_bytes(along) > largest else None
+
+    def lane_last(self, loops: Loops) -> Loops:
+        lane = self.best_lane(loops)
+        return tuple(sorted(loops, key=lambda loop: loop == lane))
 
     def contiguous_bytes(self, loop: Var) -> int:
         """How much of the traffic runs straight along a loop. Writes count for a little more."""
@@ -67,7 +141,7 @@ class Nest:
         return max(self.columns.values(), key=lambda loops: estimate(count(loops)))
 
     def with_lane(self, lane: Var | None) -> "Nest":
-        """For a job that is all element by element: one loop is the columns, and the others are the rows.
+        """For a pointwise job: one loop is the columns, and the others are the rows.
 
         The rows follow the largest read, since hardware copes better with scattered writes than scattered reads.
         """
@@ -77,7 +151,8 @@ class Nest:
         if whole:
             step = dict(zip(rows, steps(max(whole, key=lambda s: (not s.is_write, s.bytes)).offset, rows), strict=True))
             rows = tuple(sorted(rows, key=lambda loop: -step[loop]))
-        return replace(self, rows=rows, columns={width: (lane,) if lane else ()})
+        nest = replace(self, rows=rows, columns={width: (lane,) if lane else ()})
+        return replace(nest, rows=nest.lane_last(rows)) if nest.contiguous_rows else nest
 
 
 def _traffic(member: Member, slot: int | None, job: Job, footprints: Footprints) -> list[_Use]:
@@ -138,7 +213,7 @@ def find_nest(job: Job) -> Nest:
         rows = _replaced(rows, old, new)
         columns = {width: _replaced(loops, old, new) for width, loops in columns.items()}
     streams = [_stream(job, at, slot, is_write) for at, slot, is_write in dict.fromkeys(traffic) if slot is not None]
-    return Nest(rows, columns, positions(), tuple(streams))
+    return Nest(job, rows, columns, positions(), tuple(streams))
 
 
 def _replaced(loops: Loops, old: Var, new: Loops) -> Loops:

@@ -1,4 +1,4 @@
-"""Gathers the sums of schedule/centred.py during the first sweep along a row, which then needs no second."""
+"""Online softmax and one-pass variance: sums about a centre that is only known later, in the first sweep of a row."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ from castiron.ir.graph import Computed, Node
 from castiron.ir.index import Index, Var, nonnegative
 from castiron.ir.kernel import Register, Value
 from castiron.ir.scalar import Load, Scalar, walk
+from castiron.kernels.rows.nest import Nest
 from castiron.kernels.writer import Writer
 from castiron.schedule.centred import centred_sum
 from castiron.schedule.members import Member, Role
@@ -41,7 +42,7 @@ class Statistics:
         return self.writer.compute("lt", self.writer.compute("abs", x), self.writer.constant(math.inf, self.dtype))
 
 
-class _Exponentials(Statistics):
+class _OnlineSoftmax(Statistics):
     def __init__(self, writer: Writer, node: Node, rows: Sequence[Var], lanes: Sequence[Var]) -> None:
         super().__init__(writer, node, rows, lanes)
         self._lowest = writer.constant(-math.inf, node.dtype)
@@ -73,7 +74,7 @@ class _Exponentials(Statistics):
         return combined(writer, "add", (part(lane, peak) for lane, peak in self._peaks.items()))
 
 
-class _Squares(Statistics):
+class _ShiftedSquares(Statistics):
     """Sums about the mean of the first tile. That is never far from the row's, compared with the row's spread."""
 
     tiles = 2
@@ -114,7 +115,7 @@ class _Squares(Statistics):
 
 
 @dataclass(frozen=True)
-class EarlySum:
+class OnlineSum:
     """A member that sums a function of `value - centre`. Both are written over the member's own axes."""
 
     member: Member
@@ -136,17 +137,15 @@ def _is_ready(scalar: Scalar, stage: int, members: Mapping[Node, Member]) -> boo
     return True
 
 
-def _early_sum(member: Member, members: Mapping[Node, Member]) -> EarlySum | None:
+def _online_sum(member: Member, members: Mapping[Node, Member]) -> OnlineSum | None:
     found = centred_sum(member.node)
     if found is None or not nonnegative(member.width - 1) or not _is_ready(found.value, member.stage - 1, members):
         return None
-    return EarlySum(member, _Exponentials if found.function == "exp" else _Squares, found.value, found.centre)
+    return OnlineSum(member, _OnlineSoftmax if found.function == "exp" else _ShiftedSquares, found.value, found.centre)
 
 
-def early_sums(
-    sweep: Sequence[Member], members: Mapping[Node, Member], slots: Mapping[Node, int | None]
-) -> list[EarlySum]:
-    """The sums that replace a whole sweep if they are gathered in the one before it, or none."""
-    needed = [m for m in sweep if m.role is not Role.MAP or m.gathered or slots[m.node] is not None]
-    found = [early for member in needed if (early := _early_sum(member, members))]
+def online_sums(sweep: Sequence[Member], nest: Nest) -> list[OnlineSum]:
+    """The sums that replace a whole sweep if they are accumulated in the one before it, or none."""
+    needed = [m for m in sweep if m.role is not Role.MAP or m.gathered or nest.slots[m.node] is not None]
+    found = [online for member in needed if (online := _online_sum(member, nest.members))]
     return found if len(found) == len(needed) else []

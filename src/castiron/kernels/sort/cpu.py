@@ -10,8 +10,7 @@ from castiron.ir.kernel import Register, Value
 from castiron.kernels.loops import Limits, bisect, bit_length, shifted, tiles, variable
 from castiron.kernels.sort.merge_sort import Row, Sorter
 
-_RUN = 8
-_LANE_RUN = 16  # of runs that are sorted side by side, one in each lane
+SCALAR_RUN = 8  # the shortest; longer runs without positions are sorted side by side, one in each lane
 _ANYWHERE = 2**62
 
 Put = Callable[[Index, Value, Value | None], None]
@@ -25,7 +24,7 @@ class CpuSorter(Sorter):
         writer, unsorted = self.row.writer, self.side(1)
         for column, limits in self.tiles():
             unsorted.put(column, limits, key_at(column, limits), self.position(column))
-        if estimate(self.most) <= 4 * _RUN:
+        if not self.config.adaptive:
             self._sort_any(unsorted)
             return
         # A row that is in order already, or is two such rows joined, takes one merge.
@@ -47,9 +46,7 @@ class CpuSorter(Sorter):
         return variable(writer, "descents", _ANYWHERE, writer.fold("add", total, self.lane) if self.lane else total)
 
     def _sort_any(self, unsorted: Row) -> None:
-        writer = self.row.writer
-        lanes = estimate(self.lane.extent) if self.lane and not self.row.places else 1
-        run = _LANE_RUN if lanes > 1 and 2 * estimate(self.most) > _LANE_RUN * lanes else _RUN
+        writer, run = self.row.writer, self.config.run
         passes = bit_length(writer, maximum(self.length - 1, 0) // run)
         with writer.when(writer.mask([self.length - 1])):
             self._sort_runs(unsorted, self.side(passes), passes, run)
@@ -68,7 +65,7 @@ class CpuSorter(Sorter):
         static = isinstance(self.length, int)
         shortest, longest = (self.length // count, ceildiv(self.length, count)) if static else (1, most)
         assert isinstance(shortest, int) and isinstance(longest, int)
-        lane = self.lane if most > _RUN else None
+        lane = self.lane if most > SCALAR_RUN and not target.places else None
         step = lane.extent if lane else 1
         with writer.loop("run", 0, ceildiv(count, step), self.most + 1) as number:
             run = minimum(number * step + lane, count - 1) if lane else number
@@ -101,8 +98,8 @@ class CpuSorter(Sorter):
                 self._merge_even(source, target, start, middle, end)
             with writer.when(writer.mask((), writer.compute("not", mixed))):
                 count = variable(writer, "count", self.most + 1, end - start)
-                # A pair has at least _RUN keys, so its last tile can overlap the one before it.
-                lane = self.lane if self.lane and estimate(self.lane.extent) <= _RUN else None
+                # A pair has at least SCALAR_RUN keys, so its last tile can overlap the one before it.
+                lane = self.lane if self.lane and estimate(self.lane.extent) <= SCALAR_RUN else None
                 step = lane.extent if lane else 1
                 with writer.loop("copy", 0, ceildiv(count, step), self.most) as number:
                     column = start + minimum(number * step, count - step) + (lane or 0)

@@ -9,8 +9,6 @@ from castiron.kernels.loops import Limits, bisect, bit_length, shifted, tiles, v
 from castiron.kernels.sort.merge_sort import Row, Sorter
 from castiron.kernels.writer import Writer
 
-_RUN = 16
-
 
 class GpuSorter(Sorter):
     def tiles(self) -> Iterator[tuple[Index, Limits]]:
@@ -18,7 +16,7 @@ class GpuSorter(Sorter):
 
     def sort(self, key_at: Callable[[Index, Limits], Value]) -> None:
         writer = self.row.writer
-        passes = bit_length(writer, maximum(self.length - 1, 0) // _RUN)
+        passes = bit_length(writer, maximum(self.length - 1, 0) // self.config.run)
         unsorted, runs = self.side(passes + 1), self.side(passes)
         for column, limits in self.tiles():
             unsorted.put(column, limits, key_at(column, limits), None)
@@ -29,7 +27,7 @@ class GpuSorter(Sorter):
             return
         with writer.loop("pass", 0, passes, 64) as done:
             source, target = self.side(passes - done), self.side(passes - done - 1)
-            width = shifted(writer, "shl", _RUN, done, self.most + _RUN + 1)
+            width = shifted(writer, "shl", self.config.run, done, self.most + self.config.run + 1)
             for column, limits in self.tiles():
                 to, key = merged_place(source, column, limits, width, self.length, self.most)
                 target.put(to, limits, key, source.place(column, limits))
@@ -38,14 +36,14 @@ class GpuSorter(Sorter):
     def _rank_tiles(self, source: Row, target: Row) -> None:
         writer = self.row.writer
         for column, limits in self.tiles():
-            key, start = source.key(column, limits), column // _RUN * _RUN
+            key, start = source.key(column, limits), column // self.config.run * self.config.run
             rank = writer.declare(writer.constant(0, DType.I32), writer.lanes_of(key))
-            with writer.loop("other", 0, minimum(self.most, _RUN)) as n:
+            with writer.loop("other", 0, minimum(self.most, self.config.run)) as n:
                 exists = (self.length - 1 - start - n,)
                 ahead = _goes_first(writer, source.key(start + n, exists), key, column - start - n - 1)
                 counts = writer.compute("and", ahead, writer.test(writer.mask(exists)))
                 writer.assign(rank, writer.compute("add", rank, writer.cast(counts, DType.I32)))
-            target.put(start + variable(writer, "rank", _RUN + 1, rank), limits, key, self.position(column))
+            target.put(start + variable(writer, "rank", self.config.run + 1, rank), limits, key, self.position(column))
 
 
 def _goes_first(writer: Writer, other: Value, key: Value, was_first: Index) -> Value:

@@ -1,5 +1,8 @@
 """A LongSort: one launch sorts the parts of each row, and each further one merges runs in pairs."""
 
+from dataclasses import dataclass
+from functools import partial
+
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Node
 from castiron.ir.index import Index, Symbol, Var, ceildiv, interval, maximum, minimum, product
@@ -7,26 +10,35 @@ from castiron.ir.jagged import LongSort
 from castiron.ir.kernel import Argument, Kernel, Value
 from castiron.ir.layout import axes, span
 from castiron.ir.program import Failure, Variant
-from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.loops import Limits, standing_at, variable
 from castiron.kernels.routine import Routine
 from castiron.kernels.sort.cpu import CpuSorter, merge_stretch
 from castiron.kernels.sort.gpu import GpuSorter, merged_place
-from castiron.kernels.sort.merge_sort import Row
+from castiron.kernels.sort.merge_sort import Row, SortConfig
 from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job, Slot
 
-_TILE = 256
 # Parameters, so that one kernel serves every merge but the last.
 _WIDTH, _SIDE = Symbol("run_width", 1, None, None), Symbol("source_side", 0, 1, None)
 
 
-def build(job: Job, node: LongSort, target: Target, name: str) -> Routine:
+@dataclass(frozen=True)
+class LongSortConfig:
+    tile: int  # keys in the lane
+    warps: int
+    sort: SortConfig
+
+
+def part_size(node: LongSort) -> Index:
+    return maximum(ceildiv(node.shape[-1], node.parts), 1)
+
+
+def build_long_sort(job: Job, node: LongSort, config: LongSortConfig, gpu: bool, name: str) -> Routine:
     failures: list[tuple[Node, Failure]] = []
-    size = maximum(ceildiv(node.shape[-1], node.parts), 1)
-    first = _Launch(job, node, target, failures).sort_parts(f"{name}_parts", size)
-    merge, last = (_Launch(job, node, target, failures).merge(f"{name}_merge", size, ends) for ends in (False, True))
+    size, launch = part_size(node), partial(_Launch, job, node, config, gpu, failures)
+    first = launch().sort_parts(f"{name}_parts", size)
+    merge, last = (launch().merge(f"{name}_merge", size, is_last) for is_last in (False, True))
     launches = [(Variant(first, first.sizes),)]
     rounds = node.parts.bit_length() - 1
     for n in range(rounds):
@@ -37,14 +49,16 @@ def build(job: Job, node: LongSort, target: Target, name: str) -> Routine:
 
 
 class _Launch:
-    def __init__(self, job: Job, node: LongSort, target: Target, failures: list[tuple[Node, Failure]]) -> None:
-        self.job, self.node, self.gpu = job, node, target.is_gpu
+    def __init__(
+        self, job: Job, node: LongSort, config: LongSortConfig, gpu: bool, failures: list[tuple[Node, Failure]]
+    ) -> None:
+        self.job, self.node, self.config, self.gpu = job, node, config, gpu
         self.writer = Writer()
         self.emitter = Emitter(job, self.writer, failures, gpu=self.gpu)
-        self.lane = self.writer.lane("column", _TILE if self.gpu else target.vector_bytes // 8)
+        self.lane = self.writer.lane("column", config.tile)
         self.length = node.shape[-1]
 
-    def _share_out(self, pieces: Index) -> tuple[Var, Index, Point, Row]:
+    def _partition(self, pieces: Index) -> tuple[Var, Index, Point, Row]:
         """The task, which piece of its row it has, the row's point, and its keys."""
         rows, slot = product(self.node.shape[:-1]), len(self.job.slots)
         task = Var("task", rows * pieces)
@@ -55,10 +69,11 @@ class _Launch:
 
     def _finish(self, name: str, task: Var) -> Kernel:
         reach = [2 * self.node.numel, *(span(slot.shape, slot.strides) for slot in self.job.slots)]
-        return self.writer.finish(name, task, wide=any(interval(size)[1] > 2**30 for size in reach))
+        wide = any(interval(size)[1] > 2**30 for size in reach)
+        return self.writer.finish(name, task, wide=wide, warps=self.config.warps)
 
     def sort_parts(self, name: str, size: Index) -> Kernel:
-        task, part, row, keys = self._share_out(self.node.parts)
+        task, part, row, keys = self._partition(self.node.parts)
         position, start = axes(self.node.shape), part * size
 
         def key_at(column: Index, limits: Limits) -> Value:
@@ -67,12 +82,12 @@ class _Launch:
 
         length = variable(self.writer, "length", size + 1, maximum(minimum(self.length - start, size), 0))
         sorter = GpuSorter if self.gpu else CpuSorter
-        sorter(keys.moved(start), self.length, length, size, self.lane, start).sort(key_at)
+        sorter(keys.moved(start), self.length, length, size, self.lane, self.config.sort, start).sort(key_at)
         return self._finish(name, task)
 
     def merge(self, name: str, size: Index, is_last: bool) -> Kernel:
         length, position = self.length, axes(self.node.shape)
-        task, piece, row, keys = self._share_out(ceildiv(length, _TILE) if self.gpu else self.node.parts)
+        task, piece, row, keys = self._partition(ceildiv(length, self.config.tile) if self.gpu else self.node.parts)
         source, target = keys.moved(_SIDE * length), keys.moved((1 - _SIDE) * length)
 
         def put(to: Index, key: Value, place: Value | None, limits: Limits = ()) -> None:
@@ -82,7 +97,7 @@ class _Launch:
                 target.put(to, limits, key, place)
 
         if self.gpu:
-            column = piece * _TILE + self.lane
+            column = piece * self.config.tile + self.lane
             limits = (length - 1 - column,)
             to, key = merged_place(source, column, limits, _WIDTH, length, length)
             put(to, key, source.place(column, limits), limits)

@@ -41,6 +41,12 @@ class Row:
 
 
 @dataclass(frozen=True)
+class SortConfig:
+    run: int  # keys that are sorted with no merging; a power of two from 8
+    adaptive: bool = False  # CPU: first look whether the row is in order already, or is two such rows joined
+
+
+@dataclass(frozen=True)
 class Sorter:
     """Sorts `length` keys, never more than `most`, into `row`. It also uses as many, `spare` elements further on."""
 
@@ -49,6 +55,7 @@ class Sorter:
     length: Index
     most: Index
     lane: Var | None
+    config: SortConfig
     first: Index = 0  # the position of the first key
 
     def tiles(self) -> Iterator[tuple[Index, Limits]]:

@@ -1,0 +1,1 @@
+"""Binary searches, and reductions over segments of any length."""

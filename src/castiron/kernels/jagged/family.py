@@ -1,0 +1,119 @@
+"""The configurations of a Search or of Segments, their costs, and the rules that give the default."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from castiron.ir.graph import Node
+from castiron.ir.index import estimate, product
+from castiron.ir.jagged import Search, Segments
+from castiron.ir.program import Failure, Variant
+from castiron.kernels.costs import kernel_time, work
+from castiron.kernels.emitter import Emitter
+from castiron.kernels.family import TemplateFamily, variations
+from castiron.kernels.gpu_parts import power_of_two
+from castiron.kernels.jagged.kernels import JaggedConfig, search_kernel, segments_kernel
+from castiron.kernels.routine import Routine
+from castiron.kernels.writer import Writer
+
+_TASK_STEPS = 1 << 14  # of a loop on a CPU; fewer aren't worth waking a thread for
+_GPU_LANES = 256  # two columns for each thread of four warps; a guess
+_FEW_ROWS = 16  # for each SM: as many blocks of four warps as sm_90 holds, where the rule was measured
+
+
+class _Jagged(TemplateFamily[JaggedConfig, Search | Segments]):
+    name = "jagged"
+    gpu: ClassVar[bool]
+
+    @property
+    def _split(self) -> int:
+        """The first of the dimensions that make up the columns. Only a CPU's search has a choice."""
+        return 1 if isinstance(self.node, Segments) else 0
+
+    @property
+    def _columns(self) -> int:
+        return estimate(product(self.node.shape[self._split :]))
+
+    @property
+    def _steps(self) -> int:
+        """Of a typical search or segment."""
+        length = estimate(self.node.length)
+        return 1 + (
+            length.bit_length() if isinstance(self.node, Search) else length // max(estimate(self.node.shape[0]), 1)
+        )
+
+    def _lanes(self, most: int) -> int:
+        if isinstance(self.node, Segments):
+            return min(power_of_two(self._columns), most)
+        return 1 if self.node.numel == 1 else most
+
+    def cost(self, config: JaggedConfig) -> float:
+        node, threads = self.node, self.target.warp_size * config.warps if self.gpu else 1
+        rows, trips = estimate(product(node.shape[: self._split])), -(-self._steps // config.items)
+        tiles, points = rows * -(-self._columns // (config.lanes * config.unroll)), config.lanes * config.items
+        instructions = (
+            tiles * trips * (4 + config.unroll * work([node])) * (max(points, threads) / 32 if self.gpu else 1)
+        )
+        traffic = estimate(node.numel) * self._steps * node.body.dtype.size
+        misses = config.task_tiles * (2 + trips)  # the limits, the ids, and then the data
+        warps, held = config.warps if self.gpu else 1, 2 * points / threads
+        return kernel_time(self.target, -(-tiles // config.task_tiles), traffic, instructions, misses, warps, held)
+
+    def build(self, config: JaggedConfig, name: str) -> Routine:
+        failures: list[tuple[Node, Failure]] = []
+        emitter = Emitter(self.job, Writer(), failures, gpu=self.gpu)
+        if isinstance(self.node, Search):
+            task = search_kernel(emitter, self.node, self._split, config)
+        else:
+            task = segments_kernel(emitter, self.node, config)
+        kernel = emitter.writer.finish(name, task, warps=config.warps)
+        return Routine(((Variant(kernel, kernel.sizes),),), tuple(failures))
+
+
+class CpuJagged(_Jagged):
+    gpu = False
+
+    @property
+    def _split(self) -> int:
+        shape, lanes = self.node.shape, self.target.vector_bytes // 4
+        return (
+            len(shape) - 1
+            if isinstance(self.node, Search) and shape and estimate(shape[-1]) >= lanes
+            else super()._split
+        )
+
+    def default(self) -> JaggedConfig:
+        lanes = self._lanes(self.target.vector_bytes // 4)
+        if isinstance(self.node, Search):  # each step waits for the one before it, so several searches run side by side
+            unroll = 1 if self._columns < 16 * lanes else 4
+        else:  # whole cache lines of each item, in at most half the registers of any CPU
+            unroll = min(-(-self._columns // lanes), 8) or 1
+        return JaggedConfig(lanes, unroll, max(_TASK_STEPS // (self._steps * unroll * lanes), 1))
+
+    def configs(self) -> Iterable[JaggedConfig]:
+        default = self.default()
+        tiles = [{"task_tiles": max(default.task_tiles * n // 4, 1)} for n in (1, 16)]
+        return variations(default, [{"unroll": unroll} for unroll in (1, 2, 4, 8)], tiles)
+
+
+class GpuJagged(_Jagged):
+    gpu = True
+
+    def default(self) -> JaggedConfig:
+        """A block loads enough items at once to keep memory busy.
+
+        A row waits for its limits, then its ids, then their data. Where the rows outnumber the blocks that the GPU
+        holds, blocks of one warp let more of them wait together.
+        """
+        lanes, items = self._lanes(_GPU_LANES), power_of_two(self._steps)
+        if isinstance(self.node, Search):
+            return JaggedConfig(lanes)
+        if estimate(self.node.shape[0]) <= _FEW_ROWS * self.target.processors or lanes > 128:
+            return JaggedConfig(lanes, items=min(items, 1024 // lanes))
+        least = 32 if items >= 32 and lanes <= 64 else 1  # an id for each thread, if their rows fit in registers
+        return JaggedConfig(lanes, items=max(min(items, 512 // lanes), least), warps=1)
+
+    def configs(self) -> Iterable[JaggedConfig]:
+        default, scales = self.default(), (0.25, 0.5, 2, 4)
+        items = [{"items": power_of_two(default.items * x)} for x in scales if isinstance(self.node, Segments)]
+        lanes = [{"lanes": self._lanes(power_of_two(_GPU_LANES * x))} for x in scales]
+        return variations(default, items, lanes, [{"warps": warps} for warps in (1, 2, 4, 8)])

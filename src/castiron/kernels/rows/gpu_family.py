@@ -1,0 +1,251 @@
+"""The configurations of a GPU kernel of rows by columns, their costs, and the rules that give the default.
+
+The numbers in the rules were set by timing the workloads of benchmarks/ on sm_90, and no other GPU has been measured.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
+
+from castiron.ir.index import estimate, exact_quotient
+from castiron.ir.program import Variant
+from castiron.kernels.costs import kernel_time, work
+from castiron.kernels.emitter import Point
+from castiron.kernels.family import Family, variations
+from castiron.kernels.gpu_parts import power_of_two
+from castiron.kernels.routine import Routine
+from castiron.kernels.rows.gpu import GpuRowKernel, GpuRowsConfig, longest
+from castiron.kernels.rows.gpu_variants import HELD, SMALL, VECTOR, Case, cases, eighth, large_reads, longest_held_row
+from castiron.kernels.rows.kernel import ALONG_ROWS, Shared
+from castiron.kernels.rows.nest import Nest, count, find_nest
+from castiron.kernels.rows.online_reductions import online_sums
+from castiron.kernels.sort.family import GPU_SORTS, sort_work
+from castiron.schedule.members import Role
+
+_LEAST_TILE = 256  # points; sharing fewer among thread blocks takes longer than it saves
+_LONG = 4096  # columns; the masked end of so long a row costs little, and it takes several tiles
+_PEEL_FROM = 1024  # columns; in smaller tiles the code for the two ends costs more than wide loads gain
+_PIPELINE_BYTES = 40 << 10  # of shared memory for loads in flight, which leaves room for several blocks on an SM
+_SECTOR = 32  # bytes; the least that the memory system moves
+
+
+class GpuRows(Family[GpuRowsConfig]):
+    name = "rows"
+
+    @cached_property
+    def nest(self) -> Nest:
+        """Pointwise, it has two dimensions where tiles fit well. Otherwise one flat range keeps the accesses wide."""
+        nest = find_nest(self.job)
+        if not nest.is_pointwise or (lane := nest.best_lane(nest.widest)) is None:
+            return nest
+        tiled, width = nest.with_lane(lane), estimate(lane.extent)
+        fits = isinstance(lane.extent, int) and width % VECTOR == 0 and 4 * width > 3 * power_of_two(width)
+        return tiled if _contiguous_rows(tiled) > 1 or fits or width >= _LONG else nest
+
+    @cached_property
+    def _cases(self) -> list[Case]:
+        return list(cases(self.nest))
+
+    @cached_property
+    def _example(self) -> Case:
+        return next(case for case in self._cases if case.likely)
+
+    @property
+    def _in_order(self) -> bool:
+        """Whether a row's columns must be taken one at a time."""
+        return self.options.deterministic and bool(self.nest.with_role(Role.SCATTER))
+
+    def build(self, config: GpuRowsConfig, name: str) -> Routine:
+        shared, variants = Shared(name), []
+        for case in self._cases:
+            own = config if case is self._example else self._rule(case)
+            kernel = GpuRowKernel(shared, self.nest, own, case, self._in_order).build()
+            values = {eighth(size): size // VECTOR for size in case.multiples}
+            variants.append(Variant(kernel, tuple(values.get(s, s) for s in kernel.sizes), case.when, case.likely))
+        return shared.routine(variants)
+
+    def default(self) -> GpuRowsConfig:
+        return self._rule(self._example)
+
+    def _rule(self, case: Case) -> GpuRowsConfig:
+        nest, job = self.nest, self.job
+        across = bool(nest.rows) and (self._in_order or nest.prefers_across(least=1))
+        tiling = self._tiling(case, across)
+        # Long rows that are yet to be read again need L2 more than the results do.
+        streaming = (
+            number
+            for number, x in enumerate(job.members)
+            if x.stage and not x.gathered and longest(nest, case, x.width) > tiling.columns
+            if estimate(x.points) * x.node.dtype.size > self.target.llc_bytes
+        )
+        has_registers = tiling.rows * tiling.columns <= VECTOR * self.target.warp_size * tiling.warps
+        return replace(
+            tiling,
+            across=across,
+            hoist_loads=has_registers and not job.in_place,
+            peel_from=_PEEL_FROM,
+            streaming=tuple(streaming),
+            sorts=GPU_SORTS[: bool(nest.with_role(Role.SORT))],
+        )
+
+    def _tiling(self, case: Case, across: bool) -> GpuRowsConfig:
+        nest, processors, place = self.nest, self.target.processors, Point(case.scaled).place
+        held = nest.whole_rows and not across and all(width in case.longest for width in nest.columns)
+        rows, width, size = estimate(count(nest.rows)), estimate(count(nest.widest)), nest.element_bytes
+        if not isinstance(count(nest.rows), int) and (case.grown or not case.likely):
+            rows = max(rows, SMALL)
+        if not isinstance(count(nest.widest), int) and case.grown:
+            width = max(width, 256 if nest.rows else 8 * SMALL)
+        if self._in_order:
+            return GpuRowsConfig(min(power_of_two(rows), 128), 1, 4)
+        if held:
+            width = max(case.longest.values())
+        elif nest.whole_rows and not across and case.aligned:  # other variants take the short rows
+            width = max(width, longest_held_row(nest))
+        blocks = nest.parts_of(Role.COLUMNS)
+        if blocks and not nest.whole_rows:
+            columns = min(power_of_two(width), 256)
+            tile = min(2048 // columns, power_of_two(estimate(count(nest.rows) // place(blocks))))
+            return self._pipelined(GpuRowsConfig(tile, columns, 4))
+        if not held and not across and width > _LONG and nest.with_role(*ALONG_ROWS):
+            parts = estimate(nest.parts_of(Role.SPLIT) or 1)
+            tiling = _long_row_tiling(rows * parts, width // parts, self._reads_again, size, self._sums, processors)
+            return tiling if len(large_reads(nest)) <= 2 else replace(tiling, stages=1)
+        side = _contiguous_rows(nest) if across or not nest.whole_rows else 1
+        tiling = _usual_tiling(rows, width, held, across, side, size, processors)
+        if blocks:
+            return self._pipelined(tiling) if held else replace(tiling, rows=1)
+        is_odd = exact_quotient(place(count(nest.widest)) * size, self.target.vector_bytes) is None
+        return _odd_row_tiling(tiling, size) if held and is_odd else tiling
+
+    def _pipelined(self, tiling: GpuRowsConfig) -> GpuRowsConfig:
+        """A block that takes tile after tile loads the next ones early, if they fit in shared memory."""
+        in_flight = tiling.rows * tiling.columns * sum(stream.element_bytes for stream in large_reads(self.nest))
+        alone = not self.job.in_place and not any(member.gathered for member in self.job.members)
+        one_width = len({member.width for member in self.nest.with_role(Role.COLUMNS)}) <= 1  # else sums are in memory
+        return replace(tiling, stages=3) if 3 * in_flight <= _PIPELINE_BYTES and alone and one_width else tiling
+
+    @property
+    def _reads_again(self) -> bool:
+        """Whether a later stage writes whole rows, for which it must read them once more."""
+        return any(m.stage and not m.is_row_value and self.nest.slots[m.node] is not None for m in self.job.members)
+
+    @cached_property
+    def _sums(self) -> int:
+        """How many tiles of accumulators the first sweep along a long row keeps in registers."""
+        first, second = ([member for member in self.job.members if member.stage == stage] for stage in (0, 1))
+        return sum(x.role in ALONG_ROWS for x in first) + sum(x.kind.tiles for x in online_sums(second, self.nest))
+
+    def configs(self) -> Iterable[GpuRowsConfig]:
+        default, nest, tiles = self.default(), self.nest, []
+        most_rows = max(power_of_two(estimate(count(nest.rows))), default.rows)
+        widest = 1 if self._in_order else max(longest(nest, self._example, width) for width in nest.columns)
+        most_columns = power_of_two(min(widest, HELD))
+        sums_columns, scales = bool(nest.with_role(Role.COLUMNS)), (1, 0.5, 2, 0.25, 4)
+        for taller, wider, warps in product(scales, scales, (1, 2, 4, 8, 16, 32)):
+            rows = min(power_of_two(default.rows * taller), most_rows)
+            columns = min(power_of_two(default.columns * wider), most_columns)
+            threads = self.target.warp_size * warps
+            if rows * columns <= min(HELD, 64 * threads) and (warps == 1 or threads <= rows * columns):
+                tile = GpuRowsConfig(rows, columns, warps)
+                # Only a loop has a pipeline. That over tiles of rows may have one if the column sums stay in registers.
+                loops = (columns >= widest or not nest.whole_rows) if sums_columns else columns < widest
+                for stages in {1, self._pipelined(tile).stages if loops and not nest.is_pointwise else 1}:
+                    tiles.append({"rows": rows, "columns": columns, "warps": warps, "stages": stages})
+        others: list[dict[str, object]] = [{"streaming": ()}, *({"sorts": (x,)} for x in GPU_SORTS if default.sorts)]
+        others += [{"hoist_loads": not default.hoist_loads}] * (not self.job.in_place)
+        others += [{"across": not default.across}] * (nest.can_go_across and not self._in_order)
+        others += [{"turns": 3 - default.turns}] * (not sums_columns and most_rows > default.rows)
+        return variations(default, tiles, others)
+
+    def cost(self, config: GpuRowsConfig) -> float:
+        nest, warp, size = self.nest, self.target.warp_size, self.nest.element_bytes
+        rows, width = max(estimate(count(nest.rows)), 1), max(estimate(count(nest.widest)), 1)
+        columns = min(config.columns, power_of_two(width))
+        row_tiles, column_tiles, points = -(-rows // config.rows), -(-width // columns), config.rows * columns
+        parts = estimate(nest.parts_of(Role.SPLIT) or (1 if nest.whole_rows else column_tiles))
+        blocks = parts * estimate(nest.parts_of(Role.COLUMNS) or -(-row_tiles // config.turns))
+        sweeps = 1 + (self._reads_again and column_tiles > parts)
+        # Each stream moves whole sectors, however little of them a tile covers along its contiguous dimension.
+        traffic = float(nest.bytes) * (1 + (sweeps - 1) / 4)  # the second sweep mostly hits L2
+        for loops, run, is_fastest in (
+            (nest.rows, config.rows, config.across),
+            (nest.widest, columns, not config.across),
+        ):
+            if lane := nest.best_lane(loops):
+                waste = _SECTOR / min(run * size, _SECTOR) - 1 if run < estimate(lane.extent) else 0
+                traffic += nest.contiguous_bytes(lane) * (waste + (not is_fastest) / 4)
+        each = self._work + len(nest.streams) + sum(sort_work(width, sort, gpu=True) for sort in config.sorts)
+        shuffles = len(nest.with_role(*ALONG_ROWS, Role.SCAN)) * 2 * math.log2(min(columns, warp * config.warps))
+        instructions = row_tiles * (
+            column_tiles * points / warp * each + parts * max(config.rows, config.warps) * shuffles
+        )
+        trips = sweeps * (row_tiles * column_tiles / blocks + config.stages - 1) / config.stages
+        held = points / (warp * config.warps) * (len(large_reads(nest)) + self._sums)
+        return kernel_time(
+            self.target, blocks, traffic, instructions, trips + (not config.hoist_loads) / 4, config.warps, held
+        )
+
+    @cached_property
+    def _work(self) -> int:
+        return work(member.node for member in self.job.members)
+
+
+def _contiguous_rows(nest: Nest) -> int:
+    return estimate(along.extent) if (along := nest.contiguous_rows) else 1
+
+
+def _usual_tiling(
+    rows: int, width: int, held: bool, across: bool, side: int, element_bytes: int, processors: int
+) -> GpuRowsConfig:
+    """`side` is how many rows lie next to each other in memory, if more than one do."""
+    per_thread = max(32 // element_bytes, VECTOR)  # two 16-byte loads in flight
+    tile = 128 * per_thread  # for four warps
+    if across and width <= 64 and rows >= tile * processors // 2:
+        # With every thread along the rows, each does its own sums and waits for no other.
+        return GpuRowsConfig(tile // 2, power_of_two(width) if width <= 4 else 2, 4)
+    if across or side > 1:
+        row_tile = min(power_of_two(side), 64 if side > 1 and not across else 32)
+        while across and row_tile > 8 and rows < row_tile * processors:
+            row_tile //= 2
+        columns = min(power_of_two(width), (4096 if across or row_tile > 16 else tile) // row_tile)
+        while row_tile * columns < tile and 4 * row_tile * processors <= rows:  # few columns leave room for more rows
+            row_tile *= 2
+    elif held:
+        columns = power_of_two(width)
+        row_tile = max(tile // columns, 1)
+    else:
+        columns = min(power_of_two(width), tile if width * rows >= tile * 2 * processors else 512)
+        row_tile = max(tile // columns, 1)
+    least = min(max(_LEAST_TILE // columns, 1), power_of_two(rows))
+    while not across and side <= 1 and row_tile > least and rows < row_tile * 2 * processors:
+        row_tile //= 2
+    points = row_tile * columns
+    warps = max(points // (32 * per_thread), min(points // 128, 4), 1)
+    return GpuRowsConfig(row_tile, columns, min(warps, 16 if points < HELD else 32))
+
+
+def _odd_row_tiling(tiling: GpuRowsConfig, element_bytes: int) -> GpuRowsConfig:
+    """Triton lays warps side by side along a row that it reads element by element, and they must then share sums.
+
+    Along the shortest rows every element has shuffles of its own, and four to a thread are enough.
+    """
+    if tiling.columns <= 8 and element_bytes >= 4:
+        return replace(tiling, rows=min(tiling.rows, 4 * 32 * tiling.warps // tiling.columns))
+    if not 64 < tiling.columns <= 512 or tiling.rows == 1:
+        return tiling
+    turns = 2 if tiling.rows * tiling.columns > 1024 else 1  # more at once would take too many registers
+    return replace(tiling, rows=tiling.rows // turns, warps=1, turns=turns)
+
+
+def _long_row_tiling(
+    rows: int, width: int, read_again: bool, element_bytes: int, sums: int, processors: int
+) -> GpuRowsConfig:
+    """For rows that take many tiles. Few large thread blocks keep what they will read again in the cache."""
+    if read_again or rows < 4 * processors:
+        columns = min(power_of_two(width), 16384 if element_bytes <= 2 and sums <= 2 else 8192)
+        columns = 4096 if width * element_bytes <= 128 << 10 and rows >= 4 * processors else columns
+        return GpuRowsConfig(1, columns, min(columns // 256, 32))
+    return GpuRowsConfig(1, 2048, 4, stages=3 if element_bytes <= 4 else 1)
