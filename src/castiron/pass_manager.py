@@ -58,6 +58,7 @@ class Unit:
     regions: Mapping[Node, Region] = field(init=False)
     steps: Program = field(init=False)  # with no kernels and no memory
     jobs: Mapping[RoutineKey, Launch] = field(init=False)
+    tuned: Mapping[RoutineKey, tuple[Any, str]] = field(init=False)
     routines: Mapping[RoutineKey, Routine] = field(init=False)
     launches: Program = field(init=False)  # with no memory
     program: Program = field(init=False)

@@ -33,6 +33,7 @@ from castiron.plan.steps import compile_regions, write_steps
 from castiron.schedule.groups import fuse
 from castiron.schedule.jobs import make_jobs
 from castiron.schedule.placement import place
+from castiron.tune.jobs import tune_kernels
 
 
 def _is_frozen(unit: Unit) -> bool:
@@ -84,8 +85,9 @@ PASSES: tuple[Pass, ...] = (
 
     # How each distinct job is computed.
     Pass("distinct_jobs", "jobs", lambda u: distinct_jobs(u.steps)),
+    Pass("tune_kernels", "tuned", lambda u: tune_kernels(u.jobs, u.targets, u.options)),
     Pass("build_kernels", "routines", lambda u: build_kernels(
-        u.jobs, u.targets, u.options, unless_checked(u.on_routine, u.checks, u.targets))),
+        u.jobs, u.tuned, u.targets, u.options, unless_checked(u.on_routine, u.checks, u.targets))),
     Pass("bind_kernels", "launches", lambda u: bind_kernels(u.steps, u.routines)),
 
     # How errors reach the caller, and where each buffer lies.

@@ -1,6 +1,6 @@
 """Picks the kernel family for a job."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from castiron.kernels.family import Family
 from castiron.kernels.grouped import build as grouped
 from castiron.kernels.jagged.family import CpuJagged, GpuJagged
 from castiron.kernels.matmul import cpu, gpu_variants
+from castiron.kernels.multi_tensor import MultiTensor
 from castiron.kernels.routine import Routine
 from castiron.kernels.rows.cpu_family import CpuRows
 from castiron.kernels.rows.gpu_family import GpuRows
@@ -58,11 +59,9 @@ _FAMILIES: dict[Any, dict[str, type[Family[Any]]]] = {
 }
 
 
-def family_of(job: Job, target: Target, options: Options) -> Family[Any]:
+def family_of(job: Job, target: Target, options: Options, lengths: Sequence[int] = ()) -> Family[Any]:
+    """With `lengths`, for a multi-tensor launch of a flat job."""
+    if lengths:
+        return MultiTensor(job, target, options, lengths)
     kind = next(kind for kind in _FAMILIES if any(isinstance(member.node, kind) for member in job.members))
     return _FAMILIES[kind][target.kind](job, target, options)
-
-
-def build_routine(job: Job, target: Target, options: Options, name: str) -> Routine:
-    family = family_of(job, target, options)
-    return family.build(family.default(), name)

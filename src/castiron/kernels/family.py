@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 from castiron.ir.target import Target
 from castiron.kernels.routine import Routine
 from castiron.options import Options
-from castiron.schedule.jobs import Job
+from castiron.schedule.jobs import Job, Slot
 from castiron.schedule.members import Role
 
 Config = TypeVar("Config", bound=Hashable)
@@ -25,6 +25,11 @@ class Family(ABC, Generic[Config]):
 
     def __init__(self, job: Job, target: Target, options: Options) -> None:
         self.job, self.target, self.options = job, target, options
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        """The buffers that its routine takes: the job's, perhaps several times over."""
+        return self.job.slots
 
     @abstractmethod
     def configs(self) -> Iterable[Config]:

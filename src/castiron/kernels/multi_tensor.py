@@ -1,6 +1,7 @@
 """Multi-tensor apply: one kernel that does a pointwise job on many sets of tensors, as an optimizer's step needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from castiron.ir.dtype import DType
@@ -9,14 +10,59 @@ from castiron.ir.kernel import Argument, Choose, Chosen, Kernel, Memory, Registe
 from castiron.ir.layout import axes
 from castiron.ir.program import Variant
 from castiron.ir.target import Target
+from castiron.kernels.costs import kernel_time, work
 from castiron.kernels.emitter import Emitter, Point
+from castiron.kernels.family import Family, variations
 from castiron.kernels.routine import Routine
 from castiron.kernels.writer import Writer
+from castiron.options import Options
 from castiron.schedule.flat import LENGTH
-from castiron.schedule.jobs import Job
+from castiron.schedule.jobs import Job, Slot
 
-_GPU_LANES = 1024  # eight elements for each thread of four warps: two 16-byte loads of float32
-_GPU_SHARE, _CPU_SHARE = 4096, 16384  # elements for each task, so that finding its tensors costs little; guesses
+
+@dataclass(frozen=True)
+class MultiTensorConfig:
+    lanes: int
+    task_points: int  # a multiple of the lanes
+    warps: int
+
+
+class MultiTensor(Family[MultiTensorConfig]):
+    """Its job is flat, and is done once for each of the lengths."""
+
+    name = "multi-tensor"
+
+    def __init__(self, job: Job, target: Target, options: Options, lengths: Sequence[int]) -> None:
+        super().__init__(job, target, options)
+        self.lengths, self.gpu = lengths, target.kind == "cuda"
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return tuple(replace(x, shape=(length,) * len(x.shape)) for length in self.lengths for x in self.job.slots)
+
+    def default(self) -> MultiTensorConfig:
+        """A GPU's thread takes two 16-byte loads of float32. The sizes of the tasks are guesses."""
+        lanes = min(1024, 1 << max(self.lengths).bit_length()) if self.gpu else self.target.vector_bytes // 4
+        return MultiTensorConfig(lanes, 4096 if self.gpu else 16384, 4 if lanes >= 128 else 1)
+
+    def configs(self) -> Iterable[MultiTensorConfig]:
+        default = self.default()
+        sizes = [{"task_points": default.task_points * n // 4} for n in (1, 2, 8, 16)]
+        return variations(default, sizes, [{"warps": warps} for warps in (2, 4, 8) if 32 * warps <= default.lanes])
+
+    def cost(self, config: MultiTensorConfig) -> float:
+        tasks, threads = sum(-(-n // config.task_points) for n in self.lengths), config.warps if self.gpu else 1
+        traffic = sum(self.lengths) * sum(slot.dtype.size for slot in self.job.slots if slot.shape)
+        vectors = sum(self.lengths) / (self.target.warp_size if self.gpu else config.lanes)
+        finding = tasks * threads * len(self.slots)  # each task selects its tensors
+        instructions = vectors * work(member.node for member in self.job.members) + finding
+        return kernel_time(
+            self.target, tasks, traffic, instructions, self.gpu * config.task_points / config.lanes, threads
+        )
+
+    def build(self, config: MultiTensorConfig, name: str) -> Routine:
+        kernels = [_kernel(self.job, self.lengths, config, name, aligned) for aligned in (True, False)[not self.gpu :]]
+        return Routine((tuple(Variant(kernel, (), likely=kernel is kernels[0]) for kernel in kernels),))
 
 
 class _ChoosingEmitter(Emitter):
@@ -24,15 +70,8 @@ class _ChoosingEmitter(Emitter):
         return Chosen(slot, self.job.slots[slot].dtype)
 
 
-def multi_tensor_routine(job: Job, lengths: Sequence[int], target: Target, name: str) -> Routine:
-    """Its slots are the job's, once for each of the lengths."""
-    kernels = [_kernel(job, lengths, target, name, aligned) for aligned in (True, False)[not target.is_gpu :]]
-    return Routine((tuple(Variant(kernel, (), likely=kernel is kernels[0]) for kernel in kernels),))
-
-
-def _kernel(job: Job, lengths: Sequence[int], target: Target, name: str, aligned: bool) -> Kernel:
-    width = min(_GPU_LANES, 1 << max(lengths).bit_length()) if target.is_gpu else target.vector_bytes // 4
-    share = _GPU_SHARE if target.is_gpu else _CPU_SHARE
+def _kernel(job: Job, lengths: Sequence[int], config: MultiTensorConfig, name: str, aligned: bool) -> Kernel:
+    width, share = config.lanes, config.task_points
     firsts = list(accumulate((-(-length // share) for length in lengths), initial=0))
     writer, task = Writer(), Var("task", firsts[-1])
     lane, emitter = writer.lane("lane", width), _ChoosingEmitter(job, writer, [])
@@ -71,4 +110,4 @@ def _kernel(job: Job, lengths: Sequence[int], target: Target, name: str, aligned
     if any(length % width for length in lengths):
         with writer.when(writer.mask([length % width - 1])):
             visit(length // width * width + lane, (length % width - 1 - lane,))
-    return writer.finish(name, task, wide=max(lengths) >= 1 << 30, warps=4 if width >= 128 else 1)
+    return writer.finish(name, task, wide=max(lengths) >= 1 << 30, warps=config.warps)

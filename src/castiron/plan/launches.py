@@ -3,15 +3,15 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from castiron.backends import backend_for
 from castiron.ir.graph import Origin, Template
 from castiron.ir.index import estimate
 from castiron.ir.program import Buffer, Launch, Program, Step
 from castiron.ir.target import Target
-from castiron.kernels.build import build_routine
-from castiron.kernels.multi_tensor import multi_tensor_routine
+from castiron.kernels.build import family_of
+from castiron.kernels.family import Config, Family
 from castiron.kernels.routine import Routine
 from castiron.options import Options
 from castiron.schedule.jobs import Job
@@ -26,7 +26,7 @@ class RoutineKey(NamedTuple):
     lengths: tuple[int, ...] = ()  # of the tensors of a multi-tensor launch, whose job is flat
 
 
-def _key(launch: Launch) -> RoutineKey:
+def routine_key(launch: Launch) -> RoutineKey:
     first = launch.requests[0]
     if first.flat is None:
         return RoutineKey(first.job)
@@ -46,22 +46,32 @@ def distinct_jobs(program: Program) -> dict[RoutineKey, Launch]:
     found: dict[RoutineKey, Launch] = {}
     for step in program.steps:
         if isinstance(step, Launch):
-            found.setdefault(_key(step), step)
+            found.setdefault(routine_key(step), step)
     return found
 
 
+def build_routine(family: Family[Config], config: Config, name: str) -> Routine:
+    return family.build(config, name).map_kernels(backend_for(family.target).lower)
+
+
 def build_kernels(
-    jobs: Mapping[RoutineKey, Launch], targets: Mapping[str, Target], options: Options, on_routine: OnRoutine
+    jobs: Mapping[RoutineKey, Launch],
+    tuned: Mapping[RoutineKey, tuple[Any, str]],
+    targets: Mapping[str, Target],
+    options: Options,
+    on_routine: OnRoutine,
 ) -> dict[RoutineKey, Routine]:
+    """`tuned` has the configurations that the tuner chose, each with its reason. Other jobs get their default."""
     routines: dict[RoutineKey, Routine] = {}
     for key, launch in jobs.items():
-        target, name = targets[launch.device], kernel_name(launch.origins)
-        if key.lengths:
-            routine = multi_tensor_routine(key.job, key.lengths, target, name)
-        else:
-            routine = build_routine(key.job, target, options, name)
-        routines[key] = routine.map_kernels(backend_for(target).lower)
-        on_routine(routines[key], launch.device)
+        family = family_of(key.job, targets[launch.device], options, key.lengths)
+        config, why = tuned.get(key) or (family.default(), "")
+        routine = build_routine(family, config, kernel_name(launch.origins))
+        if why:
+            launches = (tuple(replace(x, why=why) if x.likely else x for x in each) for each in routine.launches)
+            routine = replace(routine, launches=tuple(launches))
+        routines[key] = routine
+        on_routine(routine, launch.device)
     return routines
 
 
@@ -70,7 +80,7 @@ def bind_kernels(program: Program, routines: Mapping[RoutineKey, Routine]) -> Pr
     buffers = list(program.buffers)
 
     def bound(launch: Launch) -> Iterator[Launch]:
-        routine, request = routines[_key(launch)], launch.requests[0]
+        routine, request = routines[routine_key(launch)], launch.requests[0]
         slots = (*launch.buffers, *range(len(buffers), len(buffers) + len(routine.temporaries)))
         buffers.extend(Buffer(slot.dtype, slot.shape, slot.strides, launch.device) for slot in routine.temporaries)
         failures = tuple(replace(what, origin=request.origins.get(node)) for node, what in routine.failures)

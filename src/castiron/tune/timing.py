@@ -49,7 +49,7 @@ class Bench:
         arguments: list[Any] = [None] * self._program.arguments
         for number, buffer in self._inputs.items():
             count = estimate(span(buffer.shape, buffer.strides))
-            if buffer.dtype.is_float or buffer.dtype.size == 1:
+            if buffer.dtype.is_float or (buffer.dtype.size == 1 and number not in self._integers):
                 data = torch.randn(count, generator=generator, device=self._device, dtype=torch.float32)
                 data = data.abs() if self._positive else data
                 data = data if buffer.dtype.is_float else (data * 30).to(torch.int32)

@@ -65,7 +65,7 @@ def _spread(point: Point, loops: Loops, flat: Index, limit: Index) -> Point:
 
 
 class _OneTile(Totals):
-    """Accumulators that get a single tile. The neutral value joins after the fold, so it costs nothing for each element."""
+    """For a single tile. The neutral value joins after the fold, so it costs nothing for each element."""
 
     def __init__(self, writer: Writer, members: Iterable[Member], lanes: Sequence[Var]) -> None:
         super().__init__(writer, (), lanes)

@@ -154,7 +154,8 @@ class GpuRows(Family[GpuRowsConfig]):
                 loops = (columns >= widest or not nest.whole_rows) if sums_columns else columns < widest
                 for stages in {1, self._pipelined(tile).stages if loops and not nest.is_pointwise else 1}:
                     tiles.append({"rows": rows, "columns": columns, "warps": warps, "stages": stages})
-        others: list[dict[str, object]] = [{"streaming": ()}, *({"sorts": (x,)} for x in GPU_SORTS if default.sorts)]
+        others: list[dict[str, object]] = [{"sorts": (sort,)} for sort in GPU_SORTS if default.sorts]
+        others += [{"streaming": ()}]
         others += [{"hoist_loads": not default.hoist_loads}] * (not self.job.in_place)
         others += [{"across": not default.across}] * (nest.can_go_across and not self._in_order)
         others += [{"turns": 3 - default.turns}] * (not sums_columns and most_rows > default.rows)
