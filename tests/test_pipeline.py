@@ -10,9 +10,9 @@ from castiron import pipeline
 from castiron.frontend.lower import lower_graph
 from castiron.ir.program import Launch, Release
 from castiron.ir.verify import Malformed
+from castiron.kernels.rows.gpu_family import GpuRows
 from castiron.options import Options, parse_options
 from castiron.pass_manager import Unit, run_passes
-from castiron.plan import launches
 from castiron.plan.checks import Policy
 from castiron.targets.cuda.features import named_target
 
@@ -53,7 +53,7 @@ def test_verification_names_the_pass_at_fault(monkeypatch, name):
 
 
 def test_a_malformed_kernel_is_found_only_with_verification(monkeypatch):
-    build = launches.build_routine
+    build = GpuRows.build
 
     def without_its_first_statement(*args):
         routine = build(*args)
@@ -61,7 +61,7 @@ def test_a_malformed_kernel_is_found_only_with_verification(monkeypatch):
         broken = replace(variant, kernel=replace(variant.kernel, body=variant.kernel.body[1:]))
         return replace(routine, launches=((broken, *others), *rest))
 
-    monkeypatch.setattr(launches, "build_routine", without_its_first_statement)
+    monkeypatch.setattr(GpuRows, "build", without_its_first_statement)
     graph = graph_of(lambda x: [x.sin()])
     assert pipeline.compile_graph(graph, Options(verify=False), GPU).steps
     with pytest.raises(Malformed, match=r"after the pass build_kernels$"):
@@ -85,8 +85,8 @@ def test_the_work_on_frozen_weights_goes_through_the_same_passes():
 
 
 def test_each_routine_is_handed_on_before_the_next_is_written(monkeypatch):
-    events, build = [], launches.build_routine
-    monkeypatch.setattr(launches, "build_routine", lambda *args: events.append("write") or build(*args))
+    events, build = [], GpuRows.build
+    monkeypatch.setattr(GpuRows, "build", lambda *args: events.append("write") or build(*args))
     unit = Unit(graph_of(two_kernels), Options(), GPU, on_routine=lambda *_: events.append("hand on"))
     run_passes(pipeline.PASSES, unit)
     assert events == ["write", "hand on"] * 2

@@ -13,7 +13,9 @@ from castiron.compat.dynamo import uncompiled
 from castiron.ir.graph import Origin
 from castiron.ir.kernel import Kernel
 from castiron.ir.program import Invoke, Launch
+from castiron.jit.code import Code
 from castiron.jit.machine import source_of
+from castiron.plan.launches import routine_key
 from castiron.reports.calling import call_once
 from castiron.reports.fusion_reasons import unfused
 from castiron.reports.recording import Recorder, Run
@@ -21,6 +23,8 @@ from castiron.reports.report import FusionBarrier, KernelReport, Remark, Report,
 from castiron.reports.step_timer import TimedStep
 from castiron.reports.work import Work, work_of
 from castiron.serving.pieces import cut
+from castiron.tune.jobs import site_of
+from castiron.tune.tuner import describe
 
 _NOT_THE_USERS = torch.__path__[0] + os.sep, os.path.dirname(__file__) + os.sep
 
@@ -63,10 +67,10 @@ class Tally:
         for graph, run in enumerate(runs):
             for n, timed in enumerate(run.steps):
                 self.timeline.append(
-                    TimelineEvent(self._add(timed, run.steps[n - 1]), graph, timed.seconds, run.held[n])
+                    TimelineEvent(self._add(timed, run.steps[n - 1], run.code), graph, timed.seconds, run.held[n])
                 )
 
-    def _add(self, timed: TimedStep, before: TimedStep) -> int:
+    def _add(self, timed: TimedStep, before: TimedStep, code: Code | None) -> int:
         step, earlier = timed.step, before.step
         continues = isinstance(step, Launch) and isinstance(earlier, Launch) and step is not earlier
         work = work_of(timed, continues and _first_request(step) is _first_request(earlier))
@@ -74,6 +78,9 @@ class Tally:
         number = self._numbers.setdefault(new.source or (new.name, new.kind, *new.tensors), len(self.work))
         if number == len(self.work):
             self.work.append(new)
+            if code and isinstance(step, Launch) and step.requests and not timed.variant.why:
+                site = site_of(routine_key(step), code.targets[step.device], code.options)
+                new.choices += [describe(site, site.default, site.reason, {})] if site else []
         kernel = self.work[number]
         kernel.origins = list(dict.fromkeys(kernel.origins + new.origins))
         kernel.launches += 1

@@ -216,7 +216,7 @@ class _Cutter:
                 requests.append(copy_request(self._nodes, slot, slot, buffer.device, (source, to)))
         copies = fuse_horizontally(replace(NOTHING, steps=tuple(map(launch_of, requests))))
         new = {key: launch for key, launch in distinct_jobs(copies).items() if key not in self._routines}
-        self._routines |= build_kernels(new, self._targets, self._options, lambda routine, device: None)
+        self._routines |= build_kernels(new, {}, self._targets, self._options, lambda routine, device: None)
         return bind_kernels(copies, self._routines).steps  # a copy has no temporaries
 
 

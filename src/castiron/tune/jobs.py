@@ -11,7 +11,7 @@ from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, estimate, product
 from castiron.ir.jagged import Segments
 from castiron.ir.matmul import Matmul
-from castiron.ir.program import Allocate, Buffer, Launch, Program, Release
+from castiron.ir.program import Allocate, Buffer, Launch, Program, Release, Step
 from castiron.ir.scalar import Load, Scalar, walk
 from castiron.ir.target import Target
 from castiron.ir.text import show_node
@@ -64,7 +64,7 @@ def site_of(key: RoutineKey, target: Target, options: Options) -> Site[Any] | No
 def _with_sources(roots: Iterable[Node]) -> list[Node]:
     found = list(dict.fromkeys(roots))
     for node in found:
-        found += [source for source in dict.fromkeys(node.sources) if source not in found]
+        found += [source for source in dict.fromkeys(getattr(node, "loaded", ())) if source not in found]
     return found
 
 
@@ -106,6 +106,10 @@ def _program(family: Family[Any], config: Any) -> Program:
     # A kernel that fails a check carries on within bounds. Waiting to hear of that would keep it out of a CUDA graph.
     failures = tuple(replace(failure, on_gpu="ruled out") for _, failure in routine.failures)
     launches = (Launch(job.device, variants, tuple(range(len(buffers))), failures) for variants in routine.launches)
-    steps = (*map(Allocate, range(count, len(buffers))), *launches, *map(Release, range(len(buffers))))
+    steps: tuple[Step, ...] = (
+        *map(Allocate, range(count, len(buffers))),
+        *launches,
+        *map(Release, range(len(buffers))),
+    )
     written = frozenset(n for n in range(count) if n % len(job.slots) in job.stores)
     return Program(count, (), {n: n for n in range(count)}, {}, buffers, steps, (), written)

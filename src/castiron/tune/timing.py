@@ -56,7 +56,9 @@ class Bench:
             else:
                 bound, ascends = self._integers.get(number, (1, False))
                 data = torch.randint(max(bound, 1), (count,), generator=generator, device=self._device)
-                data = data.sort().values if ascends else data
+                if ascends and count:  # offsets, which operators want to cover all their items
+                    data = data.sort().values
+                    data[-1], data[0] = bound, 0
             shape, strides = (list(map(estimate, indices)) for indices in (buffer.shape, buffer.strides))
             arguments[number] = data.to(getattr(torch, buffer.dtype.label)).as_strided(shape, strides)
         return arguments

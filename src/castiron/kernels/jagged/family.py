@@ -54,7 +54,8 @@ class _Jagged(TemplateFamily[JaggedConfig, Search | Segments]):
             tiles * trips * (4 + config.unroll * work([node])) * (max(points, threads) / 32 if self.gpu else 1)
         )
         traffic = estimate(node.numel) * self._steps * node.body.dtype.size
-        misses = config.task_tiles * (2 + trips)  # the limits, the ids, and then the data
+        # The limits, the ids, and then the data. A CPU's caches and its out-of-order core hide most of the waiting.
+        misses = config.task_tiles * (2 + trips) / (1 if self.gpu else 8)
         warps, held = config.warps if self.gpu else 1, 2 * points / threads
         return kernel_time(self.target, -(-tiles // config.task_tiles), traffic, instructions, misses, warps, held)
 
