@@ -1,5 +1,6 @@
 """Lets the tuner search with no GPU."""
 
+from castiron.backends.cuda import CudaBackend
 from castiron.tune import search
 
 
@@ -7,8 +8,9 @@ def tune_without_a_gpu(monkeypatch, tmp_path, executable, bench):
     monkeypatch.setenv("CASTIRON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(search, "_BUDGET", float("inf"))
     monkeypatch.setattr(search, "_runs_here", lambda site: True)
-    for name, stand_in in (("Executable", executable), ("Bench", bench), ("_compile", lambda *args: None)):
-        monkeypatch.setattr(search, name, stand_in)
+    monkeypatch.setattr(search, "Executable", executable)
+    monkeypatch.setattr(search, "Bench", bench)
+    monkeypatch.setattr(CudaBackend, "compile_exactly", lambda *args: None)
 
 
 def inputs_of(program):

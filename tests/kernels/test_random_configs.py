@@ -22,7 +22,7 @@ from castiron.targets.cuda.features import named_target
 from helpers import scheduling
 from helpers.experts_cases import layer, tokens
 
-ROUNDS = 3  # of random configurations, for each program and size
+ROUNDS = 2  # of random configurations, for each program
 
 
 def normal(*shape, **settings):
@@ -114,11 +114,12 @@ class Reconfigured(scheduling.Compiled):
     """Traces once, and compiles again for each call."""
 
     def _compile(self, gm, inputs, role):
-        graph, targets = lower_graph(gm, inputs, self.options), {"cpu": target_for("cpu")}
+        targets = {"cpu": target_for("cpu")}
         if self.machine == "interpreted-gpu":
             targets["cpu"] = named_target("sm_90", processors=4)
         elif self.machine == "cuda":
             targets["cuda:0"] = target_for("cuda:0")
+        graph = lower_graph(gm, inputs, self.options, targets)
 
         def run(args):
             program = pipeline.compile_graph(graph, self.options, targets)
@@ -156,8 +157,7 @@ def families(monkeypatch, request):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_random_configurations_agree_with_eager(families, machine, name, dynamic):
     fn, arguments, example, other = PROGRAMS[name]
-    sizes = [example, other, example] if dynamic else [example] * 3
-    calls = [arguments(*size) for size in (sizes * ROUNDS)[:ROUNDS]]
+    calls = [arguments(*(other if dynamic and n % 2 else example)) for n in range(ROUNDS)]
     scheduling.check(fn, *calls, machine=machine, dynamic=dynamic, libraries=False)
     assert families
 

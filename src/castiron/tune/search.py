@@ -37,13 +37,11 @@ Trial = tuple[Site[Any], Sequence[Any]]  # a site, and some of its candidates
 
 @real_tensors()
 def _time(site: Site[Any], programs: Mapping[Any, Program], store: Store) -> Times:
-    bench, times = Bench(site, list(programs.values())), {}
+    bench, backend, times = Bench(site, list(programs.values())), backend_for(site.target), {}
     for candidate, program in programs.items():
         name, expected = site.label(candidate), site.costs[candidate]
         try:
-            run = Executable(
-                program, lambda kernels, _: backend_for(site.target).compile_exactly(kernels, store), store
-            ).run
+            run = Executable(program, lambda kernels, _: backend.compile_exactly(kernels, store), store).run
             if not bench.agrees(run):
                 raise CastironError("its result differs from that of the first candidate")
             times[name] = bench.microseconds(run, expected)
