@@ -41,7 +41,7 @@ def fresh_state():
 
 @pytest.fixture(autouse=True)
 def usable_gpu():
-    """A fault on the card would fail every later test of its process, so that worker makes way for a new one."""
+    """A fault on the GPU would fail every later test of its process, so that worker makes way for a new one."""
     yield
     if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
         try:

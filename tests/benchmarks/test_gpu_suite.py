@@ -1,4 +1,4 @@
-"""The script that runs everything on a card must keep going, and leave nothing running there."""
+"""The script that runs everything on a GPU must keep going, and leave nothing running there."""
 
 import fcntl
 import runpy

@@ -108,7 +108,7 @@ def transposed_in_place(x):
     return (x.mul_(2)[: len(x) - 1].t_(),)
 
 
-def write_and_return_relatives(x, y):
+def write_and_return_aliases(x, y):
     x.add_(1)
     whole = y * 2
     return whole, y * 3, whole[1]
@@ -127,7 +127,7 @@ def negative_view(z):
         (write_without_gradient, lambda x: (x[1:], x[2:]), torch.float32, True, "under `no_grad`"),
         (detach_and_write, lambda x: (x, x * 1), torch.float32, True, "detached, written and returned"),
         (lambda x: (Reversed.apply(x)[1:],), lambda x: [x], torch.float32, True, "backward of its own"),
-        (write_and_return_relatives, lambda x: (x[1:], x[2:]), torch.float32, True, "where arguments overlap"),
+        (write_and_return_aliases, lambda x: (x[1:], x[2:]), torch.float32, True, "where arguments overlap"),
         (negative_view, lambda z: [z], torch.complex64, True, "dtype or the sign"),
     ],
 )

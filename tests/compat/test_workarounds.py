@@ -1,4 +1,4 @@
-"""What is mended in PyTorch's tracing holds in the body of a higher-order operator and in an export too."""
+"""The workarounds for PyTorch's tracing apply in the body of a higher-order operator and in an export too."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-/* A stand-in for cuBLASLt that multiplies float32 matrices, and prints a line for each product. */
+/* A stand-in for cuBLASLt that multiplies float32 matrices, and prints a line for each matmul. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,5 +47,5 @@ int cublasLtMatmul(void *handle, object *how, float *alpha, float *a, object *of
                 for (int64_t k = 0; k < depth; k++) sum += *at(a, of_a, batch, row, k, turn_a) * *at(b, of_b, batch, k, column, turn_b);
                 *at(d, of_d, batch, row, column, 0) = *alpha * sum + (*beta ? *at(c, of_c, batch, row, column, 0) : 0) + (bias ? bias[row] : 0);
             }
-    return puts("product") < 0;
+    return puts("matmul") < 0;
 }

@@ -151,8 +151,8 @@ def test_against_a_mock_driver(tmp_path, mock_gpu):
     env, source = mock_gpu, Path(castiron.__file__).parents[1]
     subprocess.run([sys.executable, "-c", ON_THE_MOCK, folder], env=os.environ | env, cwd=source, check=True)
     inputs = {"ids": torch.tensor([3]), "seen": torch.zeros(2)}
-    for card, words in (("86", "on compute_80"), ("120", "on compute_80"), ("75", "this GPU is sm_75")):
-        done, _ = run_example([folder / "model_run"], tmp_path, inputs, "--repeat", "1", env=env | {"MOCK_ARCH": card})
+    for arch, words in (("86", "on compute_80"), ("120", "on compute_80"), ("75", "this GPU is sm_75")):
+        done, _ = run_example([folder / "model_run"], tmp_path, inputs, "--repeat", "1", env=env | {"MOCK_ARCH": arch})
         assert words in done.stdout + done.stderr
 
 
@@ -265,8 +265,8 @@ def test_state_and_cuda_graphs_on_a_gpu(tmp_path):
     assert run(torch.tensor([0]), seen)[0].sum() == 1
 
 
-class Products(nn.Module):
-    """A product with a bias, one with a matrix added, a batch of them, and one of two transposed operands."""
+class Matmuls(nn.Module):
+    """A matmul with a bias, one with a matrix added, a batch of them, and one of two transposed operands."""
 
     def __init__(self):
         super().__init__()
@@ -279,14 +279,14 @@ class Products(nn.Module):
         return heads @ self.square[:, :256].unflatten(0, (2, 256)), self.square.T @ hidden.T
 
 
-def export_products(model, path, **settings):
+def export_matmuls(model, path, **settings):
     example = torch.ones(512, 256, dtype=model.square.dtype)
     return castiron.export(model, (example,), path, ({0: Dim("rows")},), target="cuda", cublaslt=True, **settings)
 
 
 def test_cublaslt_against_a_mock(tmp_path, mock_gpu):
-    model = Products()
-    runner = export_products(model, tmp_path / "out", archs=["sm_89"]) / "model_run"
+    model = Matmuls()
+    runner = export_matmuls(model, tmp_path / "out", archs=["sm_89"]) / "model_run"
     if not torch.cuda.is_available():
         done, _ = run_example([runner], tmp_path, {"x": torch.ones(2, 256)}, env=mock_gpu)
         assert done.returncode == 1 and "libcublasLt.so.12 was found" in done.stderr
@@ -296,15 +296,15 @@ def test_cublaslt_against_a_mock(tmp_path, mock_gpu):
     )
     for x in (torch.randn(1, 256), torch.randn(7, 256)):
         done, outputs = run_example([runner], tmp_path, {"x": x}, env=mock_gpu)
-        assert done.stdout.count("product") == 4, done.stderr
+        assert done.stdout.count("matmul") == 4, done.stderr
         assert_close((outputs["output_0"], outputs["output_1"]), model(x), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-4), (torch.bfloat16, 0.06)])
 def test_cublaslt_on_a_gpu(tmp_path, dtype, tolerance):
-    model = Products().to(dtype)
-    folder = export_products(model, tmp_path / "out")
+    model = Matmuls().to(dtype)
+    folder = export_matmuls(model, tmp_path / "out")
     assert "ci_matmul const" in (folder / "src/tables.c").read_text()
     for graphs in (False, True):
         run = castiron.load(folder, cuda_graphs=graphs)

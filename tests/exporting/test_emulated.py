@@ -46,7 +46,7 @@ def test_sizes_that_change_and_a_bad_index(tmp_path, emulated):
     assert_close(found, [model(*args) for args in calls], atol=1e-4, rtol=1e-4)
 
 
-def test_a_product_whose_tensor_maps_need_memory_from_the_runtime(tmp_path, emulated, monkeypatch):
+def test_a_matmul_whose_tensor_maps_need_memory_from_the_runtime(tmp_path, emulated, monkeypatch):
     usual = select.default_plan
 
     def with_tma(site):

@@ -148,7 +148,7 @@ class Gram(torch.nn.Module):
     "dtype, best",
     [(torch.float32, [""]), (torch.int8, ["+vnni+amx", "+vnni", ""]), (torch.bfloat16, ["+bf16+amx", "+bf16", ""])],
 )
-def test_narrow_products_get_their_instructions_by_default(dtype, best, tmp_path):
+def test_narrow_matmuls_get_their_instructions_by_default(dtype, best, tmp_path):
     x = torch.randint(-2, 3, (40, 48)).to(dtype)
     model = castiron.load(castiron.export(Gram(), (x,), tmp_path / "out"))
     assert model.manifest["archs"][: len(best) + 1] == [*(f"x86-64-v4{more}" for more in best), "x86-64-v3"]

@@ -74,7 +74,7 @@ BAD = {
 def test_a_position_out_of_range_raises_and_names_the_line(name):
     compiled, table = torch.compile(BAD[name], backend="castiron"), torch.randn(4, 40000)
     for bad in (4, -5):
-        with pytest.raises(IndexError, match="test_positions.py"):
+        with pytest.raises(IndexError, match="test_dynamic_indices.py"):
             compiled(table, torch.tensor([1, bad]))
     torch.testing.assert_close(compiled(table, torch.tensor([3, 0])), BAD[name](table, torch.tensor([3, 0])))
 

@@ -94,10 +94,10 @@ class MockGpu:
             self._launch(host.function, values, results)
             return results
 
-        if "product" in host.name:
+        if "matmul" in host.name:
             function.into = lambda result, *values: self._launch(host.function, values, [result]) or ()
         function.function = host.function
-        is_library = "product" in host.name or "library" in host.name
+        is_library = "matmul" in host.name or "library" in host.name
         return replace(host, function=function, kind="library" if is_library else host.kind)
 
     def _moved(self, step):

@@ -103,7 +103,7 @@ def test_forward_mode_is_left_to_pytorch():
         assert_close(dual.unpack_dual(fast(dual.make_dual(x, x))).tangent, x * 2)
 
 
-def relatives(x):
+def aliases(x):
     y, z = x * 2, x + 1
     return y, y[1:], y[1:].detach(), y.contiguous(), z[:3], z[1:]
 
@@ -114,7 +114,7 @@ def test_results_that_share_memory_count_their_writes_together(grad_mode, device
     for written, saved in (0, 1), (1, 2), (4, 5):
         torch.compiler.reset()
         with torch.set_grad_enabled(grad_mode):
-            results = compiled(relatives)(torch.ones(4, device=device))
+            results = compiled(aliases)(torch.ones(4, device=device))
         loss = (results[saved] * weight).sum()
         results[written].add_(1)
         assert results[3] is results[0]
@@ -124,7 +124,7 @@ def test_results_that_share_memory_count_their_writes_together(grad_mode, device
 
 def test_a_gradient_flows_from_a_view_to_what_was_written_to_its_base(device):
     x, found = torch.randn(4, device=device), []
-    for run in (compiled(relatives), relatives):
+    for run in (compiled(aliases), aliases):
         weight = torch.ones(4, device=device, requires_grad=True)
         y, view, detached, _, left, right = run(x)
         y.mul_(weight)
@@ -150,7 +150,7 @@ def test_detached_twins_from_a_training_graph_are_two_tensors(device):
         lambda y: (y.view(6).flip(0), y[1:], y, y[1:].detach()),
     ],
 )
-def test_a_detached_result_does_not_take_the_gradient_of_its_relatives(results, device):
+def test_a_detached_result_does_not_take_the_gradient_of_its_aliases(results, device):
     def fn(x):
         return *results(x * 2), x * 3
 

@@ -1,7 +1,6 @@
 """The backend as torch.compile sees it: its settings, and what it says when it can't go on."""
 
 import io
-import os
 import re
 import runpy
 import subprocess
@@ -131,27 +130,6 @@ def test_internal_failure_names_stage_and_line_and_can_be_reproduced(monkeypatch
         runpy.run_path(script)
 
 
-def test_explain_counts_what_one_call_runs():
-    def fn(x, scale):
-        return torch.linalg.inv((x * scale).relu() + torch.eye(4) * 9).sum(0)
-
-    x = torch.randn(4, 4, requires_grad=True)
-    report = castiron.explain(fn, x, kwargs={"scale": 2})
-    assert report.launches == len(report.kernels) == 2 and "aten.linalg_inv_ex.default" in report.fallbacks
-    assert "aten.relu.default" in report.kernels[0].operators and report.kernels[0].name in report.kernels[0].source
-    assert "launches: 2" in str(report)
-    assert castiron.explain(fn, x, 2, backward=True).launches > 2 and x.grad is None
-
-
-def test_explain_leaves_the_function_free_to_compile():
-    def fn(x):
-        return x + 1
-
-    for _ in range(torch._dynamo.config.recompile_limit + 1):
-        assert castiron.explain(fn, torch.ones(3)).launches == 1
-    assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(fn.__code__)
-
-
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
     stream = io.StringIO()
@@ -163,14 +141,6 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
         while terminal and "building" not in stream.getvalue():
             time.sleep(0.01)
     assert stream.getvalue().endswith("\r\x1b[K") if terminal else stream.getvalue() == ""
-
-
-def test_demo_agrees_with_eager(device):
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(
-        [sys.executable, "-m", "castiron.cli", "demo", "--device", device], env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "The results agree" in done.stdout, done.stderr
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

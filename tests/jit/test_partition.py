@@ -122,7 +122,7 @@ def mlp(x, w):
     return (x @ w).relu() @ w.t()
 
 
-def test_checkpoint_recomputes_products_late():
+def test_checkpoint_recomputes_matmuls_late():
     def twice(x, w):
         return checkpoint(mlp, checkpoint(mlp, x, w, use_reentrant=False), w, use_reentrant=False)
 

@@ -31,7 +31,7 @@ FROM_INPUTS = {
     "a loss": lambda x, at: F.cross_entropy(x @ x.T, at, ignore_index=-1),
     "shifted labels": lambda x, at: F.cross_entropy(x @ x.T, F.pad(at[1:], (0, 1), value=-100)),
     "one_hot": lambda x, at: F.one_hot(at, ROWS).float() @ x,
-    "a product": lambda x, at: x.repeat(1, 40)[at.repeat(50)] @ x.repeat(9, 40).T,
+    "a matmul": lambda x, at: x.repeat(1, 40)[at.repeat(50)] @ x.repeat(9, 40).T,
     "a bag": lambda x, at: F.embedding_bag(at[None], x),
 }
 PROVED = {
@@ -96,7 +96,7 @@ def test_an_index_that_is_proved_needs_no_check(name, dynamic):
         lambda x, at: x[(x @ x.T).argmax(1) % 2 + (x @ x.T).gt(1e9).sum(1)],
         lambda x, at: x[((x @ x.T)[0] * 0).to(torch.int8).clamp(0, 100).mul(2).clamp(max=3).long()],
     ],
-    ids=["a product", "beyond what is proved", "arithmetic that wraps"],
+    ids=["a matmul", "beyond what is proved", "arithmetic that wraps"],
 )
 def test_any_other_index_traps(fn):
     assert planned(fn)[2] == {"traps"}
@@ -114,7 +114,7 @@ def test_the_call_raises_and_the_next_works(mode):
 
     compiled, memory = torch.compile(fill, backend="castiron", mode=mode), torch.zeros(12, 300, device="cuda")
     for _ in range(4):
-        with pytest.raises(IndexError, match=r"test_gpu_errors.py:\d+: rows\[at\]"):
+        with pytest.raises(IndexError, match=r"test_gpu_checks.py:\d+: rows\[at\]"):
             compiled(memory[4:8], on_gpu(1, 4, -5))
         compiled(memory[4:8], on_gpu(0, 2, 3))
         assert memory[4:8].all() and not memory[:4].any() and not memory[8:].any()
@@ -123,7 +123,7 @@ def test_the_call_raises_and_the_next_works(mode):
 @pytest.mark.gpu
 def test_a_read_back_raises_in_the_same_call():
     compiled = torch.compile(lambda x, at: x[at].nonzero(), backend="castiron", fullgraph=True)
-    with pytest.raises(IndexError, match="test_gpu_errors.py"):
+    with pytest.raises(IndexError, match="test_gpu_checks.py"):
         compiled(on_gpu(0, 5), on_gpu(1, 2))
     assert compiled(on_gpu(0, 5), on_gpu(0, 1)).tolist() == [[1]]
 

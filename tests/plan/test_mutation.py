@@ -109,7 +109,7 @@ def test_a_step_over_many_tensors_is_packed(machine):
     assert len(check(step, args, machine=machine).launches) == 2
 
 
-def test_a_large_product_takes_the_place_of_what_it_adds_to():
+def test_a_large_matmul_takes_the_place_of_what_it_adds_to():
     def tied_gradient(a, b, rows, values):
         return a @ b + torch.zeros(8200, 512).index_add(0, rows, values)
 

@@ -20,7 +20,7 @@ def checkpoint(tmp_path_factory):
     counts = {"num_hidden_layers": 2, "num_local_experts": 6, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.GptOssConfig(**sizes, **counts, initializer_range=0.2, swiglu_limit=7.0)
     state = {x: y for x, y in transformers.GptOssForCausalLM(config).state_dict().items() if ".experts." not in x}
-    names = [f"{product}_proj_{part}" for product in ("gate_up", "down") for part in ("blocks", "scales", "bias")]
+    names = [f"{matmul}_proj_{part}" for matmul in ("gate_up", "down") for part in ("blocks", "scales", "bias")]
     experts = {
         f"model.layers.{number}.mlp.experts.{name}": tensor
         for number in range(2)

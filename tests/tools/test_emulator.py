@@ -1,4 +1,4 @@
-"""The emulator sees what a card would punish, and every template gives right results on it."""
+"""The emulator catches what would fail on a GPU, and every template gives right results on it."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Products that PyTorch only has on a GPU, so that only a card can say whether castiron reads their operands alike."""
+"""Matmuls that PyTorch only has on a GPU, so that only a GPU can say whether castiron reads their operands alike."""
 
 import logging
 

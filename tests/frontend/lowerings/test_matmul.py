@@ -1,4 +1,4 @@
-"""Each product's Graph, run by the interpreter, against PyTorch."""
+"""Each matmul's Graph, run by the interpreter, against PyTorch."""
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ def whole(*shape, dtype=torch.float32):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int8, torch.int64])
 @pytest.mark.parametrize(("m", "k", "n"), [(33, 40, 17), (3, 4, 5), (0, 4, 5), (3, 0, 5), (150, 1, 150)])
-def test_plain_products(dtype, m, k, n):
+def test_plain_matmuls(dtype, m, k, n):
     a, b, bias = (whole(*shape, dtype=dtype) for shape in ((2, m, k), (2, k, n), (n,)))
     for function in (
         lambda a, b, bias: a[0] @ b[1],
@@ -41,7 +41,7 @@ def test_plain_products(dtype, m, k, n):
         torch.testing.assert_close(lowered(function, a, b, bias)[1], function(a, b, bias))
 
 
-def test_only_a_large_product_is_a_contract():
+def test_only_a_large_matmul_is_a_contract():
     for size, expected in ((8, False), (64, True)):
         graph, _ = lowered(torch.mm, whole(size, size), whole(size, size))
         assert any(isinstance(node, Contract) for node in graph.nodes) == expected

@@ -1,4 +1,4 @@
-"""Generated products, interpreted with a GPU's schedule and run on a real card."""
+"""Generated products, interpreted with a GPU's schedule and run on a real GPU."""
 
 import pytest
 import torch

@@ -21,7 +21,7 @@ CASES = [(cropped, [torch.arange(378.0).view(2, 3, 7, 9)]), (highest, torch.rand
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("fn", "args"), CASES)
-def test_on_a_card(fn, args):
+def test_on_a_gpu(fn, args):
     check(fn, args, machine="cuda", tolerance=0)
 
 

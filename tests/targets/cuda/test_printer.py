@@ -15,15 +15,15 @@ from castiron.targets.cuda.printer import print_kernel
 from castiron.targets.cuda.toolchain import compile_kernels, job_for
 from helpers.cuda_cases import CASES, Case, launch
 
-# What is printed differs between cards only where fp8 or a product is involved.
-BY_CARD = ["conversions-f8e4m3", "conversions-f8e5m2", "conversions-f32", "product-bf16", "product-f8e4m3"]
+# What is printed differs between GPUs only where fp8 or a product is involved.
+BY_ARCH = ["conversions-f8e4m3", "conversions-f8e5m2", "conversions-f32", "product-bf16", "product-f8e4m3"]
 INEXACT = "exp exp2 expm1 log log2 log10 log1p tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh".split()
 INEXACT += "erfc lgamma pow atan2 hypot rsqrt fma logaddexp".split()
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_cases_assemble(arch):
-    kernels = [CASES[name]().kernel for name in (CASES if arch == "sm_80" else BY_CARD)]
+    kernels = [CASES[name]().kernel for name in (CASES if arch == "sm_80" else BY_ARCH)]
     for binary in compile_kernels(kernels, named_target(arch)):
         assert binary.image.startswith(b"\x7fELF") and binary.symbol.encode() in binary.image
 
@@ -98,12 +98,12 @@ def compiled(request):
 @pytest.mark.parametrize("name", CASES)
 def test_cases_agree_with_pytorch(name, compiled):
     case = CASES[name]()
-    on_card = [buffer.cuda() for buffer in case.buffers]
-    code = launch(compiled[name], case.kernel, on_card, list(case.sizes.values()))
-    check_case(name, case, code, [buffer.cpu() for buffer in on_card])
+    on_gpu = [buffer.cuda() for buffer in case.buffers]
+    code = launch(compiled[name], case.kernel, on_gpu, list(case.sizes.values()))
+    check_case(name, case, code, [buffer.cpu() for buffer in on_gpu])
 
 
-@pytest.mark.parametrize(("name", "arch"), [*((x, "sm_90") for x in CASES), *((x, "sm_80") for x in BY_CARD)])
+@pytest.mark.parametrize(("name", "arch"), [*((x, "sm_90") for x in CASES), *((x, "sm_80") for x in BY_ARCH)])
 def test_emulated_cases_agree_with_pytorch(name, arch, emulator):
     case = CASES[name]()
     buffers = [buffer.clone() for buffer in case.buffers]

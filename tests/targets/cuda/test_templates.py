@@ -1,4 +1,4 @@
-"""Every template is scheduled for each card and assembled for it, with no GPU, and a refusal is survived."""
+"""Every template is scheduled and assembled for each architecture, with no GPU, and a refusal is survived."""
 
 import re
 import warnings
@@ -68,7 +68,7 @@ def examples(name):
 
 @pytest.fixture
 def resident(monkeypatch):
-    """Large products take TMA where the card has it."""
+    """Large matmuls take TMA where the GPU has it."""
     usual = select.default_plan
 
     def default_plan(site):
@@ -93,7 +93,7 @@ def test_every_template_assembles_and_fits(arch, resident):
     assert all(("_grid(" in binary.source) == ("pdl" in target.features) for binary in binaries)
 
 
-def test_only_small_blocks_start_early_and_only_on_cards_that_can():
+def test_only_small_blocks_start_early_and_only_on_gpus_that_can():
     def early(name, arch):
         kernels = likely(program_of(*examples(name), arch))
         return [binary.starts_early for binary in compile_kernels(kernels, named_target(arch))]
@@ -121,7 +121,7 @@ def refusing(monkeypatch, refuses):
     monkeypatch.setattr(assembler, "to_cubin", lambda job, ptx, path: to_cubin(job, "?" if refuses(job) else ptx, path))
 
 
-def test_a_card_that_refuses_tma_gets_plain_reads(monkeypatch, resident):
+def test_a_gpu_that_refuses_tma_gets_plain_reads(monkeypatch, resident):
     refusing(monkeypatch, lambda job: "descriptor" in job.source)
     args = torch.empty(256, 128, dtype=BF16), torch.empty(128, 128, dtype=BF16)
     with pytest.warns(RuntimeWarning, match="simpler kernel, because ptxas refused") as caught:

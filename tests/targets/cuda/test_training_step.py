@@ -1,4 +1,4 @@
-"""With no GPU, a training step's GPU schedule runs in the interpreter, and its kernels assemble for every card."""
+"""With no GPU, a training step's GPU schedule runs in the interpreter, and its kernels assemble for every arch."""
 
 import pytest
 import torch

@@ -32,12 +32,12 @@ def library_twice(x: torch.Tensor) -> torch.Tensor:
 
 
 @operator
-def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def matmul(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return x @ weight
 
 
-product.register_autograd(
-    lambda ctx, grad: (product(grad, ctx.saved_tensors[1].T), ctx.saved_tensors[0].T @ grad),
+matmul.register_autograd(
+    lambda ctx, grad: (matmul(grad, ctx.saved_tensors[1].T), ctx.saved_tensors[0].T @ grad),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 
@@ -67,12 +67,12 @@ def test_on_a_mock_driver(tmp_path):
 def machine(request, tmp_path_factory):
     if request.param == "cuda":
         SYNCHRONIZE[0] = lambda: torch.cuda.current_stream().synchronize()
-        return SimpleNamespace(device="cuda", backend="castiron", product=torch.mm)
+        return SimpleNamespace(device="cuda", backend="castiron", matmul=torch.mm)
     from helpers.serving_mock import MockGpu
 
     mock = MockGpu(tmp_path_factory.mktemp("kernels"))
     SYNCHRONIZE[0] = mock.synchronize
-    return SimpleNamespace(device="cpu", backend=mock.backend, product=product)
+    return SimpleNamespace(device="cpu", backend=mock.backend, matmul=matmul)
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def gpu(machine, monkeypatch):
     return SimpleNamespace(
         compile=compile,
         graphed=graphed,
-        product=machine.product,
+        matmul=machine.matmul,
         device=machine.device,
         randn=lambda *shape: torch.randn(*shape, device=machine.device),
         count=lambda name: sum(getattr(piece, name) for each in graphed for piece in each.executable.graphs),
@@ -120,7 +120,7 @@ def test_a_misaligned_input_gets_a_graph_of_its_own(gpu):
 
 def test_library_calls_are_captured_and_their_results_are_fresh(gpu):
     def fn(x, weight):
-        return library_twice(gpu.product(x.sin(), weight).relu())
+        return library_twice(gpu.matmul(x.sin(), weight).relu())
 
     fast, weight, inputs = gpu.compile(fn), gpu.randn(256, 256), [gpu.randn(256, 256) for _ in range(5)]
     assert_close([fast(x, weight) for x in inputs], [fn(x, weight) for x in inputs], rtol=1e-3, atol=1e-3)
@@ -132,7 +132,7 @@ def test_addresses_that_a_library_sees_may_keep_changing(gpu, rows, monkeypatch)
     monkeypatch.setattr("castiron.serving.pieces._PATIENCE", 12)
 
     def fn(x, weight):
-        return gpu.product(library_twice(gpu.product(x, weight)).sin(), weight), x.cos()
+        return gpu.matmul(library_twice(gpu.matmul(x, weight)).sin(), weight), x.cos()
 
     fast, weight = gpu.compile(fn), torch.nn.Parameter(gpu.randn(256, 256) / 16, requires_grad=False)
     inputs = [gpu.randn(rows, 256) for _ in range(30)]
@@ -143,7 +143,7 @@ def test_addresses_that_a_library_sees_may_keep_changing(gpu, rows, monkeypatch)
 
 def test_training_with_two_forwards_before_their_backwards(gpu):
     def loss(x, first, second):
-        return gpu.product(gpu.product(x.cos(), first).tanh(), second).square().mean()
+        return gpu.matmul(gpu.matmul(x.cos(), first).tanh(), second).square().mean()
 
     fast, weights = gpu.compile(loss), [(gpu.randn(64, 64) / 8).requires_grad_() for _ in range(2)]
     for _ in range(8):
@@ -179,7 +179,7 @@ def test_a_bad_index_in_a_replay_is_reported(gpu):
     fast, table, ids = gpu.compile(fn), gpu.randn(8, 4), torch.tensor([1, 2], device=gpu.device)
     for _ in range(3):
         fast(table, ids)
-    with pytest.raises(IndexError, match="test_graphs.py"):
+    with pytest.raises(IndexError, match="test_cuda_graphs.py"):
         fast(table, ids + 7)
     assert_close(fast(table, ids), fn(table, ids))
     assert gpu.count("replays") == 4
