@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -89,3 +89,17 @@ class Backend(ABC):
     def export_kernels(self, kernels: Sequence[Kernel], store: Store | None) -> Sequence[Binary]:
         """What an export holds of each kernel."""
         return self.compile_kernels(kernels, store)
+
+    # Autotuning.
+
+    @abstractmethod
+    def can_time(self, device: str) -> bool:
+        """Whether the device is this very target. An export traces on the CPU, whatever its target is."""
+
+    def prepare_timing(self) -> None:
+        """Called before a tuning site's inputs are allocated."""
+        return
+
+    @abstractmethod
+    def time_rounds(self, device: str, run_round: Callable[[], None], rounds: int) -> list[float]:
+        """The microseconds of each of several runs, after any warm-up."""

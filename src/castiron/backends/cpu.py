@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+import itertools
+import time
+from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING
 
 from castiron.backends.base import Backend
@@ -75,3 +77,13 @@ class CpuBackend(Backend):
         return [
             Binary(printer.print_function(kernel, self.target, kernel.name), b"", kernel.name) for kernel in kernels
         ]
+
+    def can_time(self, device: str) -> bool:
+        return self.target == host_target()
+
+    def time_rounds(self, device: str, run_round: Callable[[], None], rounds: int) -> list[float]:
+        marks = []
+        for _ in range(rounds + 1):  # the first wakes the threads
+            run_round()
+            marks.append(time.perf_counter())
+        return [(end - start) * 1e6 for start, end in itertools.pairwise(marks)]

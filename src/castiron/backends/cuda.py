@@ -1,20 +1,16 @@
-"""NVIDIA GPUs: Triton, built to cubins. The printer and the toolchain are imported only when they are needed."""
+"""NVIDIA GPUs: Triton, built to cubins. Most of `targets/cuda` is imported only when it is needed."""
 
 from __future__ import annotations
 
-import functools
-import importlib.util
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING
 
 from castiron.backends.base import FEW_PARTS, Backend
-from castiron.errors import SetupError
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, ceildiv, estimate, interval, maximum, minimum
 from castiron.ir.kernel import Kernel
 from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
-from castiron.targets.cuda.features import named_target
 
 if TYPE_CHECKING:
     from castiron.ir.attention import Attention
@@ -30,18 +26,6 @@ _COLUMN_TILE, _COLUMN_TILES_PER_SM = 256, 5  # where blocks share out the column
 _COLUMNS_PER_SM = 4096  # where each block has whole rows: the accumulators of all that are resident
 
 
-@functools.cache
-def _detect(device: str) -> Target:
-    import torch
-
-    if torch.version.hip:
-        raise SetupError("castiron compiles for CPUs and NVIDIA GPUs, and this PyTorch was built for AMD's ROCm.")
-    if importlib.util.find_spec("triton") is None:
-        raise SetupError("castiron needs Triton to compile for CUDA tensors. Install it: pip install 'castiron[cuda]'")
-    gpu = torch.cuda.get_device_properties(device)
-    return named_target(f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count, gpu.L2_cache_size)
-
-
 class CudaBackend(Backend):
     passes = frozenset({"pad_channels", "lay_out_operands", "select_matmuls", "tile_statistics"})
     is_host = False
@@ -52,7 +36,9 @@ class CudaBackend(Backend):
 
     @classmethod
     def detect(cls, device: str) -> Target:
-        return _detect(device)
+        from castiron.targets.cuda.device import detect
+
+        return detect(device)
 
     def can_run(self, compiled_for: Target) -> bool:
         return compiled_for.arch == self.target.arch and compiled_for.features <= self.target.features
@@ -104,3 +90,16 @@ class CudaBackend(Backend):
         from castiron.targets.cuda import toolchain
 
         return toolchain.compile_edited(kernel, source, self.target)
+
+    def can_time(self, device: str) -> bool:
+        return device.startswith("cuda")
+
+    def prepare_timing(self) -> None:
+        from castiron.targets.cuda.device import release_graph_memory
+
+        release_graph_memory()
+
+    def time_rounds(self, device: str, run_round: Callable[[], None], rounds: int) -> list[float]:
+        from castiron.targets.cuda.device import time_rounds
+
+        return time_rounds(device, run_round, rounds)

@@ -20,6 +20,8 @@ class Heuristics:
     kv_combines_per_channel: bool  # each channel redoes the chunks' weights, so that one kernel combines them
     # Memory planning.
     largest_in_workspace: int  # bytes; a larger intermediate is allocated alone
+    # Autotuning.
+    tuning_margin: float  # the default's time is multiplied by this, so that noise doesn't decide
 
 
 @dataclass(frozen=True)

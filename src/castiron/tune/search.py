@@ -19,7 +19,6 @@ from castiron.ir.program import Launch, Program
 from castiron.ir.target import Target
 from castiron.runtime.executable import Executable
 from castiron.targets.binary import Store
-from castiron.targets.cpu.features import host_target
 from castiron.tune.ranks import divided, rank_count
 from castiron.tune.site import Site
 from castiron.tune.timing import Bench
@@ -82,11 +81,6 @@ class _Memory(dict[tuple[str, str], bytes]):
         self[kind, key] = data
 
 
-def _runs_here(site: Site[Any]) -> bool:
-    """An export traces on the CPU, whatever its target is."""
-    return site.device != "cpu" or site.target == host_target()
-
-
 def _key(site: Site[Any], candidates: Sequence[Any]) -> str:
     """The same on every rank, and in every process on such a machine."""
     machine = sorted(site.target.features), site.target.processors, site.target.l2_bytes, site.target.llc_bytes
@@ -108,7 +102,11 @@ def _shares(trials: Sequence[Trial]) -> dict[str, Trial]:
 def search(sites: Sequence[Site[Any]]) -> dict[str, Times]:
     """By the name of each site that was timed, now or before."""
     store: Store = open_store() or _Memory()
-    trials = {site.name: (site, tried) for site in sites if _runs_here(site) and len(tried := site.shortlist()) > 1}
+    trials = {
+        site.name: (site, tried)
+        for site in sites
+        if backend_for(site.target).can_time(site.device) and len(tried := site.shortlist()) > 1
+    }
     found = {name: json.loads(known) for name, trial in trials.items() if (known := store.get(_KIND, _key(*trial)))}
     if len(found) == len(trials):
         return found

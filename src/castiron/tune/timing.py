@@ -1,16 +1,14 @@
 """Runs the Programs of a site on random data, compares their results, and times them."""
 
 import functools
-import itertools
 import math
 import statistics
-import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from castiron.backends import backend_for
 from castiron.ir.index import estimate
 from castiron.ir.layout import span
 from castiron.ir.program import Program
@@ -24,20 +22,14 @@ _ROUNDS = 5  # their median counts
 _TOLERANCE = 0.01  # of the mean magnitude; it passes any order of summation in bfloat16, and fails a wrong tile
 
 
-@functools.cache
-def _side_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
-    """Always the same, since cuBLAS keeps a workspace of many megabytes for each stream that it has run on."""
-    return torch.cuda.Stream(device)
-
-
 class Bench:
     """Holds enough copies of the inputs that each has left the cache before it is read again, as weights have."""
 
     def __init__(self, site: Site[Any], programs: Sequence[Program]) -> None:
         self._device, self._integers, self._program = torch.device(site.device), site.integers, programs[0]
         self._inputs = {n: program.buffers[buffer] for program in programs for n, buffer in program.inputs.items()}
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()  # of earlier sites' graphs, whose memory PyTorch can't take back during a capture
+        self._backend = backend_for(site.target)
+        self._backend.prepare_timing()
         size = sum(estimate(span(x.shape, x.strides)) * x.dtype.size for x in self._inputs.values())
         self._count = min(2 * site.target.llc_bytes // max(size, 1) + 1, _MOST_COPIES)
         self._positive = False
@@ -89,32 +81,4 @@ class Bench:
             for arguments in calls:
                 run(list(arguments))
 
-        rounds = self._gpu_rounds(run_round) if self._device.type == "cuda" else _cpu_rounds(run_round)
-        return statistics.median(rounds) / len(calls)
-
-    def _gpu_rounds(self, run_round: Callable[[], None]) -> list[float]:
-        """The device's time alone: the calls are replayed from a CUDA graph."""
-        with torch.cuda.device(self._device):
-            torch.cuda.synchronize()
-            with torch.cuda.stream(_side_stream(self._device, threading.get_ident())):
-                run_round()  # a library sets itself up for each stream
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    run_round()
-                finally:
-                    graph.capture_end()
-                marks = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]
-                for mark in marks:
-                    graph.replay()
-                    mark.record()
-                marks[-1].synchronize()
-        return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(marks)]
-
-
-def _cpu_rounds(run_round: Callable[[], None]) -> list[float]:
-    marks = []
-    for _ in range(_ROUNDS + 1):  # the first wakes the threads
-        run_round()
-        marks.append(time.perf_counter())
-    return [(end - start) * 1e6 for start, end in itertools.pairwise(marks)]
+        return statistics.median(self._backend.time_rounds(str(self._device), run_round, _ROUNDS)) / len(calls)

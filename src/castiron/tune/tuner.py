@@ -10,9 +10,6 @@ from castiron.tune.site import TIMED, Candidate, Site
 
 log = logging.getLogger("castiron.tune")
 
-# In favour of the default, so that noise doesn't decide. A wall clock is noisier than a GPU's events. Both are guesses.
-_MARGINS = {"cuda": 0.98, "cpu": 0.95}
-
 
 def choose(sites: Sequence[Site[Candidate]], options: Options) -> list[tuple[Candidate, str]]:
     """For each site its candidate, and the text that `explain` shows."""
@@ -31,7 +28,7 @@ def choose(sites: Sequence[Site[Candidate]], options: Options) -> list[tuple[Can
         elif pin is not None:
             log.warning("%s can't use the pinned choice %r, so castiron ignores it", site.name, pin)
         elif timed := [name for name in times if name in named]:
-            margins = {site.label(best): _MARGINS[site.target.kind]}
+            margins = {site.label(best): site.target.heuristics.tuning_margin}
             winners[site.name] = min(timed, key=lambda name: times[name] * margins.get(name, 1))
             best, reason = named[winners[site.name]], "chosen by timing"
         chosen.append((best, describe(site, best, reason, {named[x]: times[x] for x in times if x in named})))

@@ -14,4 +14,5 @@ HEURISTICS = Heuristics(
     kv_tasks=1,
     kv_combines_per_channel=False,
     largest_in_workspace=32 << 20,  # a guess, set high since each fresh allocation costs page faults
+    tuning_margin=0.95,  # a guess at the noise of a wall clock
 )

@@ -14,4 +14,5 @@ HEURISTICS = Heuristics(
     kv_tasks=2,
     kv_combines_per_channel=True,
     largest_in_workspace=1 << 20,  # the size up to which PyTorch's caching allocator uses its pool of small blocks
+    tuning_margin=0.98,  # a guess at the noise of CUDA events
 )
