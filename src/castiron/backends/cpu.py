@@ -63,6 +63,11 @@ class CpuBackend(Backend):
         enough = minimum(ceildiv(length, _LEAST_BLOCK), max(_LEAST_TASKS, 2 * self.target.processors))
         return maximum(enough, maximum(ceildiv(length, _SERIAL_ROWS), 1))
 
+    def lower(self, kernel: Kernel) -> Kernel:
+        from castiron.kernels.lowering import lower_tiles  # which a warm start doesn't need
+
+        return lower_tiles(kernel)
+
     def print_kernel(self, kernel: Kernel) -> str:
         return printer.print_kernel(kernel, self.target, kernel.name)
 

@@ -4,6 +4,7 @@ Many tasks run in step: a register is a tensor with one broadcast dimension for 
 task that has left a loop or skips a branch is masked off.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,6 +31,7 @@ from castiron.interpret.races import Kind, Races
 from castiron.ir import kernel as ir
 from castiron.ir.index import Index, Var, leaves
 from castiron.ir.kernel import Argument, Kernel, Mask, Memory, Register, Statement, Value
+from castiron.ir.scalar import Const, identity
 from castiron.ir.target import Target
 from castiron.ir.text import show_statement
 from castiron.ir.verify.kernel import written_arguments
@@ -90,6 +92,7 @@ class _Run:
         self.from_data: set[Var] = set()
         self.lanes_of: dict[Var, set[Var]] = {lane: {lane} for lane in kernel.lanes}
         self.code: int | None = None
+        self.limits: dict[Var, Tensor] = {}  # where each lane that has a Limit is within it
 
     def tasks(self, first: int, stop: int) -> None:
         self.task = self.variables.values[self.kernel.task] = counting(first, stop, 0, self.rank)
@@ -99,9 +102,21 @@ class _Run:
         self._block(self.kernel.body, None)
 
     def _block(self, body: Sequence[Statement], active: Tensor | None) -> None:
+        outer = dict(self.limits)
         for statement in body:
             self.current = statement
-            self._statement(statement, active)
+            self._statement(statement, self._limited(statement, active) if self.limits else active)
+        self.limits = outer
+
+    def _limited(self, s: Statement, active: Tensor | None) -> Tensor | None:
+        """Where a statement that touches memory or a variable acts."""
+        lanes: set[Var] = set()
+        if isinstance(s, ir.Read | ir.Write | ir.Fail):
+            lanes = self._lanes(getattr(s, "offset", 0), *s.mask.bounds).union(s.mask.flag.lanes if s.mask.flag else ())
+        elif isinstance(s, ir.Bind | ir.Assign):
+            changed = s.value if isinstance(s, ir.Bind) else s.register
+            lanes = set(changed.lanes) if isinstance(changed, Register) else self._lanes(changed)
+        return functools.reduce(_both, (self.limits.get(lane) for lane in lanes), active)
 
     def _fault(self, problem: str) -> NoReturn:
         raise InternalError(f"kernel {self.kernel.name}: {problem}, in `{show_statement(self.current)}`")
@@ -129,6 +144,11 @@ class _Run:
             case ir.Test():
                 live = self._mask(s.mask, active)
                 registers[s.result] = torch.tensor(True) if live is None else live
+            case ir.Stage(value=None):
+                registers[s.result] = fresh(s.result.dtype, [])
+            case ir.Limit():
+                place = self.variables.tensor(s.lane - s.start)
+                self.limits[s.lane] = (place >= 0) & (place < self.variables.tensor(s.count))
             case ir.Declare():
                 registers[s.result] = self._value(s.value)
             case ir.Assign():
@@ -136,13 +156,15 @@ class _Run:
                 registers[s.register] = value if active is None else select(active, value, registers[s.register])
             case ir.Fold():
                 combine = running_fold if s.running else fold
-                registers[s.result] = combine(s.op, self._along(s.value, s.lane), self._dim(s.lane))
+                registers[s.result] = combine(s.op, self._terms(s.value, s.lane, s.op), self._dim(s.lane))
             case ir.Transpose():
-                rows = torch.broadcast_tensors(*(bits(self._along(x, self.kernel.lanes[0])) for x in s.values))
-                for result, column in zip(s.results, torch.stack(rows, 2).unbind(1), strict=True):
+                lane = s.results[0].lanes[0]
+                rows = torch.broadcast_tensors(*(bits(self._along(x, lane)) for x in s.values))
+                columns = torch.stack(rows, self._dim(lane) + 1).unbind(self._dim(lane))
+                for result, column in zip(s.results, columns, strict=True):
                     registers[result] = from_bits(column, result.dtype)
-            case ir.MultiplyTiles():
-                self._multiply_tiles(s, active)
+            case ir.AmxDot():
+                self._amx_dot(s, active)
             case ir.Deinterleave():
                 dim, whole, count = self._dim(s.lane), self._along(s.value, s.lane), len(s.results)
                 hands = whole.chunk(count, dim) if s.in_runs else whole.unflatten(dim, (-1, count)).unbind(dim + 1)
@@ -174,6 +196,15 @@ class _Run:
     def _along(self, register: Register, lane: Var) -> Tensor:
         """The register at full length along a lane, whether or not it varies there."""
         return torch.broadcast_tensors(self.registers[register], self.variables(lane))[0]
+
+    def _terms(self, register: Register, lane: Var, op: str) -> Tensor:
+        """The same, but neutral to `op` outside the lane's Limit."""
+        values = self._along(register, lane)
+        if lane not in self.limits:
+            return values
+        neutral = identity(op, register.dtype.widened)
+        assert isinstance(neutral, Const)
+        return select(self.limits[lane], values, constant(neutral).to(values.dtype))
 
     def _mask(self, mask: Mask, active: Tensor | None) -> Tensor | None:
         live = _both(active, None if mask.flag is None else self.registers[mask.flag])
@@ -215,10 +246,17 @@ class _Run:
 
     def _dot(self, s: ir.Dot) -> Tensor:
         dim, dtype = self._dim(s.lane), torch_dtype(s.result.dtype)
-        left, right = (self._along(x, s.lane).to(dtype).transpose(dim, -1) for x in (s.left, s.right))
-        return self._value(s.total) + torch.einsum("...k,...k->...", left, right).unsqueeze(-1).transpose(dim, -1)
+        left, right = (self._terms(x, s.lane, "add").transpose(dim, -1) for x in (s.left, s.right))
+        if s.packed:
+            left, right = (
+                x.flatten().clone().view(torch_dtype(y)).view(*x.shape[:-1], -1)
+                for x, y in zip((left, right), s.packed, strict=True)
+            )
+        total, adds = self._value(s.total), self._mask(s.accumulates, None)
+        products = torch.einsum("...k,...k->...", left.to(dtype), right.to(dtype)).unsqueeze(-1).transpose(dim, -1)
+        return products + (total if adds is None else select(adds, total, torch.zeros((), dtype=dtype)))
 
-    def _multiply_tiles(self, s: ir.MultiplyTiles, active: Tensor | None) -> None:
+    def _amx_dot(self, s: ir.AmxDot, active: Tensor | None) -> None:
         def places(matrix: ir.Matrix, rows: Tensor, columns: Tensor) -> Tensor:
             within = rows[:, None] * matrix.pitch + columns
             if len(rows) and len(columns):
@@ -229,13 +267,13 @@ class _Run:
             return values.expand(self.task.shape).flatten()[task]
 
         sums, adds = self.memory[s.sums.memory], self._mask(s.adds, None)
-        down, across = torch.arange(ir.TILE), torch.arange(s.columns)
+        down, across = torch.arange(ir.AMX_ROWS), torch.arange(s.columns)
         part, wide = (torch.bfloat16, torch.float64) if sums.is_floating_point() else (torch.int8, torch.int64)
         for task in range(len(self.task)):
             live = self.place == task
             if _somewhere(live, active):
                 depth = int(of_task(self.variables.tensor(s.depth)))
-                words = torch.arange(max(depth + -depth % ir.TILE_DEPTH, 0))
+                words = torch.arange(max(depth + -depth % ir.AMX_K, 0))
                 left = self.memory[s.left.memory][places(s.left, down, words)]
                 right = self.memory[s.right.memory][places(s.right, words, across).T.contiguous()]
                 total, at = left.view(part).to(wide) @ right.view(part).to(wide).T, places(s.sums, down, across)

@@ -1,9 +1,9 @@
-"""Kernel: how one group is computed, as loops over tiles. The same form is printed as C and as Triton.
+"""Kernel: the tile IR, which says how one group is computed. The same form is printed as C and as Triton.
 
 A kernel's body runs once for each value of `task`, in any order or at once. Some variables are *lanes*: a statement
 that mentions a lane acts for all its values together, so a register is a tile with one dimension for each of its lanes.
-On a GPU a task is a block of threads, and lanes have powers of two as their extents. On a CPU a kernel has at most one
-lane, which is the SIMD vector.
+On a GPU a task is a thread block, and the extents of lanes are powers of two. The C printer takes one lane, the SIMD
+vector; kernels/lowering/ turns a CPU kernel with others into that form.
 
 Registers and variables are visible from their definition to the end of the block that holds it.
 """
@@ -160,11 +160,14 @@ class Write:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """CPU only: a hint that this will be read soon. The offset has no lanes, and may be out of range."""
+    """CPU only: a hint that this will be read soon. The offset may be out of range.
+
+    One with lanes belongs to the next Dot, which issues it in the K loop of each micro-kernel.
+    """
 
     memory: Memory
     offset: Index
-    far: bool = False  # only into the second cache, which can wait for more lines at once than the first
+    far: bool = False  # only into L2, which can have more misses in flight than L1
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,27 @@ class Declare:
 
     result: Register
     value: Value
+
+
+@dataclass(frozen=True)
+class Stage(Declare):
+    """A CPU copies the tile to scratch here, with its lanes in order. With no value it holds anything at first."""
+
+    value: Value | None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """CPU only: until the next Limit of the lane or the block's end, statements act on `count` values from `start`.
+
+    Assign and Dot may spoil the values that follow those, unless `count` is a multiple of the vectors that they use.
+    """
+
+    lane: Var
+    start: Index
+    count: Index
+    most: Index  # a bound on the count that depends on sizes alone
+    unroll: int = 1  # it divides the count; a loop writes out so many values, which can then share reads
 
 
 @dataclass(frozen=True)
@@ -212,29 +236,29 @@ class Matrix:
     pitch: int
 
 
-TILE = 32  # the rows of a MultiplyTiles
-TILE_DEPTH = 16
+AMX_ROWS = 32  # of an AmxDot: two AMX tiles
+AMX_K = 16  # words in a row of an AMX tile
 
 
 @dataclass(frozen=True)
-class MultiplyTiles:
+class AmxDot:
     """For a CPU with AMX: `sums` becomes left times right, plus what it held if the mask `adds` is true.
 
     Operands are words, of two bfloat16 if the sums are float32 and of four int8 if they are int32. `depth` counts the
-    words of a sum, and is rounded up to a multiple of TILE_DEPTH.
+    words of a sum, and is rounded up to a multiple of AMX_K.
     """
 
     sums: Matrix
     left: Matrix
     right: Matrix
     depth: Index
-    columns: int  # TILE, or half as many
+    columns: int  # AMX_ROWS, or half as many
     adds: Mask
 
 
 @dataclass(frozen=True)
 class Deinterleave:
-    """GPU only: results[j] has the lane `part` in place of `lane`, and at i it is the value at i * len(results) + j."""
+    """results[j] has the lane `part` in place of `lane`, and at i it is the value at i * len(results) + j."""
 
     results: tuple[Register, ...]
     value: Register
@@ -244,8 +268,24 @@ class Deinterleave:
 
 
 @dataclass(frozen=True)
+class MicroKernel:
+    """How a CPU computes a Dot: the tile of results whose accumulators stay in registers during the K loop.
+
+    The columns are the later of the result's lanes. Vectors run along them, or along K if that lane comes later still.
+    Whole vectors of columns are read, so their lane's extent is a multiple of `columns`.
+    """
+
+    rows: int
+    columns: int
+    unroll: int = 1  # a hint for the C compiler
+    columns_outer: bool = False  # the loop order: each panel of columns meets all the rows before the next is read
+    last_columns: int = 0  # a narrower micro-kernel, for a last panel of up to so many columns
+    amx: bool = False
+
+
+@dataclass(frozen=True)
 class Dot:
-    """GPU only: `total` plus the sum along `lane` of left * right. Each operand has that lane and one other."""
+    """A tile matmul: `total` plus the sum along `lane`, its K, of left * right. Each has that lane and one other."""
 
     result: Register
     left: Register
@@ -253,6 +293,10 @@ class Dot:
     total: Register
     lane: Var
     exact: bool = True  # false allows TF32 for float32 operands
+    # The rest is for CPUs.
+    micro: MicroKernel | None = None
+    packed: tuple[DType, DType] | None = None  # the operands are int32 words, each with several terms of these dtypes
+    accumulates: Mask = Mask()  # where it is false, `total` counts as zero; it has no lanes
 
 
 @dataclass(frozen=True)
@@ -263,7 +307,7 @@ class For:
     start: Index
     stop: Index
     body: tuple[Statement, ...]
-    stages: int = 1  # a hint: how many rounds a GPU has reads in flight for, or a CPU unrolls
+    stages: int = 1  # a hint: a GPU's software-pipeline stages, or a CPU's unroll factor
 
 
 @dataclass(frozen=True)
@@ -295,10 +339,11 @@ Statement: TypeAlias = (
     | Write
     | Prefetch
     | Declare
+    | Limit
     | Assign
     | Fold
     | Transpose
-    | MultiplyTiles
+    | AmxDot
     | Deinterleave
     | Dot
     | For
@@ -319,6 +364,7 @@ class Kernel:
     scratch: tuple[Scratch, ...] = ()
     wide: bool = True  # false promises that offsets and bounds fit in 32 bits wherever they matter
     warps: int = 4
+    vector: Var | None = None  # CPU: the SIMD lane, in a kernel whose other lanes are yet to be lowered
     starts_early: bool = True  # in a CUDA graph, its blocks may be placed while the kernel before it still runs
 
 

@@ -242,6 +242,10 @@ def show_statement(s: k.Statement) -> str:
         case k.Write():
             manner = "atomic " * s.atomic + "streaming " * s.streaming
             return f"{manner}{s.memory}[{s.offset}] {s.op or ''}= {_value(s.value)}{_mask(s.mask)}"
+        case k.Stage():
+            return f"staged {_typed(s.result)}" + ("" if s.value is None else f" = {_value(s.value)}")
+        case k.Limit():
+            return f"limit {s.lane} to {s.count} from {s.start}"
         case k.Declare():
             return f"var {_typed(s.result)} = {_value(s.value)}"
         case k.Assign():
@@ -250,14 +254,18 @@ def show_statement(s: k.Statement) -> str:
             return f"{_typed(s.result)} = {'scan' if s.running else 'fold'} {s.op} {s.value} along {s.lane}"
         case k.Transpose():
             return f"{_commas(s.results)} = transpose({_commas(s.values)})"
-        case k.MultiplyTiles():
+        case k.AmxDot():
             sums, left, right = (f"{x.memory}[{x.offset}, pitch {x.pitch}]" for x in (s.sums, s.left, s.right))
-            return f"{sums} = tiles({left}, {right}) of {s.depth} words and {s.columns} columns, adding{_mask(s.adds)}"
-        case k.Deinterleave():
-            return f"{_commas(map(_typed, s.results))} = deal {s.value} along {s.lane}{' in runs' * s.in_runs}"
-        case k.Dot():
             return (
-                f"{_typed(s.result)} = {s.total} + dot({s.left}, {s.right}) along {s.lane}{' in tf32' * (not s.exact)}"
+                f"{sums} = amx_dot({left}, {right}) of {s.depth} words and {s.columns} columns, adding{_mask(s.adds)}"
+            )
+        case k.Deinterleave():
+            return f"{_commas(map(_typed, s.results))} = deinterleave {s.value} along {s.lane}{' in runs' * s.in_runs}"
+        case k.Dot():
+            how = " in tf32" * (not s.exact) + (" on words of {} and {}".format(*s.packed) if s.packed else "")
+            how += f" in tiles of {s.micro.rows}x{s.micro.columns}" if s.micro else ""
+            return (
+                f"{_typed(s.result)} = {s.total}{_mask(s.accumulates)} + dot({s.left}, {s.right}) along {s.lane}{how}"
             )
         case k.For():
             return f"for {s.var} in {s.start}..{s.stop}{f' with {s.stages} stages' * (s.stages != 1)}:"

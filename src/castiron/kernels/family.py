@@ -64,9 +64,9 @@ def variations(default: Config, *axes: Iterable[Mapping[str, Any]]) -> Iterable[
 
 
 def label(config: Any) -> str:
-    """A configuration's name in reports and in the choices file."""
-    values = ((field.name, getattr(config, field.name)) for field in fields(config) if field.compare)
-    return " ".join(f"{name}={_text(value)}" for name, value in values if value != ())
+    """A configuration's name in reports and in the choices file. It leaves out fields that have their defaults."""
+    values = ((field, getattr(config, field.name)) for field in fields(config) if field.compare)
+    return " ".join(f"{field.name}={_text(value)}" for field, value in values if value not in ((), field.default))
 
 
 def _text(value: Any) -> str:

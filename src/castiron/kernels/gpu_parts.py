@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from castiron.ir.index import Index, Var, interval, leaves
-from castiron.ir.kernel import Kernel, Read, Register, Statement, Value, Write, statements
+from castiron.ir.index import Index, interval, leaves
+from castiron.ir.kernel import Kernel, Read, Statement, Write, statements
 from castiron.ir.layout import span
-from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job
 
 
@@ -21,11 +20,6 @@ def fits_32_bits(job: Job, *counts: Index, margin: int = 1 << 20) -> tuple[Index
     """
     most, sizes = 2**31 - margin, dict.fromkeys([*(span(slot.shape, slot.strides) for slot in job.slots), *counts])
     return tuple(most - size for size in sizes if interval(size)[1] > most)
-
-
-def spread(writer: Writer, value: Value, *lanes: Var) -> Register:
-    """The value with just these lanes, as a Dot needs its operands."""
-    return value if isinstance(value, Register) and set(value.lanes) == set(lanes) else writer.declare(value, lanes)
 
 
 def reading_first(kernel: Kernel) -> Kernel:

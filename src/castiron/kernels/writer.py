@@ -1,6 +1,8 @@
-"""Writes Kernel statements. A pure one is made once, and outside every loop that it doesn't depend on."""
+"""Builds Kernel statements, with common-subexpression elimination, loop-invariant hoisting and dead-code removal."""
 
+import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -8,7 +10,7 @@ from typing import Any
 
 from castiron.ir import kernel as k
 from castiron.ir.dtype import DType
-from castiron.ir.index import Expr, Index, Symbol, Var, leaves, tighten
+from castiron.ir.index import Expr, Index, Symbol, Var, ceildiv, leaves, tighten
 from castiron.ir.kernel import Argument, Chosen, Kernel, Mask, Memory, Register, Scratch, Statement, Value
 from castiron.ir.scalar import Const, const, result_dtype
 
@@ -22,7 +24,7 @@ class _Block:
     conditional: bool = False
 
 
-def _mentions(thing: Any) -> Iterator[Any]:
+def mentions(thing: Any) -> Iterator[Any]:
     """The registers, variables, symbols and memories in a statement's fields, but not those in its body."""
     if isinstance(thing, Expr):
         yield from leaves(thing)
@@ -30,11 +32,11 @@ def _mentions(thing: Any) -> Iterator[Any]:
         yield thing
     elif isinstance(thing, tuple):
         for item in thing:
-            yield from _mentions(item)
+            yield from mentions(item)
     elif not isinstance(thing, Const) and hasattr(thing, "__dataclass_fields__"):
         for name, value in vars(thing).items():
             if name != "body":
-                yield from _mentions(value)
+                yield from mentions(value)
 
 
 def _has_exact_inverse(number: float) -> bool:
@@ -49,11 +51,33 @@ class Writer:
         self._blocks = [_Block()]
         self._depths: dict[Register | Var, int] = {}
         self._lanes_of: dict[Var, tuple[Var, ...]] = {}
-        self._mutable: set[Register] = set()
+        self._mutable: set[Register | Var] = set()
         self._scratch: list[Scratch] = []
-        self._count = 0
+        self._numbers = itertools.count(1)
 
-    def lane(self, name: str, extent: int) -> Var:
+    @classmethod
+    def continuing(cls, kernel: Kernel, lanes: Iterable[Var]) -> "Writer":
+        """For a pass: its names and its scratch don't clash with the kernel's."""
+        writer = cls()
+        for lane in lanes:
+            writer.lane(lane.name, lane.extent)
+        made = (getattr(x, name, ()) for x in k.statements(kernel.body) for name in ("result", "results", "var"))
+        numbers = re.findall(r"\d+", " ".join(map(str, mentions(tuple(made)))))
+        writer._numbers, writer._scratch = itertools.count(max(map(int, numbers), default=0) + 1), list(kernel.scratch)
+        return writer
+
+    def fragment(self) -> "Writer":
+        """A writer for `statements` to be placed somewhere in this one's kernel. Nothing is hoisted out of them."""
+        other = Writer()
+        other.lanes, other._lanes_of = self.lanes, self._lanes_of
+        other._numbers, other._scratch = self._numbers, self._scratch
+        return other
+
+    @property
+    def statements(self) -> list[Statement]:
+        return self._blocks[0].statements
+
+    def lane(self, name: str, extent: Index) -> Var:
         """A new lane. Make the one that runs along memory last."""
         lane = Var(name, extent)
         self.lanes.append(lane)
@@ -61,20 +85,19 @@ class Writer:
         return lane
 
     def scratch(self, dtype: DType, size: Index) -> Scratch:
-        self._scratch.append(Scratch(len(self._scratch), dtype, size))
+        self._scratch.append(Scratch(self._scratch[-1].number + 1 if self._scratch else 0, dtype, size))
         return self._scratch[-1]
 
     def lanes_of(self, *things: Any) -> tuple[Var, ...]:
         """The lanes that values, indices and masks have between them."""
         found: set[Var] = set()
-        for thing in _mentions(things):
+        for thing in mentions(things):
             found.update(thing.lanes if isinstance(thing, Register) else self._lanes_of.get(thing, ()))
         return tuple(lane for lane in self.lanes if lane in found)
 
     def register(self, dtype: DType, lanes: Sequence[Var] = ()) -> Register:
         """A new register, for a statement that is about to be appended."""
-        self._count += 1
-        register = Register(self._count, dtype, tuple(lane for lane in self.lanes if lane in lanes))
+        register = Register(next(self._numbers), dtype, tuple(lane for lane in self.lanes if lane in lanes))
         self._depths[register] = len(self._blocks) - 1
         return register
 
@@ -82,7 +105,7 @@ class Writer:
         self._blocks[-1].statements.append(statement)
 
     def _once(self, key: tuple[Any, ...], make: Callable[[], tuple[Any, Statement]], floor: int = 0) -> Any:
-        things = list(_mentions(key))
+        things = list(mentions(key))
         if not self._mutable.isdisjoint(things):
             result, statement = make()
             self.append(statement)
@@ -142,6 +165,12 @@ class Writer:
 
         return self._once(("Bind", extent, value), make, self._inside_conditions())
 
+    def variable(self, name: str, extent: Index, value: Index | Value) -> Index:
+        """A value below `extent` as an index, with a name unless it is constant."""
+        if isinstance(value, Const):
+            return int(value.value)
+        return value if isinstance(value, int) else self.bind(name, extent, value)
+
     def read(
         self, memory: Memory, offset: Index, mask: Mask = EVERYWHERE, *, stable: bool = True, reuse: bool | None = None
     ) -> Value:
@@ -169,6 +198,37 @@ class Writer:
         self.append(k.Declare(register, value))
         return register
 
+    def spread(self, value: Value, *lanes: Var) -> Register:
+        """The value, broadcast to just these lanes."""
+        return value if isinstance(value, Register) and set(value.lanes) == set(lanes) else self.declare(value, lanes)
+
+    def stage(self, value: Value | DType, *lanes: Var) -> Register:
+        """A tile in scratch. Given only a dtype, it waits to be assigned."""
+        known = None if isinstance(value, DType) else value
+        register = self.register(value if isinstance(value, DType) else value.dtype, lanes)
+        self._mutable.add(register)
+        self.append(k.Stage(register, known))
+        return register
+
+    def limit(self, lane: Var, count: Index, start: Index = 0, most: Index | None = None, unroll: int = 1) -> None:
+        self._mutable.add(lane)  # so that nothing is hoisted out of the Limit
+        self.append(k.Limit(lane, start, count, lane.extent if most is None else most, unroll))
+
+    def dot(self, left: Value, right: Value, total: Value, lanes: tuple[Var, Var, Var], **how: Any) -> Register:
+        """`lanes` are M, which the left operand has, N and K. `how` has Dot's other fields."""
+        m, n, along = lanes
+        operands = self.spread(left, m, along), self.spread(right, n, along), self.spread(total, m, n)
+        result = self.register(total.dtype, (m, n))
+        self.append(k.Dot(result, *operands, along, **how))
+        return result
+
+    def deinterleave(self, value: Value, lane: Var, part: Var, in_runs: bool = False) -> tuple[Register, ...]:
+        assert isinstance(value, Register) and isinstance(lane.extent, int) and isinstance(part.extent, int)
+        lanes = [part if each == lane else each for each in value.lanes]
+        results = tuple(self.register(value.dtype, lanes) for _ in range(lane.extent // part.extent))
+        self.append(k.Deinterleave(results, value, lane, part, in_runs))
+        return results
+
     def assign(self, register: Register, value: Value) -> None:
         self.append(k.Assign(register, value))
 
@@ -194,8 +254,7 @@ class Writer:
         self.append(k.Barrier())
 
     def _variable(self, name: str, extent: Index) -> Var:
-        self._count += 1
-        var = Var(f"{name}{self._count}", extent)
+        var = Var(f"{name}{next(self._numbers)}", extent)
         self._depths[var] = len(self._blocks) - 1
         return var
 
@@ -215,6 +274,13 @@ class Writer:
             self.append(k.For(var, start, stop, body, stages))
 
     @contextmanager
+    def steps(self, name: str, length: Index, most: Index, step: int, stages: int = 1) -> Iterator[Index]:
+        """A loop over 0, step, 2 * step and so on below `length`, which is at most `most`."""
+        stop = ceildiv(length, step)
+        with self.loop(name, 0, stop, stop if isinstance(stop, int) else ceildiv(most, step), stages) as count:
+            yield count * step
+
+    @contextmanager
     def when(self, mask: Mask) -> Iterator[None]:
         if not mask:
             yield
@@ -230,7 +296,7 @@ class Writer:
         used: set[Any] = set()
         body = _prune(self._blocks[0].statements, used)
         extents = [thing.extent for thing in (task, *used) if isinstance(thing, Var)]
-        used.update(_mentions((*extents, *(scratch.size for scratch in self._scratch if scratch in used))))
+        used.update(mentions((*extents, *(scratch.size for scratch in self._scratch if scratch in used))))
         return Kernel(
             name,
             tuple(sorted((thing for thing in used if isinstance(thing, Argument)), key=lambda a: (a.slot, str(a)))),
@@ -252,7 +318,7 @@ def _prune(statements: Sequence[Statement], used: set[Any]) -> tuple[Statement, 
                 continue
         elif (made := getattr(statement, "result", None) or getattr(statement, "var", None)) and made not in used:
             continue
-        for thing in _mentions(statement):
+        for thing in mentions(statement):
             used.update((thing, *getattr(thing, "lanes", ())))
         kept.append(statement)
     return tuple(reversed(kept))

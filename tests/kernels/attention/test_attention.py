@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from castiron.ir.kernel import MultiplyTiles, statements
+from castiron.ir.kernel import AmxDot, statements
 from castiron.targets.cpu.features import host_target, named_target
 from helpers import scheduling
 from helpers.scheduling import check
@@ -61,7 +61,7 @@ def test_bfloat16_with_amx(machine, name, monkeypatch):
         pytest.skip("needs a CPU with AMX")
     fn, args = CASES[name](dtype=torch.bfloat16)
     kernel = check(fn, args, machine=machine, tolerance=3e-2).launches[-1].variants[0].kernel
-    assert any(isinstance(statement, MultiplyTiles) for statement in statements(kernel.body))
+    assert any(isinstance(statement, AmxDot) for statement in statements(kernel.body))
 
 
 def test_bfloat16_that_was_widened_keeps_float32_weights(monkeypatch):

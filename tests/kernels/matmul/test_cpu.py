@@ -15,7 +15,7 @@ from castiron.ir.index import Symbol
 from castiron.ir.layout import axes, dense_strides
 from castiron.ir.scalar import apply, guard, holds
 from castiron.ir.verify import verify_program
-from castiron.kernels.matmul import cpu
+from castiron.kernels.matmul.cpu import CpuMatmul
 from castiron.options import Options
 from castiron.pipeline import compile_graph
 from castiron.runtime.executable import Executable
@@ -30,8 +30,8 @@ LAYOUTS = {"n": (0, 1, 2), "t": (0, 2, 1)}
 
 @pytest.fixture
 def plans(monkeypatch):
-    chosen, choose = [], cpu.choose
-    monkeypatch.setattr(cpu, "choose", lambda *args, **kwargs: chosen.append(choose(*args, **kwargs)) or chosen[-1])
+    chosen, default = [], CpuMatmul.default
+    monkeypatch.setattr(CpuMatmul, "default", lambda self: chosen.append(default(self)) or chosen[-1])
     return chosen
 
 
@@ -99,7 +99,7 @@ def test_layouts_and_odd_sizes(sizes, layouts):
 @pytest.mark.parametrize("sizes, layouts", [((1, 16, 16, 20_001), "nn"), ((1, 3, 3, 50_003), "nt")], ids=str)
 def test_tasks_share_a_long_sum(sizes, layouts, plans):
     check_matmul(runner(matmul(sizes, layouts), replace(HOST, processors=8)), sizes, layouts)
-    assert plans[0].splits > 1
+    assert plans[0].split_k > 1
 
 
 @pytest.mark.parametrize("sizes", [(1, 37, 101, 2403), (1, 2, 40, 2403)], ids=str)
@@ -169,14 +169,14 @@ def amx_runner(request):
 @pytest.mark.parametrize("dtype, total", [(DType.I8, DType.I32), (DType.BF16, DType.F32)], ids=str)
 def test_amx(amx_runner, plans, sizes, layouts, dtype, total):
     check_matmul(amx_runner(matmul(sizes, layouts, (dtype, dtype), total)), sizes, layouts, (dtype, dtype), total)
-    assert plans[0].amx
+    assert plans[0].form == "amx"
 
 
 @pytest.mark.parametrize("splits", [1, 4])
 def test_amx_adds_up_rounds_and_splits_of_which_some_are_empty(amx_runner, monkeypatch, splits):
-    choose, sizes, types = cpu.choose, (1, 33, 40, 75), ((DType.BF16, DType.BF16), DType.F32)
-    shallow = {"block": (64, 64, 16), "splits": splits}
-    monkeypatch.setattr(cpu, "choose", lambda *args, **kwargs: replace(choose(*args, **kwargs), **shallow))
+    default, sizes, types = CpuMatmul.default, (1, 33, 40, 75), ((DType.BF16, DType.BF16), DType.F32)
+    shallow = {"mc": 64, "nc": 64, "kc": 16, "split_k": splits}
+    monkeypatch.setattr(CpuMatmul, "default", lambda self: replace(default(self), **shallow))
     check_matmul(amx_runner(matmul(sizes, "nn", *types)), sizes, "nn", *types)
 
 
@@ -209,7 +209,7 @@ def test_weights_in_panels_are_read_in_place(rows, plans):
     graph = graph_of(builder, [contract(builder, (rows, columns), (70,), DType.F32, left, right)], 2)
     x, panels = whole_numbers((rows, 70)), whole_numbers((5, 70, width))
     assert torch.equal(runner(graph)([x, panels])[0], x @ panels.transpose(0, 1).flatten(1)[:, :columns])
-    assert not plans[0].pack_columns
+    assert not plans[0].pack_b
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["channels_first", "channels_last"])

@@ -24,13 +24,14 @@ def verify_kernel(kernel: Kernel, target: Target | None = None) -> None:
         scope = _Scope(kernel, target, dict.fromkeys(kernel.sizes, Lanes()), {}, {*kernel.arguments, *kernel.scratch})
         scope.define_var(kernel.task, Lanes())
         for lane in kernel.lanes:
-            require(isinstance(lane.extent, int) and lane.extent > 0, f"lane {lane} needs a fixed extent")
+            is_fixed = isinstance(lane.extent, int) and lane.extent > 0
+            require(is_fixed or kernel.vector is not None, f"lane {lane} needs a fixed extent")
             scope.define_var(lane, Lanes([lane]))
         if target and target.is_gpu:
             require(not kernel.scratch, "scratch is only for CPUs")
             require(all(x.extent in _POWERS_OF_TWO for x in kernel.lanes), "a lane isn't a power of two")
         elif target:
-            require(len(kernel.lanes) <= 1, "a CPU kernel has at most one lane")
+            require(len(kernel.lanes) <= 1 or kernel.vector, "a lowered CPU kernel has at most one lane")
         scope.block(kernel.body)
 
 
@@ -97,6 +98,9 @@ class _Scope:
     def only_for(self, kind: str) -> None:
         require(self.target is None or self.target.kind == kind, f"this is only for a {kind} target")
 
+    def only_on_tiles(self) -> None:
+        require(self.kernel.vector or not self.target or self.target.kind == "cuda", "a CPU must lower this first")
+
     def statement(self, s: Statement) -> None:
         match s:
             case ir.Compute():
@@ -114,9 +118,17 @@ class _Scope:
             case ir.Read():
                 self.define(s.result, s.memory.dtype, self.access(s.memory, s.offset, s.mask))
             case ir.Write():
-                require(self.values(s.value) <= self.access(s.memory, s.offset, s.mask), "the value has other lanes")
+                others = self.values(s.value) - self.access(s.memory, s.offset, s.mask)
+                require(all(lane.extent == 1 for lane in others), "the value has other lanes")
                 require(s.value.dtype is s.memory.dtype, f"{s.value.dtype} is written to {s.memory.dtype}")
                 require_combiner(s.op, s.memory.dtype, (*COMBINERS, None))
+            case ir.Stage(value=None):
+                self.define(s.result, s.result.dtype, Lanes(s.result.lanes), mutable=True)
+            case ir.Limit():
+                require(
+                    self.kernel.vector and s.lane in self.kernel.lanes, "this is only for the tiles of a CPU kernel"
+                )
+                require(not self.indices(s.start, s.count, s.most), "a limit has lanes")
             case ir.Declare():
                 self.define(s.result, s.value.dtype, self.values(s.value), exactly=False, mutable=True)
             case ir.Assign():
@@ -131,31 +143,34 @@ class _Scope:
                 self.define(s.result, s.value.dtype, lanes if s.running else lanes - {s.lane})
             case ir.Transpose():
                 self.only_for("cpu")
-                counts = [lane.extent for lane in self.kernel.lanes]
+                vector = (self.kernel.vector,) if self.kernel.vector else self.kernel.lanes
+                counts = [lane.extent for lane in vector]
                 require([len(s.results)] == [len(s.values)] == counts, "it needs one register for each lane")
                 self.values(*s.values)
                 for result, value in zip(s.results, s.values, strict=True):
                     require(value.dtype is s.values[0].dtype, "the values differ in dtype")
-                    self.define(result, value.dtype, Lanes(self.kernel.lanes))
-            case ir.MultiplyTiles():
+                    self.define(result, value.dtype, Lanes(vector))
+            case ir.AmxDot():
                 require(self.target is None or "amx" in self.target.features, "this is only for a target with AMX")
                 found = [self.access(x.memory, x.offset, s.adds) for x in (s.sums, s.left, s.right)]
                 require(not any([*found, self.indices(s.depth)]), "an index has lanes")
-                require(s.columns in (ir.TILE // 2, ir.TILE), "tiles don't have that many columns")
+                require(s.columns in (ir.AMX_ROWS // 2, ir.AMX_ROWS), "tiles don't have that many columns")
                 require(s.left.memory.dtype is s.right.memory.dtype is DType.I32, "the operands aren't words")
                 require(s.sums.memory.dtype in (DType.F32, DType.I32), "the sums aren't float32 or int32")
             case ir.Deinterleave():
-                self.only_for("cuda")
+                self.only_on_tiles()
                 lanes = self.values(s.value)
                 require(s.lane in lanes and s.part not in lanes, "the value's lanes don't fit")
                 require(s.lane.extent == s.part.extent * len(s.results), "the results don't add up to the value")
                 for result in s.results:
                     self.define(result, s.value.dtype, lanes - {s.lane} | {s.part})
             case ir.Dot():
-                self.only_for("cuda")
+                self.only_on_tiles()
                 left, right = self.values(s.left), self.values(s.right)
                 require(left & right == {s.lane} and len(left) == len(right) == 2, "the operands' lanes don't fit")
                 require(self.values(s.total) == left ^ right, "the total's lanes don't fit")
+                require(not self.mask(s.accumulates), "the condition for accumulating has lanes")
+                require(not s.packed or s.left.dtype is s.right.dtype is DType.I32, "packed operands aren't words")
                 self.define(s.result, s.total.dtype, left ^ right)
             case ir.For():
                 require(not self.indices(s.start, s.stop), "a limit has lanes")
@@ -172,7 +187,7 @@ class _Scope:
                 self.memories.add(s.result)
             case ir.Prefetch():
                 self.only_for("cpu")
-                require(not self.access(s.memory, s.offset, Mask()), "the offset has lanes")
+                require(not self.access(s.memory, s.offset, Mask()) or self.kernel.vector, "the offset has lanes")
             case ir.Fail():
                 self.mask(s.mask)
             case _:

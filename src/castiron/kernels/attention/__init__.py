@@ -1,1 +1,1 @@
-"""Kernels for Attention nodes. They take the keys a block at a time, and keep a running softmax."""
+"""Flash attention: one tile program for all targets, with an online softmax over blocks of keys."""

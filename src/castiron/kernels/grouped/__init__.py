@@ -1,1 +1,1 @@
-"""Kernels for a Grouped product."""
+"""Grouped matmul, for mixtures of experts: the matmul's tile program, with rows gathered by their group."""

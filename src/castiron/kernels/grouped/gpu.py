@@ -1,197 +1,143 @@
-"""A Grouped product on a GPU: a task multiplies some rows of one group by some of that group's columns.
+"""The grouped matmul family on a GPU: its launches, and their variants by the number of rows."""
 
-The weights are the left operand of the Dot, which is the one that tensor cores take from registers, so MXFP4 is decoded
-on its way there. Sixteen bits hold four codes, and the same code of two neighbouring words is decoded at once. That
-gives four *planes* of the depth, each with every fourth term, and the other operand is dealt out to match.
-"""
-
-import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from castiron.ir.dtype import DType
+from castiron.ir.graph import Node
 from castiron.ir.grouped import Grouped
-from castiron.ir.index import Index, Var, ceildiv
-from castiron.ir.kernel import Deinterleave, Dot, Register, Value
-from castiron.ir.scalar import Scalar, apply, bitcast
-from castiron.kernels.gpu_parts import power_of_two, spread
-from castiron.kernels.grouped.operands import At, Operands, below
-from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, only_above
-from castiron.kernels.loops import variable
+from castiron.ir.index import Index, Var, estimate, interval
+from castiron.ir.program import Failure, Variant
+from castiron.ir.target import Target
+from castiron.kernels.emitter import Emitter
+from castiron.kernels.family import TemplateFamily
+from castiron.kernels.gpu_parts import fits_32_bits, reading_first
+from castiron.kernels.grouped.gpu_staging import GpuStaging, GroupedConfig, by_planes, deinterleave_rows, dot_dtype
+from castiron.kernels.grouped.operands import Operands
+from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, Searching, Sorted, sort_rows
+from castiron.kernels.matmul.program import write_matmul
+from castiron.kernels.routine import Routine
 from castiron.kernels.writer import Writer
+from castiron.options import Options
+from castiron.schedule.jobs import Job, Slot
 
-DEALT = 2  # a temporary: the left operand, with each row as its planes
-PLANES = 4
-_LEAST_DEPTH = 16 * PLANES  # a Dot sums at least 16 terms
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """Where each row is alone, `rows` counts slices of the depth instead, each with its own share of `columns`."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    fewer_rows: int = 0  # a group's last tile has this many, if that is enough
-    chains: int = 1  # separate totals, so that a Dot needn't wait for the one before it
+_GENERAL = GroupedConfig(16, 64, 32, 4, 2)  # it compiles quickly at any alignment
+_SCHEDULERS = 4  # of warps, on an SM
 
 
-def by_planes(operands: Operands) -> bool:
-    return operands.node.left.dtype is DType.BF16 and operands.word_memory(DType.I16) is not None
+class GpuGrouped(TemplateFamily[GroupedConfig, Grouped]):
+    name = "grouped"
 
+    def __init__(self, job: Job, target: Target, options: Options) -> None:
+        super().__init__(job, target, options)
+        node = self.node
+        self._planes = by_planes(Operands(node, Emitter(job, Writer(), [])))
+        self._narrow = fits_32_bits(job, node.numel, node.shape[0] * node.depth, margin=1 << 24)
+        self._ranges = list(self._by_rows())
+        self._example = next((x for x in self._ranges if all(estimate(y) >= 0 for y in x[0])), self._ranges[0])
 
-def _deal(writer: Writer, value: Value, lane: Var, part: Var, in_runs: bool = False) -> tuple[Register, ...]:
-    assert isinstance(value, Register) and isinstance(lane.extent, int) and isinstance(part.extent, int)
-    lanes = [part if each == lane else each for each in value.lanes]
-    results = tuple(writer.register(value.dtype, lanes) for _ in range(lane.extent // part.extent))
-    writer.append(Deinterleave(results, value, lane, part, in_runs))
-    return results
+    def _alone(self, rows: int, config: GroupedConfig) -> GroupedConfig:
+        """Each of an SM's schedulers gets only a few warps, and the busiest sets the time."""
+        columns, steps = rows * estimate(self.node.space[3]), estimate(self.node.depth) / config.block_k
 
+        def busiest(config: GroupedConfig) -> float:
+            each = config.block_n // config.warps
+            length = steps if config.block_m == 1 else math.ceil(steps / config.block_m)
+            return math.ceil(columns * config.block_m / each / (_SCHEDULERS * self.target.processors)) * each * length
 
-def _scale(byte: Scalar) -> Scalar:
-    """The byte is a bfloat16's exponent, so 0 gives zero and 255 infinity."""
-    return bitcast(apply("shl", byte.to(DType.I16), 7), DType.BF16)
+        whole = replace(config, block_m=1, block_n=16, warps=1)  # it waits for no other warp
+        costs = {whole: 1.0, replace(config, block_m=2, block_n=32, warps=2, chains=2): 1.1}  # for each weight
+        return min(costs, key=lambda each: costs[each] * busiest(each))
 
-
-def deal_rows(operands: Operands) -> Var:
-    """Writes DEALT, for tiles so tall that the tensor cores had better read them straight from shared memory."""
-    writer, node = operands.writer, operands.node
-    rows, length = node.shape[0] // node.share, node.depth // PLANES
-    down, part, along = writer.lane("down", 4), writer.lane("part", 256), writer.lane("along", 256 * PLANES)
-    across = ceildiv(length, 256)
-    task = only_above(MOST_SEARCHED, node, ceildiv(rows, 4) * across)
-    row, start = below(task // across * 4 + down, rows), task % across * 256
-    source = At(row.place * node.share, row.limits)
-    value = operands.get(node.left, row=source, k=below(start * PLANES + along, node.depth))
-    mask = writer.mask([*row.limits, length - 1 - start - part])
-    for number, plane in enumerate(_deal(writer, spread(writer, value, down, along), along, part)):
-        at = row.place * node.depth + number * length + start + part
-        writer.write(operands.temporary(DEALT, DType.BF16), at, plane, mask)
-    return task
-
-
-@dataclass(frozen=True)
-class _Step:
-    """One round of the sum, and where along the depth it starts for each column and for each row."""
-
-    group: At
-    row: At
-    column: At
-    weights_start: Index
-    left_start: Index
-    words: Var
-    terms: Var
-
-
-class Product:
-    """With `planes`, the weights are read as words. With `dealt` too, `deal_rows` has run."""
-
-    def __init__(self, operands: Operands, routing: Routing, tiles: Tiles, planes: bool, dealt: bool) -> None:
-        self._operands, self._writer, self._node, self._tiles = operands, operands.writer, operands.node, tiles
-        self._routing, self._planes, self._dealt = routing, planes, dealt
-        self._slices = tiles.rows if isinstance(routing, Alone) else 1
-        lane, self._width = self._writer.lane, tiles.columns // self._slices
-        self._results = lane("result", self._width // self._node.parts)
-        self._columns = lane("column", self._width) if self._node.gate else self._results
-        self._stacked = lane("stacked", tiles.columns) if self._slices > 1 else self._columns
-        self._heights = [lane(name, size) for name, size in (("row", tiles.rows), ("few", tiles.fewer_rows)) if size]
-        self._usual = lane("word", tiles.depth // PLANES), lane("term", tiles.depth)
-        # What is left after the last whole round of decoding takes a shorter one.
-        rest = self._node.depth % tiles.depth if planes and self._slices == 1 else 0
-        short = max(power_of_two(rest), _LEAST_DEPTH) if isinstance(rest, int) and rest else tiles.depth
-        self._last = (lane("last_word", short // PLANES), lane("last_term", short)) if short < tiles.depth else None
-
-    def write(self) -> Var:
-        operands, writer, node = self._operands, self._writer, self._node
-        across = ceildiv(node.space[3], self._width)
-        task = Var("task", self._routing.tiles(node, self._tiles.rows) * across)
-        strip = variable(writer, "strip", across, task % across)
-        for group, row, rows in self._routing.rows(operands, task // across, self._heights):
-            bias = operands.bias(group, below(strip * self._width + self._columns, node.space[3]))
-            total = self._sum(group, row, below(strip * self._width + self._stacked % self._width, node.space[3]), rows)
-            if isinstance(self._routing, Alone):
-                total = self._add_slices(total, rows)
-            value = writer.compute("add", total, bias)
-            sums = _deal(writer, value, self._columns, self._results) if node.gate else (value,)
-            operands.finish(row, below(strip * self._results.extent + self._results, node.shape[1]), *sums)
-        return task
-
-    def _sum(self, group: At, row: At, column: At, rows: Var) -> Value:
-        writer, node, depth, slices = self._writer, self._node, self._tiles.depth, self._slices
-        zero = writer.constant(0, DType.F32)
-        totals = [writer.declare(zero, (self._stacked, rows)) for _ in range(self._tiles.chains)]
-
-        def step_at(number: Index, lanes: tuple[Var, Var]) -> _Step:
-            starts = [(number * slices + x) * depth for x in (self._stacked // self._width, rows * (slices > 1))]
-            return _Step(group, row, column, starts[0], starts[1], *lanes)
-
-        def add(step: _Step) -> None:
-            factors = self._by_planes(step, rows) if self._planes else self._by_terms(step)
-            for (weights, left, lane), total in zip(factors, itertools.cycle(totals)):
-                summed = writer.register(DType.F32, total.lanes)
-                pair = spread(writer, weights, self._stacked, lane), spread(writer, left, rows, lane)
-                writer.append(Dot(summed, *pair, total, lane, exact=node.left.dtype is DType.F32))
-                writer.assign(total, summed)
-
-        rounds = node.depth // depth if self._last else ceildiv(node.depth, depth * slices)
-        last = self._last and step_at(rounds, self._last)
-        if last and not self._dealt:  # its reads are outside the pipeline, so they start before it
-            self._packed(last)
-            self._left(last)
-        with writer.loop("step", 0, rounds, stages=self._tiles.stages) as number:
-            add(step_at(number, self._usual))
-        if last:
-            add(last)
-        return self._add_up(totals)
-
-    def _add_up(self, values: Sequence[Value]) -> Value:
-        return functools.reduce(functools.partial(self._writer.compute, "add"), values)
-
-    def _add_slices(self, total: Value, rows: Var) -> Value:
-        """Each slice of the weights met every slice of the row, and only its own counts."""
-        writer, own = self._writer, self._stacked // self._width
-        if self._slices == 1:
-            return writer.fold("add", total, rows)
-        matched = writer.test(writer.mask([own - rows, rows - own]))
-        parts = writer.fold("add", writer.compute("select", matched, total, writer.constant(0, DType.F32)), rows)
-        return self._add_up(_deal(writer, parts, self._stacked, self._columns, in_runs=True))
-
-    def _left(self, step: _Step) -> Value:
-        k = below(step.left_start + step.terms, self._node.depth)
-        return self._operands.factor(self._node.left, row=step.row, k=k)
-
-    def _by_terms(self, step: _Step) -> Iterator[tuple[Value, Value, Var]]:
-        node, dtype = self._node, dot_dtype(self._node)
-        k = below(step.weights_start + step.terms, node.depth)
-        weights = self._operands.factor(node.weight, group=step.group, column=step.column, k=k)
-        yield self._writer.cast(weights, dtype), self._writer.cast(self._left(step), dtype), step.terms
-
-    def _packed(self, step: _Step) -> tuple[At, Value, Value]:
-        """Which words the step has, their codes, and their scales."""
-        operands, node = self._operands, self._node
-        assert node.scales is not None
-        word = below(step.weights_start // PLANES + step.words, node.depth // PLANES)
-        scales = operands.get(node.scales, group=step.group, column=step.column, k=At(word.place * PLANES, word.limits))
-        return word, operands.words(DType.I16, step.group, step.column, word), scales
-
-    def _by_planes(self, step: _Step, rows: Var) -> Iterator[tuple[Value, Value, Var]]:
-        operands, writer, node, lane = self._operands, self._writer, self._node, step.words
-        length, (word, codes, scales) = node.depth // PLANES, self._packed(step)
-        packed = codes, operands.formula(_scale, scales)
-        if self._dealt:
-            memory, start = operands.temporary(DEALT, DType.BF16), step.row.place // node.share * node.depth
-            mask = writer.mask((*step.row.limits, *word.limits))
-            planes = tuple(writer.read(memory, start + number * length + word.place, mask) for number in range(PLANES))
+    def _by_rows(self) -> Iterator[tuple[tuple[Index, ...], Routing, GroupedConfig]]:
+        """Conditions on the number of rows, how blocks then find theirs, and the tiles that were fastest on sm_90."""
+        node, rows, config = self.node, self.node.shape[0], GroupedConfig
+        if self._planes:
+            few, some, many = config(8, 64, 256, 2, 3), config(32, 128, 128, 4, 4), config(64, 128, 128, 4, 3, 16)
+            most = config(128, 256, 128, 8, 3, 32) if "wgmma" in self.target.features else many
         else:
-            planes = _deal(writer, spread(writer, self._left(step), rows, step.terms), step.terms, lane)
-        for number, plane in enumerate(planes):
-            yield writer.compute("e2m1", *packed, writer.constant(number, DType.I32)), plane, lane
+            k = 128 // dot_dtype(node).size
+            few, some, many = config(16, 64, k, 2, 4), config(32, 64, k, 4, 4), config(64, 128, k, 4, 3)
+            most = config(128, 128, k, 8, 3) if dot_dtype(node).size == 2 else many
+        ranges: list[tuple[Index | None, Routing, GroupedConfig]] = [
+            *((limit, Alone(), self._alone(limit, few)) for limit in (4, 8)),
+            *[(16, Searching(16), config(4, 32, 256, 2, 3, chains=2))] * self._planes,
+            *((limit, Searching(limit), few) for limit in (32, MOST_SEARCHED)),
+            (24 * node.groups, Sorted(), some),
+            (128 * node.groups, Sorted(), many),
+            (None, Sorted(), most),
+        ]
+        (fewest, greatest), passed = interval(rows), 0.0
+        for limit, routing, tiles in ranges:
+            low, high = (greatest, greatest) if limit is None else interval(limit)
+            if max(fewest, passed + 1) <= min(greatest, high) or greatest == 0 == passed:
+                when = () if limit is None else (limit - rows,)
+                yield (*when, *[rows - MOST_SEARCHED - 1] * isinstance(routing, Sorted)), routing, tiles
+            passed = max(passed, low)
 
+    def default(self) -> GroupedConfig:
+        return self._example[2]
 
-def dot_dtype(node: Grouped) -> DType:
-    """MXFP4 has the range of bfloat16. TF32 holds both it and float16 exactly."""
-    right = DType.BF16 if node.scales is not None else node.right.dtype
-    return right if right is node.left.dtype and right in (DType.BF16, DType.F16) else DType.F32
+    def configs(self) -> list[GroupedConfig]:
+        """The default, and its neighbours that need no more shared memory or registers."""
+        usual = self.default()
+        thinner = replace(usual, block_n=usual.block_n // 2, warps=max(usual.warps // 2, 1))
+        shapes = (
+            usual,
+            *[thinner] * (thinner.block_n >= 32),
+            replace(usual, block_k=max(usual.block_k // 2, 64 if self._planes else 16)),
+        )
+        return list(
+            dict.fromkeys(replace(x, stages=stages) for x in shapes for stages in (usual.stages, usual.stages - 1))
+        )
+
+    def cost(self, config: GroupedConfig) -> float:
+        target, (rows, _, groups, columns, depth) = self.target, map(estimate, self.node.space)
+        slices = config.block_m if isinstance(self._example[1], Alone) else 1
+        tiles = rows if isinstance(self._example[1], Alone) else max(min(rows, groups), rows / config.block_m)
+        blocks, steps = tiles * math.ceil(columns * slices / config.block_n), math.ceil(depth / config.block_k / slices)
+        weights = config.block_n * config.block_k
+        reading = weights * (0.5 if self._planes else self.node.right.dtype.size) / target.memory_rate
+        issuing = weights * (max(config.block_m, 8) / 16 + 2 * self._planes) / target.warp_size / target.issue_rate
+        busy = math.ceil(blocks / target.processors) * max(reading, issuing)
+        return target.launch_time + steps * (busy + target.memory_latency / config.stages)
+
+    def build(self, config: GroupedConfig, name: str) -> Routine:
+        job, node, rows = self.job, self.node, self.node.shape[0]
+        failures: list[tuple[Node, Failure]] = []
+
+        def variant(
+            suffix: str, write: Callable[[Operands], Var], warps: int, when: tuple[Index, ...], usual: bool
+        ) -> Variant:
+            """The usual variant wants aligned memory, and counts in 32 bits if the example does."""
+            operands = Operands(node, Emitter(job, Writer(), failures, usual, gpu=True))
+            narrow = all(estimate(condition) >= 0 for condition in self._narrow) if usual else not self._narrow
+            kernel = operands.writer.finish(name + suffix, write(operands), wide=not narrow, warps=warps)
+            when = tuple(x for x in (*when, *self._narrow * narrow) if interval(x)[0] < 0)
+            return Variant(kernel, kernel.sizes, when, likely=usual)
+
+        def matmul(when: tuple[Index, ...], routing: Routing, config: GroupedConfig, usual: bool) -> Variant:
+            def write(operands: Operands) -> Var:
+                write_matmul(staging := GpuStaging(operands, routing, config, usual and self._planes))
+                return staging.task
+
+            made = variant("", write, config.warps, when, usual)
+            kernel = made.kernel if job.in_place or isinstance(routing, Sorted) else reading_first(made.kernel)
+            # Launched beside the kernel before it, its blocks would crowd onto the SMs where that left room.
+            return replace(
+                made, kernel=replace(kernel, starts_early=False), likely=usual and routing is self._example[1]
+            )
+
+        matmuls = [matmul(*x[:2], config if x is self._example else x[2], True) for x in self._ranges]
+        if interval(rows)[0] <= MOST_SEARCHED:
+            matmuls.append(matmul((MOST_SEARCHED - rows,), Searching(MOST_SEARCHED), _GENERAL, False))
+        if interval(rows)[1] <= MOST_SEARCHED:
+            return Routine((tuple(matmuls),), tuple(failures))
+        matmuls.append(matmul((), Sorted(), _GENERAL, False))
+        launches: list[tuple[Variant, ...]] = [(replace(variant("_sort", sort_rows, 16, (), False), likely=True),)]
+        temporaries = [Slot(DType.I32, (rows,), (1,)), Slot(DType.I32, (node.groups + 1,), (1,))]
+        if self._planes:
+            launches.append(tuple(variant("_deinterleave", deinterleave_rows, 4, (), usual) for usual in (True, False)))
+            temporaries.append(Slot(DType.BF16, (rows // node.share, node.depth), (node.depth, 1)))
+        return Routine((*launches, tuple(matmuls)), tuple(failures), tuple(temporaries))

@@ -1,4 +1,4 @@
-"""How the kernels of a Grouped product read its operands and hand on its sums."""
+"""How the kernels of a grouped matmul read its operands and hand on its sums."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class Operands:
         return self.emitter.scalar(self.node, scalar, position, self._point(places))
 
     def factor(self, scalar: Scalar, **places: At) -> Value:
-        """Like `get`, but zero past the end of the depth."""
+        """Like `get`, but zero past the end of K."""
         value, writer, position = self.get(scalar, **places), self.writer, tuple(self._axes.values())
         if (found := plain_memory(scalar, self.node.space, position)) and self._axes["k"] in leaves(found[1]):
             return value

@@ -1,6 +1,6 @@
-"""Which rows a task of a Grouped product takes on a GPU. The host never learns how many rows a group has.
+"""Which rows a thread block of a grouped matmul takes on a GPU. The host never learns how many rows a group has.
 
-There are tasks for the most tiles that any routing could need, and those that find no rows do nothing.
+There are thread blocks for the most tiles that any routing could need, and those that find no rows do nothing.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,10 +11,11 @@ from castiron.ir.index import Index, Var, ceildiv, interval, maximum, minimum
 from castiron.ir.kernel import Value
 from castiron.kernels.gpu_parts import power_of_two
 from castiron.kernels.grouped.operands import At, Operands, below
-from castiron.kernels.loops import variable
 
 ORDER, STARTS = 0, 1  # temporaries: the rows sorted by group, and where each group starts among them
-MOST_SEARCHED = 128  # up to so many rows, each task looks at all of them, which saves the launch that sorts them
+MOST_SEARCHED = (
+    128  # up to so many rows, each thread block looks at all of them, which saves the launch that sorts them
+)
 _SORT_WIDTH = 4096
 
 
@@ -47,12 +48,12 @@ class Alone(Routing):
 
     def rows(self, operands: Operands, tile: Index, lanes: Sequence[Var]) -> Iterator[tuple[At, At, Var]]:
         node = operands.node
-        group = variable(operands.writer, "group", node.groups, operands.get(node.group, row=At(tile)))
+        group = operands.writer.variable("group", node.groups, operands.get(node.group, row=At(tile)))
         yield At(group), At(tile), lanes[0]
 
 
 class Searching(Routing):
-    """There is a task for each row. That of every so many of a group's rows takes the ones that follow too."""
+    """There is a thread block for each row. That of every so many of a group's rows takes the ones that follow too."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -63,11 +64,11 @@ class Searching(Routing):
         own = _group_of(operands, At(tile))
         same = writer.compute("eq", _group_of(operands, below(every, rows)), own)
         earlier = _count(operands, writer.compute("and", same, writer.test(writer.mask([tile - 1 - every]))), every)
-        rank = variable(writer, "rank", every.extent, earlier)
+        rank = writer.variable("rank", every.extent, earlier)
         with writer.when(writer.mask([-(rank % lane.extent)])):
             seen, wanted = _count(operands, same, every, running=True), writer.number(rank + lane, DType.I32)
-            row = variable(writer, "row", every.extent + 1, _count(operands, writer.compute("le", seen, wanted), every))
-            yield At(variable(writer, "group", node.groups, own)), below(row, rows), lane
+            row = writer.variable("row", every.extent + 1, _count(operands, writer.compute("le", seen, wanted), every))
+            yield At(writer.variable("group", node.groups, own)), below(row, rows), lane
 
 
 class Sorted(Routing):
@@ -82,27 +83,27 @@ class Sorted(Routing):
         every, begun = writer.lane("every", _width(groups, 256)), writer.declare(writer.constant(-1, DType.I32))
         with writer.loop("some", 0, ceildiv(groups, every.extent)) as some:
             other = below(some * every.extent + every, groups)
-            start = variable(writer, "start", rows + 1, writer.read(starts, other.place, writer.mask(other.limits)))
+            start = writer.variable("start", rows + 1, writer.read(starts, other.place, writer.mask(other.limits)))
             has_begun = writer.test(writer.mask([tile - start // height - other.place, *other.limits]))
             writer.assign(begun, writer.compute("add", begun, _count(operands, has_begun, every)))
-        group = variable(writer, "group", groups, begun)
-        start, stop = (variable(writer, "edge", rows + 1, writer.read(starts, group + n)) for n in range(2))
+        group = writer.variable("group", groups, begun)
+        start, stop = (writer.variable("edge", rows + 1, writer.read(starts, group + n)) for n in range(2))
         first = start + (tile - start // height - group) * height
         for lane, fewer in zip(lanes, [*(lane.extent for lane in lanes[1:]), 0], strict=True):
             fits = [] if lane is lanes[0] else [first + lane.extent - stop]
             with writer.when(writer.mask([stop - first - fewer - 1, *fits])):
                 real = below(first + lane, stop)
                 row = writer.read(operands.temporary(ORDER, DType.I32), real.place, writer.mask(real.limits))
-                yield At(group), At(variable(writer, "row", rows, row), real.limits), lane
+                yield At(group), At(writer.variable("row", rows, row), real.limits), lane
 
 
 def only_above(limit: int, node: Grouped, tasks: Index) -> Var:
-    """Tasks of which there are none unless the product has more rows than `limit`."""
+    """Thread blocks of which there are none unless the matmul has more rows than `limit`."""
     return Var("task", tasks * minimum(maximum(node.shape[0] - limit, 0), 1))
 
 
 def sort_rows(operands: Operands) -> Var:
-    """A stable counting sort, with a task for each group and one for the end."""
+    """A stable counting sort, with a thread block for each group and one for the end."""
     writer, node = operands.writer, operands.node
     rows, task = node.shape[0], only_above(MOST_SEARCHED, node, node.groups + 1)
     lane, own = writer.lane("lane", _width(rows, _SORT_WIDTH)), writer.number(task, DType.I32)
@@ -115,7 +116,7 @@ def sort_rows(operands: Operands) -> Var:
     with writer.when(writer.mask([node.groups - 1 - task])), writer.loop("tile", 0, ceildiv(rows, lane.extent)) as tile:
         row = tile * lane.extent + lane
         same = writer.compute("eq", _group_of(operands, below(row, rows)), own)
-        end = variable(writer, "end", rows + 1, writer.compute("add", done, _count(operands, same, lane, running=True)))
+        end = writer.variable("end", rows + 1, writer.compute("add", done, _count(operands, same, lane, running=True)))
         mask = writer.mask(flag=same)
         writer.write(operands.temporary(ORDER, DType.I32), end - 1, writer.number(row, DType.I32), mask)
         writer.assign(done, writer.compute("add", done, _count(operands, same, lane)))

@@ -1,96 +1,104 @@
-"""The kernels of a Contract on a CPU."""
+"""The matmul family on a CPU, which has the convolutions too."""
 
 from dataclasses import replace
 
 from castiron.ir.graph import Node
-from castiron.ir.index import Index, Var, ceildiv, estimate
+from castiron.ir.index import Index, Var, estimate
 from castiron.ir.kernel import Argument, Value
 from castiron.ir.layout import dense_strides, offset
 from castiron.ir.program import Failure, Variant
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.matmul.cpu_blocks import Blocks
-from castiron.kernels.matmul.cpu_plan import Plan, choose
-from castiron.kernels.matmul.cpu_problem import Problem, describe
-from castiron.kernels.matmul.cpu_tiles import TileBlocks
+from castiron.kernels.family import Family
+from castiron.kernels.matmul.cpu_costs import CpuMatmulConfig, priced_configs
+from castiron.kernels.matmul.cpu_problem import describe
+from castiron.kernels.matmul.cpu_staging import CpuStaging
+from castiron.kernels.matmul.program import write_matmul
 from castiron.kernels.routine import Routine
 from castiron.kernels.writer import Writer
+from castiron.options import Options
 from castiron.schedule.jobs import Job, Slot
 from castiron.schedule.members import Role
 
-_FEW = 4  # a side of unknown size has a variant for this many or fewer, which is limited by memory, and one for more
-_MANY = 128
+# A symbolic side has two variants. One is for the rows of a single inner-product micro-kernel, which waits for memory,
+# and the other for a size at which packing has paid off.
+_FEW, _MANY = 4, 128
 
 
-def build(job: Job, target: Target, name: str) -> Routine:
-    problem = describe(next(member for member in job.members if member.role is Role.TEMPLATE), target)
-    variables = (problem.batch, problem.left.var, problem.right.var, problem.term)
-    sizes = {var: max(estimate(var.extent), 1) for var in variables}
-    unknown = [var for var in variables[1:3] if not isinstance(var.extent, int)]
-    failures: list[tuple[Node, Failure]] = []
-    if not isinstance(problem.term.extent, int):
-        sizes[problem.term] = max(sizes[problem.term], 4 * _MANY)
+class CpuMatmul(Family[CpuMatmulConfig]):
+    name = "matmul"
 
-    plan = choose(problem, target, sizes | {var: max(sizes[var], _MANY) for var in unknown}, may_split=not unknown)
-    variants = [_multiply(job, problem, plan, failures, name)]
-    if plan.splits > 1:
-        parts = _parts(problem, plan)
-        return Routine((tuple(variants), (_add_parts(job, problem, parts, failures, name),)), tuple(failures), (parts,))
-    if unknown:
-        var = min(unknown, key=sizes.__getitem__)
-        few = _multiply(job, problem, choose(problem, target, sizes | {var: _FEW}, may_split=False), failures, name)
-        likely = sizes[var] <= _FEW
-        variants = [replace(few, when=(_FEW - var.extent,), likely=likely), replace(variants[0], likely=not likely)]
-    return Routine((tuple(variants),), tuple(failures))
+    def __init__(self, job: Job, target: Target, options: Options) -> None:
+        super().__init__(job, target, options)
+        self.problem = problem = describe(next(x for x in job.members if x.role is Role.TEMPLATE), target)
+        sides = problem.left.var, problem.right.var
+        sizes = {var: max(estimate(var.extent), 1) for var in (problem.batch, *sides, problem.term)}
+        if not isinstance(problem.term.extent, int):
+            sizes[problem.term] = max(sizes[problem.term], 4 * _MANY)
+        symbolic = [var for var in sides if not isinstance(var.extent, int)]
+        self._sizes = [sizes | {var: max(sizes[var], _MANY) for var in symbolic}]  # for each variant
+        self._varies = min(symbolic, key=sizes.__getitem__, default=None)
+        if self._varies:
+            self._sizes.insert(0, sizes | {self._varies: _FEW})
+        self._example = self._sizes[-(not self._varies or sizes[self._varies] > _FEW)]
+        self._costs = self._priced(self._example)
 
+    def _priced(self, sizes: dict[Var, int]) -> dict[CpuMatmulConfig, float]:
+        return {config: cost for cost, config in priced_configs(self.problem, self.target, sizes, not self._varies)}
 
-def _parts(problem: Problem, plan: Plan) -> Slot:
-    shape = (plan.splits, problem.batch.extent, problem.outer.extent, problem.inner.extent)
-    return Slot(problem.sum_dtype, shape, dense_strides(shape))
+    def configs(self) -> list[CpuMatmulConfig]:
+        return list(self._costs)
 
+    def cost(self, config: CpuMatmulConfig) -> float:
+        return self._costs[config] / self.target.issue_rate
 
-def _place_of_part(problem: Problem, parts: Slot, split: Index) -> Index:
-    return offset((split, problem.batch, problem.outer, problem.inner), parts.strides)
+    def build(self, config: CpuMatmulConfig, name: str) -> Routine:
+        failures: list[tuple[Node, Failure]] = []
+        variants = []
+        for sizes in self._sizes:
+            costs = {config: 0.0} if sizes is self._example else self._priced(sizes)
+            variant = self._multiply(min(costs, key=costs.__getitem__), failures, name)
+            when = (_FEW - self._varies.extent,) if self._varies and sizes is self._sizes[0] else ()
+            variants.append(replace(variant, when=when, likely=sizes is self._example))
+        if config.split_k == 1:
+            return Routine((tuple(variants),), tuple(failures))
+        adding = self._add_parts(config, failures, name)
+        return Routine((tuple(variants), (adding,)), tuple(failures), (self._parts(config),))
 
+    def _parts(self, config: CpuMatmulConfig) -> Slot:
+        """The partial results of split-K."""
+        problem = self.problem
+        shape = (config.split_k, problem.batch.extent, problem.outer.extent, problem.inner.extent)
+        return Slot(problem.sum_dtype, shape, dense_strides(shape))
 
-def _finish(emitter: Emitter, problem: Problem, value: Value, point: Point) -> None:
-    node = problem.contraction.node
-    position = problem.position[: len(node.shape)]
-    emitter.finish(position, emitter.writer.cast(value, node.dtype), point)
+    def _part(self, config: CpuMatmulConfig, point: Point, split: Index) -> tuple[Argument, Index]:
+        problem, parts = self.problem, self._parts(config)
+        at = offset((split, problem.batch, problem.outer, problem.inner), parts.strides)
+        return Argument(len(self.job.slots), parts.dtype), point.place(at)
 
+    def _finish(self, emitter: Emitter, value: Value, point: Point) -> None:
+        node = self.problem.contraction.node
+        emitter.finish(self.problem.position[: len(node.shape)], emitter.writer.cast(value, node.dtype), point)
 
-def _multiply(job: Job, problem: Problem, plan: Plan, failures: list[tuple[Node, Failure]], name: str) -> Variant:
-    writer = Writer()
-    emitter = Emitter(job, writer, failures)
+    def _multiply(self, config: CpuMatmulConfig, failures: list[tuple[Node, Failure]], name: str) -> Variant:
+        emitter = Emitter(self.job, Writer(), failures)
 
-    def sink(value: Value, point: Point, split: Index) -> None:
-        if plan.splits == 1:
-            _finish(emitter, problem, value, point)
-        else:
-            parts = _parts(problem, plan)
-            at = point.place(_place_of_part(problem, parts, split))
-            writer.write(Argument(len(job.slots), parts.dtype), at, value, emitter.mask(point))
+        def store(value: Value, point: Point, split: Index) -> None:
+            if config.split_k == 1:
+                self._finish(emitter, value, point)
+            else:
+                emitter.writer.write(*self._part(config, point, split), value, emitter.mask(point))
 
-    blocks = (TileBlocks if plan.amx else Blocks)(problem, plan, emitter, sink)
-    blocks.write()
-    kernel = writer.finish(name, blocks.task)
-    return Variant(kernel, kernel.sizes, why=plan.why)
+        write_matmul(staging := CpuStaging(self.problem, config, emitter, self.target, store))
+        kernel = emitter.writer.finish(name, staging.task, vector=staging.vector)
+        return Variant(kernel, kernel.sizes)
 
-
-def _add_parts(job: Job, problem: Problem, parts: Slot, failures: list[tuple[Node, Failure]], name: str) -> Variant:
-    """The second launch where tasks share the depth. The result is small then, so it is one task for each product."""
-    writer = Writer()
-    emitter = Emitter(job, writer, failures)
-    task, lane = Var("task", problem.batch.extent), writer.lane("lane", problem.lanes)
-    outer, inner = problem.outer, problem.inner
-    with writer.loop("row", 0, outer.extent) as row, writer.loop("vector", 0, ceildiv(inner.extent, lane.extent)) as at:
-        column = at * lane.extent + lane
-        point = Point({problem.batch: task, outer: row, inner: column}, {inner: (inner.extent - 1 - column,)})
-        total = writer.declare(writer.constant(0, parts.dtype), (lane,))
-        with writer.loop("split", 0, parts.shape[0]) as split:
-            place = point.place(_place_of_part(problem, parts, split))
-            part = writer.read(Argument(len(job.slots), parts.dtype), place, emitter.mask(point))
-            writer.assign(total, writer.compute("add", total, part))
-        _finish(emitter, problem, total, point)
-    kernel = writer.finish(name + "_sum", task)
-    return Variant(kernel, kernel.sizes)
+    def _add_parts(self, config: CpuMatmulConfig, failures: list[tuple[Node, Failure]], name: str) -> Variant:
+        """The second launch of split-K. The result is small then, so it is one task for each matrix."""
+        problem, writer = self.problem, Writer()
+        emitter, task = Emitter(self.job, writer, failures), Var("task", problem.batch.extent)
+        split, m, n = map(writer.lane, "smn", (config.split_k, problem.outer.extent, problem.inner.extent))
+        point = Point({problem.batch: task, problem.outer: m, problem.inner: n})
+        self._finish(emitter, writer.fold("add", writer.read(*self._part(config, point, split)), split), point)
+        kernel = writer.finish(name + "_sum", task, vector=writer.lane("lane", problem.lanes))
+        return Variant(kernel, kernel.sizes)

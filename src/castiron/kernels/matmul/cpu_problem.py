@@ -14,8 +14,7 @@ from castiron.ir.target import Target
 from castiron.kernels.matmul.contraction import Contraction, inlined, memory_steps, plain_memory, sort_axes, variables
 from castiron.schedule.members import Member
 
-_WIDEST_PANEL = 64
-_FIRST_CACHE = 32 << 10  # bytes
+_WIDEST_PANEL = 64  # four vectors of AVX-512, as in the widest micro-kernel
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,10 @@ class Side:
 
     scalar: Scalar
     var: Var
-    runs: Literal["depth", "across"] | None  # the way in which it is contiguous
+    contiguous: Literal["k", "across"] | None
     source: tuple[Input, Index] | None = None  # memory worth prefetching, and the offset over the logical variables
-    step: int | None = None  # if it is a plain load, about how far apart its elements are along the depth
-    even: bool = False  # its elements are equally far apart along the whole depth
+    step: int | None = None  # if it is a plain load, about how far apart its elements are along K
+    even: bool = False  # its elements are equally far apart along all of K
     panel: int | None = None  # if it is stored in whole panels already, their width
     words: tuple[Input, Index] | None = None  # if it can be read a word at a time, from where, and its first word
 
@@ -41,16 +40,24 @@ class Problem:
     left: Side
     right: Side
     inner: Var  # the side along which the result is contiguous
-    term: Var  # counts the products in a sum
-    op: str | None  # multiplies two words and adds to a sum
-    per_word: int
-    dtype: DType  # of the arithmetic within one block of the depth
+    term: Var  # counts along K
+    packed: DType | None  # of the terms in a word, if it has several
+    dtype: DType  # of the arithmetic within one block of K
     longest: int  # how deep such a block may be
-    stretch: int  # the depth goes by in stretches of this length, each of them contiguous in a convolution's image
+    run: int  # K goes by in runs of this length, each of them contiguous in a convolution's image
     lanes: int
 
     @property
+    def per_word(self) -> int:
+        return 4 // self.packed.size if self.packed else 1
+
+    def sides(self, swap: bool) -> tuple[Side, Side]:
+        """The rows and the columns."""
+        return (self.right, self.left) if swap else (self.left, self.right)
+
+    @property
     def depth(self) -> Index:
+        """K, in words."""
         return ceildiv(self.term.extent, self.per_word)
 
     def term_of(self, word: Index, part: int) -> Index:
@@ -71,7 +78,7 @@ class Problem:
 
     @property
     def sum_dtype(self) -> DType:
-        """The type in which blocks of the depth are added up."""
+        """The type in which blocks of K are added up."""
         result = self.contraction.node.dtype
         return result if result.is_integer and self.dtype.is_float else self.dtype
 
@@ -79,35 +86,36 @@ class Problem:
 def describe(member: Member, target: Target) -> Problem:
     node = member.node
     assert isinstance(node, Contract)
-    # The depth is ordered for the operand that has further to go, such as the image of a convolution.
+    # K is ordered for the operand that has further to go, such as the image of a convolution.
     steps = max((memory_steps(scalar, node.space) for scalar in node.scalars), key=lambda found: sum(map(abs, found)))
     contraction = sort_axes(node, member.order, steps)
     batch, m, n, term = (Var(name, size) for name, size in zip("bmnk", contraction.sizes, strict=True))
     position = contraction.position(batch, m, n, term)
-    left = _side(contraction, node.left, contraction.rows, m, term, position)
-    right = _side(contraction, node.right, contraction.columns, n, term, position)
+    left = _side(contraction, node.left, contraction.rows, m, term, position, target)
+    right = _side(contraction, node.right, contraction.columns, n, term, position, target)
     last = next((axis for axis in reversed(member.order) if axis in contraction.rows + contraction.columns), None)
 
     dtype, longest = DType.I32 if node.dtype is DType.BOOL else node.dtype.widened, 1 << 13
-    op, per_word = "fma" if dtype.is_float else None, 1
+    packed = None
     narrow = {_narrowest(inlined(scalar)) for scalar in node.scalars}
     if node.dtype is DType.I32 and narrow <= {DType.I8, DType.U8}:
         if "avx2" in target.features:
-            op, per_word = ("dot4", 4) if "vnni" in target.features and narrow == {DType.I8} else ("dot2", 2)
+            packed = DType.I8 if "vnni" in target.features and narrow == {DType.I8} else DType.I16
         else:  # floats multiply faster than int32, and their sums are exact below 2**24
-            op, dtype, longest = "fma", DType.F32, 256
+            dtype, longest = DType.F32, 256
     elif node.dtype is DType.F32 and {node.left.dtype, node.right.dtype} == {DType.BF16} and "bf16" in target.features:
-        op, per_word = "dot2_bf16", 2
+        packed = DType.BF16
+    per_word = 4 // packed.size if packed else 1
     if per_word > 1 or dtype is not node.dtype:
         left, right = (replace(side, step=None, panel=None) for side in (left, right))
     if per_word > 1:
         worded = [_in_words(side, contraction, position, term, per_word) for side in (left, right)]
-        if all(side.words or side.runs != "depth" for side in worded):
+        if all(side.words or side.contiguous != "k" for side in worded):
             left, right = worded
     lanes = target.vector_bytes // max(dtype.size, 4)
-    stretch = _stretch(contraction, steps, lanes) if per_word == 1 else lanes
+    run = _run_length(contraction, steps, lanes) if per_word == 1 else lanes
     inner = m if last in contraction.rows else n
-    return Problem(contraction, batch, left, right, inner, term, op, per_word, dtype, longest, stretch, lanes)
+    return Problem(contraction, batch, left, right, inner, term, packed, dtype, longest, run, lanes)
 
 
 def _in_words(side: Side, contraction: Contraction, position: Shape, term: Var, per_word: int) -> Side:
@@ -117,11 +125,11 @@ def _in_words(side: Side, contraction: Contraction, position: Shape, term: Var, 
     first = exact_quotient(start, per_word)
     if memory.dtype.size * per_word != 4 or term.extent % per_word != 0 or term in leaves(start) or first is None:
         return side
-    # Rows of bytes are changed on their way in, so they are worth packing.
+    # Bytes are worth packing, since the columns are made unsigned on the way.
     return replace(side, words=(memory, first), step=1 if per_word == 2 else None)
 
 
-def _stretch(contraction: Contraction, steps: list[int], lanes: int) -> int:
+def _run_length(contraction: Contraction, steps: list[int], lanes: int) -> int:
     length, joined = 1, 0
     for axis in reversed(contraction.depth):
         extent = contraction.node.space[axis]
@@ -144,12 +152,14 @@ def _narrowest(value: Scalar) -> DType:
     return value.dtype
 
 
-def _side(contraction: Contraction, scalar: Scalar, own: tuple[int, ...], var: Var, term: Var, position: Shape) -> Side:
+def _side(
+    contraction: Contraction, scalar: Scalar, own: tuple[int, ...], var: Var, term: Var, position: Shape, target: Target
+) -> Side:
     node = contraction.node
     steps = [abs(step) for step in memory_steps(scalar, node.space)]
     down = steps[contraction.depth[-1]] if contraction.depth else math.inf
     across = bool(own) and steps[own[-1]] == 1 and down != 1
-    side = Side(scalar, var, "across" if across else "depth" if down <= 1 else None)
+    side = Side(scalar, var, "across" if across else "k" if down <= 1 else None)
 
     whole = inlined(scalar)
     loads = [(part, part.node) for part in walk(whole) if isinstance(part, Load) and isinstance(part.node, Input)]
@@ -159,12 +169,12 @@ def _side(contraction: Contraction, scalar: Scalar, own: tuple[int, ...], var: V
     values = bind_axes(node.space, position)
     at = [substitute(index, values) for index in load.indices]
     start = offset(at, memory.strides)
-    is_large = estimate(memory.numel) * memory.dtype.size > _FIRST_CACHE
+    is_large = estimate(memory.numel) * memory.dtype.size > target.l1_bytes
     side = replace(side, even=coefficient(start, term) is not None)
     if is_large and side.even and not load.children:
         side = replace(side, source=(memory, start))
 
-    # An index from data is fine if it stays the same along the depth, as an expert's number does.
+    # An index from data is fine if it stays the same along K, as an expert's number does.
     summed = axes(node.space)[len(node.shape) :]
     steady = all(variables(child).isdisjoint(summed) for child in load.children)
     step = coefficient(start, term) if load is whole and load.dtype is node.dtype and steady else None

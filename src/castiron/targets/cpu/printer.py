@@ -51,7 +51,7 @@ class _Printer:
             code.line(f"{memory_type(scratch.dtype)} *{scratch} = (void *)(scratch + {indices.text(start)});")
             start += ceildiv(scratch.size * scratch.dtype.size, 64) * 64
         task = indices.declare(kernel.task)
-        has_tiles = any(isinstance(statement, ir.MultiplyTiles) for statement in ir.statements(kernel.body))
+        has_tiles = any(isinstance(statement, ir.AmxDot) for statement in ir.statements(kernel.body))
         if has_tiles:
             code.line("start_tiles_i32x1();")
         self.block(f"for (i64 {task} = begin; {task} < end; {task}++)", kernel.body)
@@ -125,7 +125,7 @@ class _Printer:
                 rows = [code.spread(self.value(row), indices.lanes) for row in values]
                 for result, held in zip(results, lanes.transpose(code, rows), strict=True):
                     self.define(result, held)
-            case ir.MultiplyTiles(sums, left, right, depth, columns, adds):
+            case ir.AmxDot(sums, left, right, depth, columns, adds):
                 matrices = (f"{x.memory} + {indices.text(x.offset)}, {x.pitch}" for x in (sums, left, right))
                 arguments = ", ".join(
                     [*matrices, indices.text(depth), str(columns), self.condition(adds).uniform or "1"]

@@ -1,4 +1,4 @@
-"""What the attention kernels of all machines share."""
+"""How an attention kernel reads its queries, keys, values and score function, and stores its result."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ def _placed(variables: Sequence[Index], indices: Sequence[Index]) -> dict[Atom, 
     return {var: index for var, index in zip(variables, indices, strict=True) if isinstance(var, Var)}
 
 
-class Parts:
+class Operands:
     """The logical variables are the node's own axes. Rows that share their keys are numbered as one run."""
 
     def __init__(self, node: Attention, emitter: Emitter) -> None:
@@ -87,18 +87,6 @@ class Parts:
         value = self.emitter.scalar(self.node, self._score, self.axes, point)
         hidden = self.writer.constant(self.node.dtype.lowest if self.node.softmax else 0, self.node.dtype)
         return value if seen is None else self.writer.compute("select", seen, value, hidden)
-
-    def shift(self, top: Value) -> Value:
-        """What is taken from the scores before exp. A row that has seen only -inf must not turn into NaN."""
-        writer = self.writer
-        nothing = writer.compute("eq", top, writer.constant(top.dtype.lowest, top.dtype))
-        return writer.compute("select", nothing, writer.constant(0, top.dtype), top)
-
-    def normalised(self, sums: Value, total: Value) -> Value:
-        writer, dtype = self.writer, total.dtype
-        value = writer.compute("mul", sums, writer.compute("div", writer.constant(1, dtype), total))
-        nothing = writer.compute("eq", total, writer.constant(0, dtype))
-        return writer.compute("select", nothing, writer.constant(self.node.empty, dtype), value)
 
     def finish(self, point: Point, channel: Index, value: Value) -> None:
         if isinstance(self.column, Var):

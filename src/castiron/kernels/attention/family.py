@@ -1,0 +1,147 @@
+"""The configurations of flash attention on each target, their costs, and the kernels' variants."""
+
+import itertools
+from collections.abc import Iterator
+
+from castiron.ir.attention import Attention
+from castiron.ir.dtype import DType
+from castiron.ir.graph import Node
+from castiron.ir.index import Index, estimate, interval, product
+from castiron.ir.kernel import AMX_ROWS
+from castiron.ir.program import Failure, Variant
+from castiron.ir.target import Target
+from castiron.kernels.attention.flash import FlashAttention
+from castiron.kernels.attention.operands import Operands
+from castiron.kernels.attention.staging import AttentionConfig, CpuStaging, Staging, covering
+from castiron.kernels.emitter import Emitter
+from castiron.kernels.family import TemplateFamily
+from castiron.kernels.gpu_parts import fits_32_bits
+from castiron.kernels.matmul.contraction import inlined
+from castiron.kernels.matmul.operands import take_apart
+from castiron.kernels.routine import Routine
+from castiron.kernels.writer import Writer
+from castiron.options import Options
+from castiron.schedule.jobs import Job
+
+_SOFTMAX = 16  # instructions for each score
+_FEW_ROWS = 8  # each needs an accumulator, and half of AVX2's registers are left for operands
+
+
+class _Attention(TemplateFamily[AttentionConfig, Attention]):
+    name = "attention"
+
+    def __init__(self, job: Job, target: Target, options: Options) -> None:
+        super().__init__(job, target, options)
+        node = self.node
+        self.rows = product(node.shape[axis] for axis in node.row_axes)
+        self.batch = max(estimate(product(x for n, x in enumerate(node.shape[:-1]) if n not in node.row_axes)), 1)
+
+    def _time(self, config: AttentionConfig, width: int, multiplies: float, moving: float) -> float:
+        """An instruction handles `width` scores, or does so many `multiplies`. `moving` is a step's time for reads."""
+        target, channels = self.target, estimate(sum(self.node.depths) + self.node.width)
+        instructions = config.block_m * config.block_n * (channels / multiplies + _SOFTMAX / width)
+        tasks, steps = (
+            self.batch * -(-estimate(self.rows) // config.block_m),
+            -(-estimate(self.node.length) // config.block_n),
+        )
+        return target.launch_time + -(-tasks // target.processors) * steps * (instructions / target.issue_rate + moving)
+
+
+class CpuAttention(_Attention):
+    def _few_rows(self) -> Iterator[AttentionConfig]:
+        if isinstance(self.rows, int) and self.rows <= _FEW_ROWS:
+            # 64 values of a usual head stay in L1. Ten accumulators leave AVX2 room for the operands.
+            yield from (AttentionConfig(self.rows, keys, micro=max(1, min(4, 10 // self.rows))) for keys in (64, 128))
+
+    def _many_rows(self) -> Iterator[AttentionConfig]:
+        node, target = self.node, self.target
+        height = 2 * target.vector_bytes // node.dtype.size
+        is_bfloat16 = all(scalar.dtype is DType.BF16 for scalar in (node.value, *node.keys, *node.queries))
+        has_fixed_heads = all(isinstance(size, int) for size in (node.width, *node.depths))
+        has_amx = "amx" in target.features and node.dtype is DType.F32 and is_bfloat16 and has_fixed_heads
+        # Packing the keys costs little beside 4 tiles of rows, and the sums of 12 leave most of L2 free. Within
+        # that, each core should get 4 tasks.
+        tiles, wanted = -(-max(estimate(self.rows), 1) // height), -(-4 * target.processors // self.batch)
+        tiles = -(-tiles // max(-(-tiles // 12), min(wanted, -(-tiles // 4))))
+        tiles = tiles if isinstance(self.rows, int) else max(tiles, 4)
+        for micro in (*[AMX_ROWS] * has_amx, 8 if target.vector_registers > 16 else 6, 4):
+            for count, keys in itertools.product((tiles, -(-tiles // 2), 2 * tiles), (min(16 * micro, 128), 64, 192)):
+                yield AttentionConfig(count * height, keys, sub_m=height, micro=micro, amx=micro == AMX_ROWS)
+
+    def configs(self) -> list[AttentionConfig]:
+        return list(dict.fromkeys((*self._few_rows(), *self._many_rows())))
+
+    def default(self) -> AttentionConfig:
+        return next(itertools.chain(self._few_rows(), self._many_rows()))
+
+    def cost(self, config: AttentionConfig) -> float:
+        width, channels = (
+            self.target.vector_bytes // self.node.dtype.size,
+            estimate(sum(self.node.depths) + self.node.width),
+        )
+        sides = (config.micro, 2) if config.sub_m else (config.block_m, config.micro)
+        multiplies = 8 * width if config.amx else width / (1 + 0.5 / sides[0] + 0.5 / sides[1])  # beside their loads
+        packing = 4 * bool(config.sub_m) * config.block_n * channels / width / self.target.issue_rate
+        return self._time(config, width, multiplies, packing + config.block_n * channels / self.target.memory_rate)
+
+    def build(self, config: AttentionConfig, name: str) -> Routine:
+        failures: list[tuple[Node, Failure]] = []
+        staging = CpuStaging(Operands(self.node, Emitter(self.job, Writer(), failures)), config, self.target, True)
+        kernel = staging.writer.finish(name, FlashAttention(staging).write(), vector=staging.vector)
+        return Routine(((Variant(kernel, kernel.sizes),),), tuple(failures))
+
+
+class GpuAttention(_Attention):
+    def __init__(self, job: Job, target: Target, options: Options) -> None:
+        super().__init__(job, target, options)
+        node = self.node
+        self.size = max(2, *(take_apart(inlined(x)).core.dtype.size for x in (node.value, *node.keys, *node.queries)))
+        self.depth, self.width = sum(map(covering, node.depths)), covering(node.width)
+
+    def _fits(self, config: AttentionConfig) -> bool:
+        """Each pipeline stage may also hold a tile of a mask."""
+        keys, rows = config.block_n, config.block_m
+        elements = config.stages * keys * (self.depth + self.width + rows) + rows * (self.depth + keys)
+        return self.size * elements <= self.target.shared_bytes
+
+    def _config(self, rows: int, keys: int, stages: int) -> AttentionConfig:
+        warps = 8 if rows * self.width > 8192 else 4  # at most 64 accumulators for a thread
+        return AttentionConfig(rows, keys, warps, stages if interval(self.node.length)[1] > keys else 1)
+
+    def configs(self) -> list[AttentionConfig]:
+        tallest = min(covering(max(estimate(self.rows), 1)), 128 if self.size == 2 and self.width <= 128 else 64)
+        shapes = itertools.product({max(tallest // 2, 16), tallest}, (32, 64, 128)[: 1 + 2 * (self.size == 2)], (2, 3))
+        return list(
+            dict.fromkeys((self.default(), *filter(self._fits, itertools.starmap(self._config, sorted(shapes)))))
+        )
+
+    def default(self) -> AttentionConfig:
+        node, target, rows = self.node, self.target, estimate(self.rows)
+        if self.size > 2:  # without tensor cores, larger tiles spill
+            keys = 32 if self.depth + self.width <= 256 else 16
+            return AttentionConfig(16 if rows <= 16 or self.width > 64 else 32, keys, 4)
+        # Hopper was measured to be faster with more, smaller blocks, whose matmuls overlap each other's softmax.
+        plenty = self.batch * rows >= 256 * target.processors and "wgmma" not in target.features
+        is_tall = rows >= 512 and plenty and len(node.depths) == 1 and self.width <= 128
+        tall = 128 if is_tall else min(64, covering(max(rows, 1)))
+        fitting = (x for x in ((64, 3), (64, 2), (32, 2)) if self._fits(AttentionConfig(tall, x[0], 4, x[1])))
+        return next((self._config(tall, *x) for x in fitting), AttentionConfig(min(tall, 32), 16, 4))
+
+    def cost(self, config: AttentionConfig) -> float:
+        target = self.target
+        reading = config.block_n * (self.depth + self.width) * self.size / (4 * target.memory_rate)  # mostly from L2
+        multiplies = target.warp_size * (16 if self.size == 2 else 1)
+        return self._time(config, target.warp_size, multiplies, reading + target.memory_latency / config.stages / 4)
+
+    def build(self, config: AttentionConfig, name: str) -> Routine:
+        failures: list[tuple[Node, Failure]] = []
+        narrow = fits_32_bits(self.job, self.node.numel, self.node.length, margin=1 << 30)
+
+        def variant(aligned: bool, wide: bool, when: tuple[Index, ...] = ()) -> Variant:
+            operands = Operands(self.node, Emitter(self.job, Writer(), failures, aligned, gpu=True))
+            task = FlashAttention(Staging(operands, config, self.target, wide)).write()
+            kernel = operands.writer.finish(name, task, wide=wide, warps=config.warps)
+            return Variant(kernel, kernel.sizes, when, likely=aligned)
+
+        usual = variant(True, False, narrow) if all(estimate(x) >= 0 for x in narrow) else variant(True, True)
+        return Routine(((usual, variant(False, bool(narrow))),), tuple(failures))

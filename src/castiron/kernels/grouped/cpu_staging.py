@@ -1,0 +1,155 @@
+"""How a CPU stages a grouped matmul. A task takes a few vectors of one group's columns, and finds its rows itself.
+
+A row or two is multiplied by the weights as they are decoded. For more, the task decodes its columns once into a panel.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from castiron.ir.dtype import DType
+from castiron.ir.grouped import BLOCK, e2m1, e8m0
+from castiron.ir.index import Index, Var, ceildiv, minimum
+from castiron.ir.kernel import MicroKernel, Prefetch, Register, Value
+from castiron.ir.scalar import apply
+from castiron.ir.target import Target
+from castiron.kernels.grouped.operands import At, Operands
+from castiron.kernels.grouped.staging import GroupedStaging, Tile
+from castiron.kernels.loops import tiles
+from castiron.kernels.matmul.contraction import memory_steps
+from castiron.kernels.matmul.program import Step
+
+_CODES = 8  # in an int32
+
+
+@dataclass(frozen=True)
+class CpuGroupedConfig:
+    mr: int  # the register tile
+    nr: int
+    unpacked: int  # a group with up to so many rows makes no panel
+
+
+class CpuStaging(GroupedStaging):
+    """Temporary 0 has the left operand as float32."""
+
+    def __init__(self, operands: Operands, config: CpuGroupedConfig, target: Target) -> None:
+        super().__init__(operands)
+        writer, node, self._config, self._target = self.writer, self.node, config, target
+        self._heights = [writer.lane(f"rows{n}_", size) for n, size in enumerate((1, config.mr, config.mr // 2))]
+        self._k, self.results = writer.lane("k", node.depth), writer.lane("result", config.nr // node.parts)
+        self.columns = writer.lane("column", config.nr) if node.gate else self.results
+        self._lanes = target.vector_bytes // 4
+        self.vector, strips = writer.lane("lane", self._lanes), ceildiv(node.space[3], config.nr)
+        # Neighbouring tasks are of different groups, so threads share out the work evenly however the rows fall.
+        self.task = Var("task", strips * node.groups)
+        self._group = At(writer.variable("group", node.groups, self.task % node.groups))
+        self.strip = writer.variable("strip", strips, self.task // node.groups)
+        self._found = writer.scratch(DType.I64, node.shape[0] + 1)
+        self._panel = writer.scratch(DType.F32, node.depth * config.nr)
+
+    def routes(self) -> Iterator[tuple[At, At, Var]]:
+        writer, few, (single, whole, half), count = self.writer, self._config.unpacked, self._heights, self._find_rows()
+
+        def route(first: Index, lane: Var) -> tuple[At, At, Var]:
+            writer.limit(lane, minimum(lane.extent, count - first) if lane is not single else 1)
+            row = writer.variable("row", self.node.shape[0], writer.read(self._found, first + lane, stable=False))
+            return self._group, At(row), lane
+
+        with writer.when(writer.mask([count - 1, few - count])), writer.loop("single", 0, count, few) as number:
+            yield route(number, single)
+        with writer.when(writer.mask([count - few - 1])):
+            for start, weights in self._weights():
+                writer.write(self._panel, (start + self._k) * self._config.nr + self.columns, weights)
+            tall = (count + half.extent - 1) // whole.extent  # the last few rows take a tile of half the height
+            with writer.loop("tile", 0, tall, self.node.shape[0]) as tile:
+                yield route(tile * whole.extent, whole)
+            with writer.when(writer.mask([count - 1 - tall * whole.extent])):
+                yield route(tall * whole.extent, half)
+
+    def _find_rows(self) -> Index:
+        writer, node = self.writer, self.node
+        count = writer.declare(writer.number(0))
+        with writer.loop("row", 0, node.shape[0]) as row:
+            writer.write(self._found, writer.variable("end", node.shape[0] + 1, count), writer.number(row))
+            is_ours = writer.compute("eq", self.operands.get(node.group, row=At(row)), writer.number(self._group.place))
+            writer.assign(count, writer.compute("add", count, writer.cast(is_ours, DType.I64)))
+        return writer.variable("count", node.shape[0] + 1, count)
+
+    def accumulators(self, tile: Tile) -> list[Register]:
+        return [self.writer.declare(self.writer.constant(0, DType.F32), (tile.rows, self.columns))]
+
+    def steps(self, tile: Tile) -> Iterator[Step]:
+        writer, node, k = self.writer, self.node, self._k
+        row = writer.variable("start", node.shape[0] * node.depth, tile.row.place // node.share * node.depth)
+        for start, weights in self._weights() if tile.rows is self._heights[0] else self._packed_weights():
+            left = writer.read(self.operands.temporary(0, DType.F32), row + start + k, stable=False)
+            micro = MicroKernel(*(x.extent for x in (tile.rows, self.columns)))  # type: ignore[arg-type]
+            yield Step(left, [weights], (tile.rows, self.columns, k), {"micro": micro})
+
+    def _packed_weights(self) -> Iterator[tuple[Index, Value]]:
+        self.writer.limit(self._k, self.node.depth)
+        yield 0, self.writer.read(self._panel, self._k * self._config.nr + self.columns, stable=False)
+
+    def _weights(self) -> Iterator[tuple[Index, Value]]:
+        """Inside a loop along K: where a block starts, and its weights as float32."""
+        operands, writer, node = self.operands, self.writer, self.node
+
+        def weight(column: At, k: At) -> Value:
+            return writer.cast(operands.get(node.weight, group=self._group, column=column, k=k), DType.F32)
+
+        if operands.word_memory(DType.I32):
+            yield from self._decoded()
+        elif node.scales is None and memory_steps(node.right, node.space)[-1] == 1:
+            for start, count, at in self._transposing(node.depth, DType.F32, weight):
+                writer.limit(self._k, count)
+                yield start, at(self._k)
+        else:
+            writer.limit(self._k, node.depth)
+            yield 0, weight(self.column(self.columns), At(self._k))
+
+    def _transposing(
+        self, length: Index, dtype: DType, load: Callable[[At, At], Value]
+    ) -> Iterator[tuple[Index, Index, Callable[[Index], Value]]]:
+        """Loads a vector along each column. It gives its start, its length, and a way to read across the columns."""
+        writer, lane, lanes, wide, last = self.writer, self.vector, self._lanes, self._config.nr, self.node.space[3] - 1
+        turned = writer.scratch(dtype, wide * lanes)
+        for place, limits in tiles(writer, lane, length, length, gpu=False):
+            for first in range(0, wide, lanes):
+                columns = [minimum(self.column(first + n).place, last) for n in range(lanes)]
+                loaded = (load(At(writer.variable("column", last + 1, x)), At(place, limits)) for x in columns)
+                for number, result in enumerate(writer.transpose(loaded, lane)):
+                    writer.write(turned, number * wide + first + lane, result)
+            count = length % lanes if limits else lanes
+            yield place - lane, count, lambda n: writer.read(turned, n * wide + self.columns, stable=False)
+
+    def _decoded(self) -> Iterator[tuple[Index, Value]]:
+        operands, writer, node, wide, per_block = (
+            self.operands,
+            self.writer,
+            self.node,
+            self._config.nr,
+            BLOCK // _CODES,
+        )
+        assert node.scales is not None
+
+        def load(column: At, word: At) -> Value:
+            return operands.words(DType.I32, self._group, column, word)
+
+        for start, count, words in self._transposing(node.depth // _CODES, DType.I32, load):
+            # The group's next columns are one run of memory, as long as these are together.
+            memory, ahead = operands.words_at(DType.I32, self._group, self.column(wide))
+            for line in range(0, wide * self._lanes, self._target.cache_line // 4):
+                writer.append(Prefetch(memory, ahead + start * wide + line))
+            with writer.loop("block", 0, count // per_block, self._lanes // per_block) as block:
+                first = (start + block * per_block) * _CODES
+                scale = operands.get(node.scales, group=self._group, column=self.column(self.columns), k=At(first))
+                scale = writer.stage(operands.formula(e8m0, scale), self.columns)
+                writer.limit(self._k, BLOCK, most=BLOCK, unroll=_CODES)
+                yield first, self._weight(words(block * per_block + self._k // _CODES), self._k % _CODES, scale)
+
+    def _weight(self, word: Value, code: Index, scale: Value) -> Value:
+        writer = self.writer
+        if "avx2" in self._target.features:  # which looks the code up in a register
+            bits = writer.compute("e2m1_bits", writer.compute("shr", word, writer.number(4 * code, DType.I32)))
+            return writer.compute("mul", writer.cast(bits, DType.F32, "bitcast"), scale)
+        shift = writer.number(28 - 4 * code, DType.I32)
+        return self.operands.formula(lambda w, n, s: e2m1(apply("shl", w, n)) * s, word, shift, scale)

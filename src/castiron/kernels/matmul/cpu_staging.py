@@ -1,0 +1,197 @@
+"""How a CPU stages a matmul: the cache blocking of one task, and what its micro-kernels prefetch."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from castiron.ir.dtype import DType
+from castiron.ir.index import Index, Var, ceildiv, estimate, maximum, minimum, product
+from castiron.ir.kernel import MicroKernel, Register, Value
+from castiron.ir.layout import unflatten
+from castiron.ir.target import Target
+from castiron.kernels.emitter import Emitter, Point
+from castiron.kernels.matmul.cpu_costs import CpuMatmulConfig
+from castiron.kernels.matmul.cpu_packing import BIAS, Packer, within
+from castiron.kernels.matmul.cpu_problem import Problem
+from castiron.kernels.matmul.program import Staging, Step
+
+_AHEAD = 384  # words; about as far as an inner product gets while memory answers
+_UNROLL = 4  # hides the K loop's own instructions behind the multiply-adds
+
+
+class CpuStaging(Staging[Point]):
+    """`store` gets each finished tile, its point, and which part of a split K it is the sum of."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        config: CpuMatmulConfig,
+        emitter: Emitter,
+        target: Target,
+        store: Callable[[Value, Point, Index], None],
+    ) -> None:
+        self.problem, self.config, self.store, self.line = (
+            problem,
+            config,
+            store,
+            target.cache_line // problem.dtype.size,
+        )
+        self.writer = writer = emitter.writer
+        rows, columns = self.rows, self.columns = problem.sides(config.swap)
+        # Weights in panels come from memory one panel at a time, while a group of rows stays in the cache.
+        self.columns_outer = (
+            bool(columns.panel) and not config.pack_b and config.form == "outer" and config.mr < config.mc
+        )
+        self.packs_across = config.pack_a and rows.contiguous != "k" and config.form != "amx"
+        # Rows are taken a group at a time. Transposing the results, or packing across, needs whole vectors of them.
+        transposes = columns.var != problem.inner
+        self.group = math.lcm(config.mr, problem.lanes) if transposes else config.mr
+        if self.columns_outer or transposes or self.packs_across:
+            self.group *= -(
+                -min(96 if self.columns_outer else 48, config.mc) // self.group
+            )  # a guess at what stays in L2
+        extents = {"m": -(-config.mc // self.group) * self.group, "k": config.kc, "n": config.nc}
+        lanes = {name: writer.lane(name, extents[name]) for name in ("mnk" if config.form == "inner" else "mkn")}
+        self.m, self.n, self.k, self.vector = *map(lanes.__getitem__, "mnk"), writer.lane("lane", problem.lanes)
+        counts = (
+            problem.batch.extent,
+            config.split_k,
+            ceildiv(rows.var.extent, config.mc),
+            ceildiv(columns.var.extent, config.nc),
+        )
+        self.task = Var("task", product(counts))
+        batch, self.split, row, column = (
+            0 if count == 1 else writer.bind("block", count, index)
+            for count, index in zip(counts, unflatten(self.task, counts), strict=True)
+        )
+        self.top, self.left = row * config.mc, column * config.nc
+        self.height = minimum(config.mc, rows.var.extent - self.top)
+        self.width = minimum(config.nc, columns.var.extent - self.left)
+        self.rounds = maximum(ceildiv(problem.depth, config.kc * config.split_k), 1)
+        self.packer = Packer(problem, config, emitter, self.vector, batch)
+        self.row_pitch = -(-config.mr // problem.lanes) * problem.lanes
+        self.a = writer.scratch(problem.word_dtype, self.group // config.mr * self.row_pitch * self.packer.spaced)
+        self.b = writer.scratch(problem.word_dtype, config.nc * self.packer.spaced)
+
+    def output_tiles(self) -> Iterator[Point]:
+        """Where K fits in one block, each group of rows is a tile, and is finished while it is still in L1."""
+        places = {self.problem.batch: self.packer.batch, self.rows.var: self.top + self.m}
+        point = Point({**places, self.columns.var: self.left + self.n})  # type: ignore[dict-item]
+        self.writer.limit(self.n, self.width)
+        if self.rounds == 1:
+            self._start_round(0)
+        for rows in self._groups() if self.rounds == 1 else [(0, self.height, self.m.extent)]:
+            self.tile = rows
+            self._limit_rows(*self.tile)
+            yield point
+
+    def accumulators(self, tile: Point) -> list[Register]:
+        return [self.writer.stage(self.problem.sum_dtype, self.m, self.n)]
+
+    def steps(self, tile: Point) -> Iterator[Step]:
+        if self.rounds == 1:
+            yield from self._group_steps(*self.tile)
+            return
+        with self.writer.loop("round", 0, self.rounds) as number:
+            self._start_round(number)
+            for group in self._groups():
+                yield from self._group_steps(*group)
+
+    def epilogue(self, tile: Point, totals: Sequence[Value]) -> None:
+        self._limit_rows(*self.tile)
+        limits = {x: (x.extent - 1 - tile.places[x],) for x in (self.rows.var, self.columns.var)}
+        self.store(totals[0], tile.inside({}, limits), self.split)
+
+    def _limit_rows(self, first: Index, count: Index, most: Index) -> None:
+        self.writer.limit(self.m, count, first, most)
+
+    def _groups(self) -> Iterator[tuple[Index, Index, Index]]:
+        with self.writer.steps("group", self.height, self.config.mc, self.group) as first:
+            yield first, minimum(self.group, self.height - first), self.group
+
+    def _start_round(self, number: Index) -> None:
+        config, packer, self.round = self.config, self.packer, number
+        packer.start = (self.split * self.rounds + number) * config.kc
+        packer.depth = minimum(config.kc, self.problem.depth - packer.start)
+        self.writer.limit(self.k, packer.depth)
+        if config.pack_b and self.columns.contiguous == "k":
+            packer.pack_transposing(self.b, self.left, self.width)
+        elif config.pack_b:
+            packer.pack_across(self.columns, self.b, self.left, self.width, config.nc, config.nr)
+
+    def _group_steps(self, first: Index, count: Index, most: Index) -> Iterator[Step]:
+        writer, config, packer, tall, row = self.writer, self.config, self.packer, self.config.mr, self.m - first
+        if not config.pack_a:
+            self._limit_rows(first, count, most)
+            yield self._step(packer.load(self.rows, self.top + self.m, self.k), row)
+            return
+        if self.packs_across:
+            packer.pack_across(self.rows, self.a, self.top + first, count, self.group, tall)
+            place = (row // tall * packer.spaced + self.k) * self.row_pitch + row % tall
+        elif self.columns_outer:
+            with writer.steps("panel", count, most, tall) as panel:
+                packer.pack_rows(self.a, panel, self.top + first + panel)
+            place = row * packer.spaced + self.k
+        else:  # each panel meets all the columns while it is in L1, and the next takes its room
+            with writer.steps("panel", count, most, tall) as panel:
+                if config.form == "amx" and self.rows.contiguous == "across":
+                    packer.transpose_rows(self.a, self.top + first + panel)
+                else:
+                    packer.pack_rows(self.a, 0, self.top + first + panel)
+                self._limit_rows(first + panel, tall, tall)
+                yield self._step(writer.read(self.a, (row - panel) * packer.spaced + self.k, stable=False), row)
+            return
+        self._limit_rows(first, ceildiv(count, tall) * tall, most)
+        yield self._step(writer.read(self.a, place, stable=False), row)
+
+    def _step(self, left: Value, row: Index) -> Step:
+        """`row` counts within the group."""
+        writer, config, packer, packed = self.writer, self.config, self.packer, self.problem.packed
+        size, wide, lanes = self.columns.var.extent, config.nr, self.problem.lanes
+        if config.pack_b:
+            right = writer.read(self.b, (self.n // wide * packer.spaced + self.k) * wide + self.n % wide, stable=False)
+        else:
+            padded = config.form == "inner" or (self.columns.panel or 1) % wide == 0 or size % wide == 0
+            at = self.left + self.n
+            right = packer.load(self.columns, at, self.k, None if padded else within(self.columns.var, at))
+        offset = None
+        if packer.is_biased:
+            added = writer.fold("add", writer.compute("dot4", BIAS, left, writer.constant(0, DType.I32)), self.k)
+            offset = writer.compute("neg", added)
+        if config.form == "inner":
+            packer.prefetch(self.columns, self.left + self.n, self.k + _AHEAD, far=True)
+        elif config.form == "outer":
+            self._prefetch_weights(row) if self.columns_outer else self._prefetch_operands()
+        # A narrower last panel saves at most one of 24, beyond which it isn't worth its compile time.
+        last = (-(-(size % wide) // lanes) * lanes if isinstance(size, int) else wide - lanes) * (
+            estimate(size) < 24 * wide
+        )
+        options = {
+            "micro": MicroKernel(config.mr, wide, _UNROLL, self.columns_outer, last, config.form == "amx"),
+            "packed": packed and (packed, DType.U8 if packer.is_biased else packed),
+            "accumulates": writer.mask([self.round - 1]),
+        }
+        return Step(left, [right], (self.m, self.n, self.k), options, offset=offset)
+
+    def _prefetch_operands(self) -> None:
+        config, tall = self.config, self.config.mr
+        if self.rows.contiguous == "k":  # each panel of columns fetches one or two of the next rows
+            count = min(-(-tall * config.nr // config.nc), 2)
+            for each in range(count):
+                ahead = tall + (self.n // config.nr * count + each) % tall
+                self.packer.prefetch(self.rows, self.top + self.m + ahead, self.k)
+        for part in () if config.pack_b else range(0, config.nr, self.line):
+            self.packer.prefetch(self.columns, self.left + self.n + part, self.k + min(config.kc, 128))
+
+    def _prefetch_weights(self, row: Index) -> None:
+        """Only the first panel of rows would wait for a panel of weights, so each fetches its share of the next."""
+        writer, config, wide = self.writer, self.config, self.config.nr
+        share = -(-(self.columns.panel or 1) // (self.group // config.mr))  # elements, for each step of K
+        ends_round = writer.bind("ends", 2, minimum((self.n + wide) // maximum(self.width, 1), 1))
+        is_last = (self.round + 1) // self.rounds
+        # After a round's last panel comes the next round's first, or that of the next task.
+        following = (1 - ends_round * (1 - is_last)) * (self.n // wide + 1)
+        following = writer.bind("next", config.nc // wide + 2, following) * wide
+        k = ends_round * ((1 - is_last) * config.kc - is_last * self.packer.start)
+        for part in range(0, share, self.line):
+            further = (row // config.mr * config.kc + self.k) * share + part
+            self.packer.prefetch(self.columns, self.left + following, k, further)
