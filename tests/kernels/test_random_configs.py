@@ -9,12 +9,12 @@ import torch.nn.functional as F
 
 import castiron
 from castiron import pipeline
+from castiron.backends import backend_for
 from castiron.cache.store import open_store
 from castiron.frontend.lower import lower_graph
 from castiron.interpret.program import run_program
 from castiron.jit.code import Code
 from castiron.jit.machine import target_for
-from castiron.kernels.build import family_of
 from castiron.kernels.family import Family, label
 from castiron.passes.matmul import select
 from castiron.passes.matmul.costs import plans_for
@@ -138,7 +138,7 @@ def families(monkeypatch, request):
     def at_random(jobs, targets, options):
         chosen = {}
         for key in jobs:
-            family = family_of(key.job, targets[key.job.device], options, key.lengths)
+            family = backend_for(targets[key.job.device]).family_of(key.job, options, key.lengths)
             configs = list(family.configs())
             assert family.default() in configs and len(set(map(label, configs))) == len(set(configs))
             chosen[key] = (config := pick.choice(configs)), "at random"

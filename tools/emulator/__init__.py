@@ -82,7 +82,7 @@ class Emulator:
 
     def run_kernel(self, kernel, buffers, sizes, target):
         """As the interpreter's `run_kernel`, which it leaves a CPU's kernels to."""
-        if target is None or not target.is_gpu:
+        if target is None or target.kind != "cuda":
             return run_kernel(kernel, buffers, sizes, target)
         blocks = evaluate(kernel.task.extent, dict(zip(kernel.sizes, sizes, strict=True)))
         if blocks <= 0:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from castiron.ir.dtype import DType
+from castiron.ir.graph import Node
 from castiron.ir.index import Index
 from castiron.ir.kernel import Kernel
 from castiron.ir.target import Target
@@ -15,6 +16,9 @@ from castiron.targets.binary import Binary, Store
 
 if TYPE_CHECKING:
     from castiron.ir.attention import Attention
+    from castiron.kernels.family import Family
+    from castiron.options import Options
+    from castiron.schedule.jobs import Job
 
 # The passes that apply only to the nodes of targets that ask for them.
 OptionalPass = Literal["prepack_weights", "pad_channels", "lay_out_operands", "select_matmuls", "tile_statistics"]
@@ -65,6 +69,19 @@ class Backend(ABC):
         """
 
     # Code generation.
+
+    @abstractmethod
+    def families(self) -> Mapping[type[Node], type[Family[Any]]]:
+        """The kernel family for each class of node. The first entry that matches a member of a job counts."""
+
+    def family_of(self, job: Job, options: Options, lengths: Sequence[int] = ()) -> Family[Any]:
+        """With `lengths`, for a multi-tensor launch of a flat job."""
+        if lengths:
+            from castiron.kernels.multi_tensor import MultiTensor
+
+            return MultiTensor(job, self.target, options, lengths)
+        matching = (x for kind, x in self.families().items() if any(isinstance(m.node, kind) for m in job.members))
+        return next(matching)(job, self.target, options)
 
     def lower(self, kernel: Kernel) -> Kernel:
         """The Kernel-to-Kernel passes that take a family's tile program to what the printer accepts."""

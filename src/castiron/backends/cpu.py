@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Sequence, Set
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any
 
 from castiron.backends.base import Backend
+from castiron.ir.attention import Attention
 from castiron.ir.dtype import DType
+from castiron.ir.graph import Contract, Node
+from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum
+from castiron.ir.jagged import LongSort, Search, Segments
 from castiron.ir.kernel import Kernel
 from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
@@ -17,7 +21,7 @@ from castiron.targets.cpu import printer, toolchain
 from castiron.targets.cpu.features import host_target
 
 if TYPE_CHECKING:
-    from castiron.ir.attention import Attention
+    from castiron.kernels.family import Family
 
 _SERIAL_ROWS = 1024  # the most that one task adds in turn, which bounds the rounding error
 # The rest are guesses.
@@ -62,6 +66,24 @@ class CpuBackend(Backend):
     def column_parts(self, length: Index, columns: Index, whole_rows: bool) -> Index:
         enough = minimum(ceildiv(length, _LEAST_BLOCK), max(_LEAST_TASKS, 2 * self.target.processors))
         return maximum(enough, maximum(ceildiv(length, _SERIAL_ROWS), 1))
+
+    def families(self) -> Mapping[type[Node], type[Family[Any]]]:
+        from castiron.kernels.attention.family import CpuAttention
+        from castiron.kernels.grouped.cpu import CpuGrouped
+        from castiron.kernels.jagged.family import CpuJagged
+        from castiron.kernels.matmul.cpu import CpuMatmul
+        from castiron.kernels.rows.cpu_family import CpuRows
+        from castiron.kernels.sort.family import CpuLongSort
+
+        return {
+            Contract: CpuMatmul,
+            Attention: CpuAttention,
+            Grouped: CpuGrouped,
+            LongSort: CpuLongSort,
+            Search: CpuJagged,
+            Segments: CpuJagged,
+            Node: CpuRows,
+        }
 
     def lower(self, kernel: Kernel) -> Kernel:
         from castiron.kernels.lowering import lower_tiles  # which a warm start doesn't need

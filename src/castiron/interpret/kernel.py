@@ -327,12 +327,12 @@ class _Run:
         )
         offsets = self._offsets(s.memory, s.offset, live)
         tasks, offsets, values, *_ = self._live_points(live, offsets, bits(self._value(s.value)), *lanes)
-        on_gpu = self.target is not None and self.target.is_gpu
+        is_simt = self.target is not None and self.target.is_simt
         scatters = not self.from_data.isdisjoint(leaves(s.offset))
-        if on_gpu and s.op and not s.atomic and len((offsets * (tasks.max() + 1) + tasks).unique()) < len(offsets):
+        if is_simt and s.op and not s.atomic and len((offsets * (tasks.max() + 1) + tasks).unique()) < len(offsets):
             self._fault("lanes collide in a write that isn't atomic")
         if isinstance(s.memory, Argument):
-            may_collide = s.atomic or (scatters and not s.op and (on_gpu or self.target is None))
+            may_collide = s.atomic or (scatters and not s.op and (is_simt or self.target is None))
             kind: Kind = "shared" if may_collide else "update" if s.op else "store"
             self.races.record(s.memory, kind, offsets, tasks, values if kind == "store" else None)
         memory = self.memory[s.memory]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from castiron.ir.dtype import DType
 from castiron.ir.graph import (
+    HOST,
     Call,
     Check,
     Computed,
@@ -116,7 +117,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.origin: Origin | None = None
-        self.device = "cpu"
+        self.device = HOST
         self.nodes: list[Node] = []
         self.layouts: dict[Node, Shape] = {}
         self.origins: dict[Node, Origin] = {}

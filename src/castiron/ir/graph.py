@@ -17,6 +17,8 @@ from castiron.ir.layout import Shape
 from castiron.ir.operators import Operator
 from castiron.ir.scalar import Load, Scalar, walk
 
+HOST = "cpu"  # the device of a node that names none, and of the host's own work
+
 
 @dataclass(frozen=True)
 class Origin:

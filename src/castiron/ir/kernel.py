@@ -365,7 +365,7 @@ class Kernel:
     wide: bool = True  # false promises that offsets and bounds fit in 32 bits wherever they matter
     warps: int = 4
     vector: Var | None = None  # CPU: the SIMD lane, in a kernel whose other lanes are yet to be lowered
-    starts_early: bool = True  # in a CUDA graph, its blocks may be placed while the kernel before it still runs
+    uses_pdl: bool = True  # programmatic dependent launch: its blocks may start before the previous kernel ends
 
 
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:

@@ -71,11 +71,11 @@ class TmaDescriptor:
 
 @dataclass(frozen=True)
 class TmaLoad(Read):
-    """A Read whose offset and mask say just what `box` does."""
+    """A Read whose offset and mask say just what `descriptor` does."""
 
-    box: TmaDescriptor = field(kw_only=True)
+    descriptor: TmaDescriptor = field(kw_only=True)
 
 
 @dataclass(frozen=True)
 class TmaStore(Write):
-    box: TmaDescriptor = field(kw_only=True)
+    descriptor: TmaDescriptor = field(kw_only=True)

@@ -41,6 +41,9 @@ class Target:
     warp_size: int = 1  # GPU: threads
     sm_registers: int = 0  # GPU: 32-bit registers on one SM
     sm_warps: int = 0  # GPU: the most that are resident on one SM
+    # SIMT: a task is a thread block, over whose threads whole tiles are spread. Otherwise it is SIMD: one thread, with
+    # scratch memory and one vector lane, to which tiles must be lowered.
+    is_simt: bool = False
     is_asynchronous: bool = False  # the host queues launches, and goes on without waiting for them
     has_atomics: bool = False  # kernels may scatter in any order, with atomic writes
     predicts_branches: bool = True  # so a branch on data is slow; a GPU masks lanes instead
@@ -50,7 +53,3 @@ class Target:
     memory_latency: float = 0.1
     memory_rate: float = 12e3  # bytes
     issue_rate: float = 6e3  # SIMD instructions, or those of a warp
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.kind == "cuda"

@@ -7,6 +7,7 @@ from typing import Any
 from castiron.ir import kernel as k
 from castiron.ir import program as p
 from castiron.ir.graph import (
+    HOST,
     Binding,
     Call,
     Check,
@@ -52,6 +53,10 @@ def _commas(items: Iterable[object]) -> str:
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:
     return ("  " + line for line in lines)
+
+
+def _on(device: str) -> str:
+    return "" if device == HOST else f" on {device}"
 
 
 def _comment(origin: object) -> str:
@@ -176,8 +181,7 @@ def show_node(node: Node, names: Mapping[Node, str]) -> str:
             fields = (f"{name}={text(x)}" for name, x in list(fields_of(node).items())[3:])
             value = f"{type(node).__name__.lower()} {_commas(fields)}".rstrip()
     where = f" where {'; '.join(text.definitions)}" if text.definitions else ""
-    device = "" if node.device == "cpu" else f" on {node.device}"
-    return f"{text(node)}: {node.dtype}{list(node.shape)}{device} = {value}{where}"
+    return f"{text(node)}: {node.dtype}{list(node.shape)}{_on(node.device)} = {value}{where}"
 
 
 def node_names(graph: Graph) -> dict[Node, str]:
@@ -302,8 +306,9 @@ def _kernel(kernel: k.Kernel, name: str | None = None) -> Iterator[str]:
 def _program(program: p.Program, kernels: dict[k.Kernel, str]) -> Iterator[str]:
     def declared(number: int) -> str:
         buffer = program.buffers[number]
-        device = "" if buffer.device == "cpu" else f" on {buffer.device}"
-        return f"m{number}: {buffer.dtype}{list(buffer.shape)}{_layout(buffer.shape, buffer.strides)}{device}"
+        return (
+            f"m{number}: {buffer.dtype}{list(buffer.shape)}{_layout(buffer.shape, buffer.strides)}{_on(buffer.device)}"
+        )
 
     def seen(view: p.View | Index | None) -> str:
         if not isinstance(view, p.View):

@@ -34,7 +34,7 @@ class MultiTensor(Family[MultiTensorConfig]):
 
     def __init__(self, job: Job, target: Target, options: Options, lengths: Sequence[int]) -> None:
         super().__init__(job, target, options)
-        self.lengths, self.gpu = lengths, target.kind == "cuda"
+        self.lengths, self.simt = lengths, target.is_simt
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -42,8 +42,8 @@ class MultiTensor(Family[MultiTensorConfig]):
 
     def default(self) -> MultiTensorConfig:
         """A GPU's thread takes two 16-byte loads of float32. The sizes of the tasks are guesses."""
-        lanes = min(1024, 1 << max(self.lengths).bit_length()) if self.gpu else self.target.vector_bytes // 4
-        return MultiTensorConfig(lanes, 4096 if self.gpu else 16384, 4 if lanes >= 128 else 1)
+        lanes = min(1024, 1 << max(self.lengths).bit_length()) if self.simt else self.target.vector_bytes // 4
+        return MultiTensorConfig(lanes, 4096 if self.simt else 16384, 4 if lanes >= 128 else 1)
 
     def configs(self) -> Iterable[MultiTensorConfig]:
         default = self.default()
@@ -51,17 +51,17 @@ class MultiTensor(Family[MultiTensorConfig]):
         return variations(default, sizes, [{"warps": warps} for warps in (2, 4, 8) if 32 * warps <= default.lanes])
 
     def cost(self, config: MultiTensorConfig) -> float:
-        tasks, threads = sum(-(-n // config.task_points) for n in self.lengths), config.warps if self.gpu else 1
+        tasks, threads = sum(-(-n // config.task_points) for n in self.lengths), config.warps if self.simt else 1
         traffic = sum(self.lengths) * sum(slot.dtype.size for slot in self.job.slots if slot.shape)
-        vectors = sum(self.lengths) / (self.target.warp_size if self.gpu else config.lanes)
+        vectors = sum(self.lengths) / (self.target.warp_size if self.simt else config.lanes)
         finding = tasks * threads * len(self.slots)  # each task selects its tensors
         instructions = vectors * work(member.node for member in self.job.members) + finding
         return kernel_time(
-            self.target, tasks, traffic, instructions, self.gpu * config.task_points / config.lanes, threads
+            self.target, tasks, traffic, instructions, self.simt * config.task_points / config.lanes, threads
         )
 
     def build(self, config: MultiTensorConfig, name: str) -> Routine:
-        kernels = [_kernel(self.job, self.lengths, config, name, aligned) for aligned in (True, False)[not self.gpu :]]
+        kernels = [_kernel(self.job, self.lengths, config, name, aligned) for aligned in (True, False)[not self.simt :]]
         return Routine((tuple(Variant(kernel, (), likely=kernel is kernels[0]) for kernel in kernels),))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from castiron.backends import backend_for
 from castiron.ir.builder import Builder, load, transform
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Check, Empty, Graph, Node, Scan, Sort
+from castiron.ir.graph import HOST, Check, Empty, Graph, Node, Scan, Sort
 from castiron.ir.index import ceildiv, estimate, nonnegative, product
 from castiron.ir.jagged import LongSort
 from castiron.ir.layout import Shape, axes
@@ -47,7 +47,7 @@ def _by_keys(builder: Builder, node: Sort, wants_positions: bool, target: Target
         return builder.map(shape, lambda _: const(0, DType.I64) if node.positions else body)
     if not nonnegative(LONGEST_SORT - shape[-1]):
         message = f"castiron can't sort more than {LONGEST_SORT} elements in one row"
-        builder.add(Check((), DType.BOOL, "cpu", LONGEST_SORT - shape[-1], message))
+        builder.add(Check((), DType.BOOL, HOST, LONGEST_SORT - shape[-1], message))
 
     def ascending(key: Scalar, positions: bool) -> Node:
         if (parts := _sort_parts(shape, target)) > 1:

@@ -10,7 +10,6 @@ from castiron.ir.graph import Origin, Template
 from castiron.ir.index import estimate
 from castiron.ir.program import Buffer, Launch, Program, Step
 from castiron.ir.target import Target
-from castiron.kernels.build import family_of
 from castiron.kernels.family import Config, Family
 from castiron.kernels.routine import Routine
 from castiron.options import Options
@@ -64,7 +63,7 @@ def build_kernels(
     """`tuned` has the configurations that the tuner chose, each with its reason. Other jobs get their default."""
     routines: dict[RoutineKey, Routine] = {}
     for key, launch in jobs.items():
-        family = family_of(key.job, targets[launch.device], options, key.lengths)
+        family = backend_for(targets[launch.device]).family_of(key.job, options, key.lengths)
         config, why = tuned.get(key) or (family.default(), "")
         routine = build_routine(family, config, kernel_name(launch.origins))
         if why:

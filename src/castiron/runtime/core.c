@@ -154,7 +154,7 @@ static int launch_on_gpu(ci_run *run, const ci_variant *variant, const ci_kernel
     busy(run); /* a launch waits when the queue is full */
     ci_kernel_node node = {kernel->function, {(unsigned)tasks, 1, 1}, {(unsigned)kernel->threads, 1, 1},
                            (unsigned)kernel->shared_bytes, run->parameters, NULL};
-    if (run->recording) return run->host->record(run, variant, &node, (int)kernel->starts_early);
+    if (run->recording) return run->host->record(run, variant, &node, (int)kernel->uses_pdl);
     return driven(run, run->driver->cuLaunchKernel(node.function, node.grid[0], 1, 1, node.block[0], 1, 1, node.shared_bytes,
                                                    stream, node.parameters, NULL));
 }

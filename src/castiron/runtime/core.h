@@ -65,7 +65,7 @@ typedef void ci_function(void *const *arguments, const int64_t *sizes, int64_t b
 typedef struct {
     void *function; /* a ci_function, or a CUfunction */
     int64_t threads, shared_bytes, scratch_bytes;
-    int64_t starts_early; /* programmatic dependent launch: in a CUDA graph, it may start before the previous kernel ends */
+    int64_t uses_pdl; /* programmatic dependent launch: in a CUDA graph, it may start before the previous kernel ends */
 } ci_kernel;
 
 typedef struct {

@@ -32,7 +32,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class CKernel(Structure):
-    _fields_ = [("function", c_void_p), *_fields(c_int64, "threads shared_bytes scratch_bytes starts_early")]
+    _fields_ = [("function", c_void_p), *_fields(c_int64, "threads shared_bytes scratch_bytes uses_pdl")]
 
 
 class CProgram(Structure):
@@ -184,7 +184,7 @@ class Binding:
     def gpu_kernel(self, gpu: int, binary: Binary) -> CKernel:
         key = gpu, hashlib.sha256(binary.image).digest(), binary.symbol
         if key not in self._kernels:
-            kernel = CKernel(None, binary.threads, binary.shared_bytes, binary.scratch_bytes, binary.starts_early)
+            kernel = CKernel(None, binary.threads, binary.shared_bytes, binary.scratch_bytes, binary.uses_pdl)
             arguments = self.context(gpu), binary.image, binary.symbol.encode(), byref(kernel)
             self._drive(f"load the kernel {binary.symbol} on GPU {gpu}", "ci_load_kernel", *arguments)
             self._kernels.setdefault(key, kernel)

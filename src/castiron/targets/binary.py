@@ -25,7 +25,7 @@ class Binary:
     threads: int = 0  # GPU: threads in a block
     shared_bytes: int = 0  # GPU: dynamic shared memory for a block
     scratch_bytes: int = 0  # GPU: global scratch for each block
-    starts_early: bool = False  # GPU: in a CUDA graph it may start while the kernel before it still runs
+    uses_pdl: bool = False  # GPU: programmatic dependent launch, in a CUDA graph
 
 
 class Store(Protocol):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from castiron.backends import backend_for
 from castiron.ir.builder import symbols_in
 from castiron.ir.graph import Input, Node, Update
 from castiron.ir.grouped import Grouped
@@ -15,7 +16,6 @@ from castiron.ir.program import Allocate, Buffer, Launch, Program, Release, Step
 from castiron.ir.scalar import Load, Scalar, walk
 from castiron.ir.target import Target
 from castiron.ir.text import show_node
-from castiron.kernels.build import family_of
 from castiron.kernels.family import Family, label
 from castiron.options import Options
 from castiron.plan.launches import RoutineKey, build_routine
@@ -40,7 +40,7 @@ def site_of(key: RoutineKey, target: Target, options: Options) -> Site[Any] | No
     """None where there is no choice. That of a GPU's matmul was made on the graph."""
     if any(isinstance(member.node, Matmul) and member.node.tiling for member in key.job.members):
         return None
-    family = family_of(key.job, target, options, key.lengths)
+    family = backend_for(target).family_of(key.job, options, key.lengths)
     costs = dict(sorted(((config, family.cost(config)) for config in family.configs()), key=lambda each: each[1]))
     if len(costs) < 2:
         return None

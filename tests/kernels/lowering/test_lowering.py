@@ -8,13 +8,13 @@ import torch.nn.functional as F
 
 import castiron
 from castiron import pipeline
+from castiron.backends import backend_for
 from castiron.backends.cpu import CpuBackend
 from castiron.interpret.kernel import run_kernel
 from castiron.ir import kernel as ir
 from castiron.ir.dtype import DType
 from castiron.ir.index import Symbol, Var
 from castiron.ir.verify import verify_kernel
-from castiron.kernels.build import family_of
 from castiron.kernels.lowering import lower_tiles
 from castiron.kernels.writer import Writer
 from castiron.targets.cpu.features import named_target
@@ -92,7 +92,7 @@ def test_random_configurations_for_other_cpus(name, arch, monkeypatch, request):
     pick = random.Random(request.node.name)
 
     def at_random(jobs, targets, options):
-        families = {key: family_of(key.job, targets["cpu"], options, key.lengths) for key in jobs}
+        families = {key: backend_for(targets["cpu"]).family_of(key.job, options, key.lengths) for key in jobs}
         return {key: (pick.choice(list(family.configs())), "at random") for key, family in families.items()}
 
     monkeypatch.setattr(pipeline, "tune_kernels", at_random)

@@ -96,7 +96,7 @@ def test_every_template_assembles_and_fits(arch, resident):
 def test_only_small_blocks_start_early_and_only_on_gpus_that_can():
     def early(name, arch):
         kernels = likely(program_of(*examples(name), arch))
-        return [binary.starts_early for binary in compile_kernels(kernels, named_target(arch))]
+        return [binary.uses_pdl for binary in compile_kernels(kernels, named_target(arch))]
 
     assert early("one row", "sm_90") == ["pdl" in named_target("sm_90").features]
     assert early("one row", "sm_80") == early("large", "sm_90") == [False]

@@ -27,7 +27,7 @@ def verify_kernel(kernel: Kernel, target: Target | None = None) -> None:
             is_fixed = isinstance(lane.extent, int) and lane.extent > 0
             require(is_fixed or kernel.vector is not None, f"lane {lane} needs a fixed extent")
             scope.define_var(lane, Lanes([lane]))
-        if target and target.is_gpu:
+        if target and target.is_simt:
             require(not kernel.scratch, "scratch is only for CPUs")
             require(all(x.extent in _POWERS_OF_TWO for x in kernel.lanes), "a lane isn't a power of two")
         elif target:
@@ -95,11 +95,11 @@ class _Scope:
         require(memory in self.memories, f"the kernel has no such {memory}")
         return self.indices(offset) | self.mask(mask)
 
-    def only_for(self, kind: str) -> None:
-        require(self.target is None or self.target.kind == kind, f"this is only for a {kind} target")
+    def only_for_simd(self) -> None:
+        require(self.target is None or not self.target.is_simt, "this is only for CPUs")
 
     def only_on_tiles(self) -> None:
-        require(self.kernel.vector or not self.target or self.target.kind == "cuda", "a CPU must lower this first")
+        require(self.kernel.vector or not self.target or self.target.is_simt, "a CPU must lower this first")
 
     def statement(self, s: Statement) -> None:
         match s:
@@ -142,7 +142,7 @@ class _Scope:
                 require_combiner(s.op, s.value.dtype, (*COMBINERS, "logaddexp") if s.running else COMBINERS)
                 self.define(s.result, s.value.dtype, lanes if s.running else lanes - {s.lane})
             case ir.Transpose():
-                self.only_for("cpu")
+                self.only_for_simd()
                 vector = (self.kernel.vector,) if self.kernel.vector else self.kernel.lanes
                 counts = [lane.extent for lane in vector]
                 require([len(s.results)] == [len(s.values)] == counts, "it needs one register for each lane")
@@ -186,7 +186,7 @@ class _Scope:
                 require(not self.indices(s.index), "the index has lanes")
                 self.memories.add(s.result)
             case ir.Prefetch():
-                self.only_for("cpu")
+                self.only_for_simd()
                 require(not self.access(s.memory, s.offset, Mask()) or self.kernel.vector, "the offset has lanes")
             case ir.Fail():
                 self.mask(s.mask)

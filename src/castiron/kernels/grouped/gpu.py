@@ -125,9 +125,7 @@ class GpuGrouped(TemplateFamily[GroupedConfig, Grouped]):
             made = variant("", write, config.warps, when, usual)
             kernel = made.kernel if job.in_place or isinstance(routing, Sorted) else reading_first(made.kernel)
             # Launched beside the kernel before it, its blocks would crowd onto the SMs where that left room.
-            return replace(
-                made, kernel=replace(kernel, starts_early=False), likely=usual and routing is self._example[1]
-            )
+            return replace(made, kernel=replace(kernel, uses_pdl=False), likely=usual and routing is self._example[1])
 
         matmuls = [matmul(*x[:2], config if x is self._example else x[2], True) for x in self._ranges]
         if interval(rows)[0] <= MOST_SEARCHED:

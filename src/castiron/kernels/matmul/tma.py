@@ -13,7 +13,7 @@ def _is_size(index: Index) -> bool:
     return not any(isinstance(leaf, Var) for leaf in leaves(index))
 
 
-def _box(access: ir.Read | ir.Write, sides: Sequence[Side]) -> TmaDescriptor | None:
+def _descriptor(access: ir.Read | ir.Write, sides: Sequence[Side]) -> TmaDescriptor | None:
     memory, mask = access.memory, access.mask
     if not isinstance(memory, ir.Argument) or not memory.aligned or mask.flag:
         return None
@@ -42,11 +42,13 @@ def with_tma(kernel: ir.Kernel, sides: Sequence[Side], writes: bool) -> ir.Kerne
         match statement:
             case ir.For(body=body) | ir.If(body=body):
                 return replace(statement, body=tuple(map(boxed, body)))
-            case ir.Read(result, memory, offset, mask) if result in operands and (box := _box(statement, sides)):
-                return TmaLoad(result, memory, offset, mask, box=box)
+            case ir.Read(result, memory, offset, mask) if result in operands and (
+                descriptor := _descriptor(statement, sides)
+            ):
+                return TmaLoad(result, memory, offset, mask, descriptor=descriptor)
             case ir.Write(memory, offset, value, mask, None) if writes and memory.dtype.size == 2:
-                if box := _box(statement, sides):
-                    return TmaStore(memory, offset, value, mask, box=box)
+                if descriptor := _descriptor(statement, sides):
+                    return TmaStore(memory, offset, value, mask, descriptor=descriptor)
         return statement
 
     return replace(kernel, body=tuple(map(boxed, kernel.body)))

@@ -39,7 +39,7 @@ class Job:
     warps: int
     stages: int
     keeps_ptx: bool = False  # as its image, for the driver to compile
-    starts_early: bool = False
+    uses_pdl: bool = False
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ def named_target(arch: str, processors: int | None = None, llc_bytes: int | None
         warp_size=32,
         sm_registers=64 << 10,
         sm_warps=64 if number in (80, 90, 100, 103) else 48,
+        is_simt=True,
         is_asynchronous=True,
         has_atomics=True,
         predicts_branches=False,

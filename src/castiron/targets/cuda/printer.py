@@ -119,14 +119,16 @@ class _Printer:
         text = self.indices.text
         for access in ir.statements(self.kernel.body):
             if isinstance(access, TmaLoad | TmaStore):
-                box = access.box
+                descriptor = access.descriptor
                 self.descriptors[access] = name = self.indices.fresh(f"{access.memory}_tiles")
                 sizes, tile = (
-                    f"[{text(box.outer.size)}, {text(box.inner.size)}]",
-                    shape((box.outer.lane, box.inner.lane)),
+                    f"[{text(descriptor.outer.size)}, {text(descriptor.inner.size)}]",
+                    shape((descriptor.outer.lane, descriptor.inner.lane)),
                 )
-                start = self.address(access.memory, box.base, ())
-                self.line(f"{name} = tl.make_tensor_descriptor({start}, {sizes}, [{text(box.pitch)}, 1], {tile})")
+                start = self.address(access.memory, descriptor.base, ())
+                self.line(
+                    f"{name} = tl.make_tensor_descriptor({start}, {sizes}, [{text(descriptor.pitch)}, 1], {tile})"
+                )
 
     # Operands.
 
@@ -305,7 +307,7 @@ class _Printer:
         self.line(f"{result} = {text}")
 
     def tma_copy(self, access: TmaLoad | TmaStore) -> None:
-        outer, inner = access.box.outer, access.box.inner
+        outer, inner = access.descriptor.outer, access.descriptor.inner
         lanes = self.indices.lanes_of(outer.lane, inner.lane)
         turned = "" if lanes == (outer.lane, inner.lane) else ".T"
         name, at = self.descriptors[access], f"[{self.indices.text(outer.start)}, {self.indices.text(inner.start)}]"

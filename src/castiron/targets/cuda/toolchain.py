@@ -41,7 +41,7 @@ def job_for(kernel: Kernel, target: Target) -> Job:
         warps=kernel.warps,
         stages=most_stages(kernel),
         keeps_ptx="ptx" in target.features,
-        starts_early=kernel.starts_early and "pdl" in target.features,
+        uses_pdl=kernel.uses_pdl and "pdl" in target.features,
     )
 
 
@@ -92,7 +92,7 @@ def _unpack(job: Job, entry: bytes | AssemblyError, target: Target) -> Binary | 
         return TooLargeError(
             f"kernel {job.symbol} needs {shared} bytes of shared memory, and {target.arch} has {target.shared_bytes}"
         )
-    early = job.starts_early and shared <= _LARGE_BLOCK
+    early = job.uses_pdl and shared <= _LARGE_BLOCK
     return Binary(job.source, entry[_HEAD.size :], job.symbol, threads, shared, scratch, early)
 
 
