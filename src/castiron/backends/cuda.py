@@ -48,7 +48,9 @@ class CudaBackend(Backend):
         return compiled_for.arch == self.target.arch and compiled_for.features <= self.target.features
 
     def has_attention_kernel(self, node: Attention) -> bool:
-        return node.dtype is DType.F32 and all(interval(size)[1] <= _WIDEST_HEAD for size in (node.width, *node.depths))
+        return node.dtype is DType.F32 and all(
+            interval(size)[1] <= _WIDEST_HEAD for size in (node.width, *node.head_dims)
+        )
 
     def fused_attention_pays(self, dtypes: Set[DType], widths: Sequence[Index]) -> bool:
         uses_tensor_cores = dtypes in ({DType.F16}, {DType.BF16})

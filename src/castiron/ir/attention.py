@@ -42,7 +42,7 @@ class Attention(Template):
 
     length: Index
     width: Index
-    depths: Shape
+    head_dims: Shape
     queries: tuple[Scalar, ...]
     keys: tuple[Scalar, ...]
     value: Scalar
@@ -54,7 +54,7 @@ class Attention(Template):
 
     @property
     def space(self) -> Shape:
-        return (*self.shape, self.length, self.width, *self.depths)
+        return (*self.shape, self.length, self.width, *self.head_dims)
 
     @property
     def scalars(self) -> tuple[Scalar, ...]:
@@ -77,7 +77,7 @@ class Attention(Template):
 
     def at(self, row: Shape, key: Index = 0, along: Index = 0) -> Shape:
         """A position in the space. `along` runs along a value, a query or a key, whichever is asked for."""
-        return (*row, 0, key, *[along] * (1 + len(self.depths)))
+        return (*row, 0, key, *[along] * (1 + len(self.head_dims)))
 
     def decompose(self, builder: Builder) -> Node:
         builder.device = self.device
@@ -87,13 +87,13 @@ class Attention(Template):
         def moved(scalar: Scalar, row: Shape, key: Index = 0, along: Index = 0) -> Scalar:
             return rewrite(scalar, bind_axes(self.space, self.at(row, key, along)))
 
-        def dots(query: Scalar, key: Scalar, depth: Index) -> Node:
+        def dots(query: Scalar, key: Scalar, size_k: Index) -> Node:
             def factors(at: Shape, along: Index) -> tuple[Scalar, Scalar]:
                 return moved(query, at[:-1], at[-1], along), moved(key, at[:-1], at[-1], along)
 
-            return _sum_of_products(builder, (*rows, self.length), dtype, depth, factors)
+            return _sum_of_products(builder, (*rows, self.length), dtype, size_k, factors)
 
-        products = list(map(dots, self.queries, self.keys, self.depths))
+        products = list(map(dots, self.queries, self.keys, self.head_dims))
 
         def score(at: Shape) -> Scalar:
             seen = (moved(self.start, at[:-1]) <= position(at[-1])) & (position(at[-1]) < moved(self.stop, at[:-1]))
@@ -156,11 +156,11 @@ def _sum_of_products(
     builder: Builder,
     shape: Shape,
     dtype: DType,
-    depth: Index,
+    size_k: Index,
     factors: Callable[[Shape, Index], tuple[Scalar, Scalar]],
 ) -> Node:
-    *at, along = axes((*shape, depth))
+    *at, along = axes((*shape, size_k))
     left, right = factors(tuple(at), along)
-    if 1 in (depth, product(shape)) or interval(product(shape) * depth)[1] <= _TINY:
-        return builder.reduce("add", shape, [depth], lambda *_: left.to(dtype) * right.to(dtype))
-    return builder.add(Contract(shape, dtype, builder.device, (depth,), left, right))
+    if 1 in (size_k, product(shape)) or interval(product(shape) * size_k)[1] <= _TINY:
+        return builder.reduce("add", shape, [size_k], lambda *_: left.to(dtype) * right.to(dtype))
+    return builder.add(Contract(shape, dtype, builder.device, (size_k,), left, right))

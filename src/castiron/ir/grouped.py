@@ -50,7 +50,7 @@ class Grouped(Template):
     """
 
     groups: Index
-    depth: Index
+    size_k: Index
     group: Scalar
     left: Scalar
     right: Scalar
@@ -65,7 +65,7 @@ class Grouped(Template):
 
     @property
     def space(self) -> Shape:
-        return (*self.shape, self.groups, self.shape[1] * self.parts, self.depth)
+        return (*self.shape, self.groups, self.shape[1] * self.parts, self.size_k)
 
     @property
     def scalars(self) -> tuple[Scalar, ...]:
@@ -80,10 +80,10 @@ class Grouped(Template):
 
     def decompose(self, builder: Builder) -> Node:
         shape = self.shape[0], *self.space[2:4]
-        row, group, column, k = axes((*shape, self.depth))
+        row, group, column, k = axes((*shape, self.size_k))
         moved = bind_axes(self.space, (row, 0, group, column, k))
         left, right = (rewrite(x, moved).to(self.dtype) for x in (self.left, self.weight))
-        sums: Node = builder.add(Contract(shape, self.dtype, self.device, (self.depth,), left, right))
+        sums: Node = builder.add(Contract(shape, self.dtype, self.device, (self.size_k,), left, right))
         if (bias := self.bias) is not None:
             products = sums
             sums = builder.map(shape, lambda at: load(products, at) + rewrite(bias, moved).to(self.dtype))

@@ -47,8 +47,8 @@ def prepack_weights(graph: Graph, weights: Container[int], targets: Mapping[str,
         order = stride_order(graph.layouts[old]) if old in graph.layouts else None
         contraction, target = sort_axes(node, order), targets[old.device]
         width = target.vector_bytes // 2
-        _, rows, columns, depth = contraction.sizes
-        if contraction.batch or not isinstance(columns, int) or not isinstance(depth, int) or columns < width:
+        _, rows, columns, size_k = contraction.sizes
+        if contraction.batch or not isinstance(columns, int) or not isinstance(size_k, int) or columns < width:
             return None
         if found := _winograd(builder, contraction, width):
             return found

@@ -45,7 +45,7 @@ def _split(builder: Builder, node: Attention, chunk: int, target: Target) -> Nod
     """Attends to each chunk of the keys alone, and then rescales and combines the results, as online softmax does."""
     parts, rows, width = ceildiv(node.length, chunk), node.shape[:-1], node.width
     shape = (parts, *rows, width + 2)
-    part, *at = axes((*shape, chunk, width, *node.depths))
+    part, *at = axes((*shape, chunk, width, *node.head_dims))
     first = part * chunk
     key = first + at[len(rows) + 1]
     places = bind_axes(node.space, (*at[: len(rows)], 0, key, *at[len(rows) + 2 :]))

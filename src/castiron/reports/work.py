@@ -81,7 +81,7 @@ def _of_job(job: Job, value: Value) -> Work:
             flops += 2 * value(product(node.space))
         elif isinstance(node, Attention):
             kind, dtype = "attention", node.value.dtype
-            flops += 2 * value(product(node.shape[:-1]) * (node.width + sum(node.depths))) * _keys_seen(node, value)
+            flops += 2 * value(product(node.shape[:-1]) * (node.width + sum(node.head_dims))) * _keys_seen(node, value)
         else:
             flops += operations(node) * value(product(node.space))
     return Work(kind, moved, flops, dtype)

@@ -78,15 +78,15 @@ class Heads:
 
         Each factor is a tensor like the queries and one like the keys, and their product is a Score.
         """
-        width, depths = values.shape[3], tuple(like_query.shape[3] for like_query, _ in factors)
+        width, head_dims = values.shape[3], tuple(like_query.shape[3] for like_query, _ in factors)
         shape = (self.pairs[0], self.key.shape[1], self.group, self.pairs[5 - along], width + 2 * statistics)
-        batch, head, member, own, _, other, channel, *ks = axes((*shape, self.pairs[along], width, *depths))
+        batch, head, member, own, _, other, channel, *ks = axes((*shape, self.pairs[along], width, *head_dims))
         at = (batch, head * self.group + member, *((own, other) if along == 3 else (other, own)))
         queries = tuple(x.at((*at[:3], k)) for (x, _), k in zip(factors, ks, strict=True))
         keys = tuple(x.at((batch, head, at[3], k)) for (_, x), k in zip(factors, ks, strict=True))
         value = values.at((batch, head if along == 3 else at[1], other, channel))
         scalars = (*((queries, keys) if along == 3 else (keys, queries)), value, weight(at), *self._range(at, along))
-        node = Attention(shape, self.dtype, self.ctx.device, self.pairs[along], width, depths, *scalars, softmax)
+        node = Attention(shape, self.dtype, self.ctx.device, self.pairs[along], width, head_dims, *scalars, softmax)
         node = self.ctx.builder.add(node)
         heads_inside = stride_order(self.ctx.out.strides)[-2] == 1
         self.ctx.builder.layouts[node] = dense_strides(shape, (0, 3, 1, 2, 4) if heads_inside else None)

@@ -38,7 +38,7 @@ class _Attention(TemplateFamily[AttentionConfig, Attention]):
 
     def _time(self, config: AttentionConfig, width: int, multiplies: float, moving: float) -> float:
         """An instruction handles `width` scores, or does so many `multiplies`. `moving` is a step's time for reads."""
-        target, channels = self.target, estimate(sum(self.node.depths) + self.node.width)
+        target, channels = self.target, estimate(sum(self.node.head_dims) + self.node.width)
         instructions = config.block_m * config.block_n * (channels / multiplies + _SOFTMAX / width)
         tasks, steps = (
             self.batch * -(-estimate(self.rows) // config.block_m),
@@ -57,7 +57,7 @@ class CpuAttention(_Attention):
         node, target = self.node, self.target
         height = 2 * target.vector_bytes // node.dtype.size
         is_bfloat16 = all(scalar.dtype is DType.BF16 for scalar in (node.value, *node.keys, *node.queries))
-        has_fixed_heads = all(isinstance(size, int) for size in (node.width, *node.depths))
+        has_fixed_heads = all(isinstance(size, int) for size in (node.width, *node.head_dims))
         has_amx = "amx" in target.features and node.dtype is DType.F32 and is_bfloat16 and has_fixed_heads
         # Packing the keys costs little beside 4 tiles of rows, and the sums of 12 leave most of L2 free. Within
         # that, each core should get 4 tasks.
@@ -77,7 +77,7 @@ class CpuAttention(_Attention):
     def cost(self, config: AttentionConfig) -> float:
         width, channels = (
             self.target.vector_bytes // self.node.dtype.size,
-            estimate(sum(self.node.depths) + self.node.width),
+            estimate(sum(self.node.head_dims) + self.node.width),
         )
         sides = (config.micro, 2) if config.sub_m else (config.block_m, config.micro)
         multiplies = 8 * width if config.amx else width / (1 + 0.5 / sides[0] + 0.5 / sides[1])  # beside their loads
@@ -96,7 +96,7 @@ class GpuAttention(_Attention):
         super().__init__(job, target, options)
         node = self.node
         self.size = max(2, *(take_apart(inlined(x)).core.dtype.size for x in (node.value, *node.keys, *node.queries)))
-        self.depth, self.width = sum(map(covering, node.depths)), covering(node.width)
+        self.depth, self.width = sum(map(covering, node.head_dims)), covering(node.width)
 
     def _fits(self, config: AttentionConfig) -> bool:
         """Each pipeline stage may also hold a tile of a mask."""
@@ -122,7 +122,7 @@ class GpuAttention(_Attention):
             return AttentionConfig(16 if rows <= 16 or self.width > 64 else 32, keys, 4)
         # Hopper was measured to be faster with more, smaller blocks, whose matmuls overlap each other's softmax.
         plenty = self.batch * rows >= 256 * target.processors and "wgmma" not in target.features
-        is_tall = rows >= 512 and plenty and len(node.depths) == 1 and self.width <= 128
+        is_tall = rows >= 512 and plenty and len(node.head_dims) == 1 and self.width <= 128
         tall = 128 if is_tall else min(64, covering(max(rows, 1)))
         fitting = (x for x in ((64, 3), (64, 2), (32, 2)) if self._fits(AttentionConfig(tall, x[0], 4, x[1])))
         return next((self._config(tall, *x) for x in fitting), AttentionConfig(min(tall, 32), 16, 4))

@@ -50,7 +50,7 @@ class Staging:
     def _make_lanes(self, target: Target) -> None:
         lane, node = self.writer.lane, self.node
         self.row, self.key = lane("m", self.config.block_m), lane("n", self.config.block_n)
-        self.along = [lane(f"d{n}", covering(depth)) for n, depth in enumerate(node.depths)]
+        self.along = [lane(f"d{n}", covering(depth)) for n, depth in enumerate(node.head_dims)]
         self.channel = lane("c", covering(node.width))
 
     def begin(self, rows: Index) -> None:
@@ -87,14 +87,14 @@ class CpuStaging(Staging):
         first = None if config.sub_m else lane("m", config.block_m)
         self.key = lane("n", config.block_n)
         self.channel = lane("c", _rounded(node.width, unit if config.sub_m else config.micro * width))
-        self.along = [lane(f"d{n}", _rounded(depth, unit)) for n, depth in enumerate(node.depths)]
+        self.along = [lane(f"d{n}", _rounded(depth, unit)) for n, depth in enumerate(node.head_dims)]
         self.row, self.vector = first or lane("m", config.block_m), lane("lane", width)
 
     def begin(self, rows: Index) -> None:
         self._rows = minimum(self.config.block_m, rows)
         self.writer.limit(self.row, _rounded(self._rows, self.row_unit))
         if not self.config.amx:  # which multiplies the zeros that pad them
-            for lane, size in zip((self.channel, *self.along), (self.node.width, *self.node.depths), strict=True):
+            for lane, size in zip((self.channel, *self.along), (self.node.width, *self.node.head_dims), strict=True):
                 self.writer.limit(lane, size)
 
     def begin_step(self, keys: Index) -> None:

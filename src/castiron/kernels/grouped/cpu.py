@@ -33,12 +33,12 @@ class CpuGrouped(TemplateFamily[CpuGroupedConfig, Grouped]):
         return next(self.configs())
 
     def cost(self, config: CpuGroupedConfig) -> float:
-        target, (rows, _, groups, columns, depth) = self.target, map(estimate, self.node.space)
+        target, (rows, _, groups, columns, size_k) = self.target, map(estimate, self.node.space)
         used = max(min(rows, groups), 1)
         each, half, decoding = -(-rows // used), config.mr // 2, 3 if self.node.scales is None else 6  # instructions
         multiplying = -(-each // half) * half * (1 + 1 / config.mr)
         per_vector = each * (decoding + 1) if each <= config.unpacked else decoding + 4 + multiplying
-        vectors = used * -(-columns // config.nr) * config.nr * depth * 4 / target.vector_bytes
+        vectors = used * -(-columns // config.nr) * config.nr * size_k * 4 / target.vector_bytes
         return target.launch_time + vectors * per_vector / target.issue_rate / target.processors
 
     def build(self, config: CpuGroupedConfig, name: str) -> Routine:
@@ -46,15 +46,15 @@ class CpuGrouped(TemplateFamily[CpuGroupedConfig, Grouped]):
         widening = self._widening(Operands(node, Emitter(self.job, Writer(), failures)), name + "_widen")
         write_matmul(staging := CpuStaging(Operands(node, Emitter(self.job, Writer(), failures)), config, self.target))
         kernels = widening, staging.writer.finish(name, staging.task, vector=staging.vector)
-        left = Slot(DType.F32, (node.shape[0] // node.share, node.depth), (node.depth, 1))
+        left = Slot(DType.F32, (node.shape[0] // node.share, node.size_k), (node.size_k, 1))
         return Routine(tuple((Variant(kernel, kernel.sizes),) for kernel in kernels), tuple(failures), (left,))
 
     def _widening(self, operands: Operands, name: str) -> Kernel:
         """Writes the left operand as float32, so that an element is broadcast as it is loaded."""
         writer, node, rows = operands.writer, self.node, self.node.shape[0] // self.node.share
-        task, m, k = Var("task", ceildiv(rows, _WIDENED)), writer.lane("m", _WIDENED), writer.lane("k", node.depth)
+        task, m, k = Var("task", ceildiv(rows, _WIDENED)), writer.lane("m", _WIDENED), writer.lane("k", node.size_k)
         writer.limit(m, minimum(_WIDENED, rows - task * _WIDENED))
         row = task * _WIDENED + m
         value = writer.cast(operands.get(node.left, row=At(row * node.share), k=At(k)), DType.F32)
-        writer.write(operands.temporary(0, DType.F32), row * node.depth + k, value)
+        writer.write(operands.temporary(0, DType.F32), row * node.size_k + k, value)
         return writer.finish(name, task, vector=writer.lane("lane", self.target.vector_bytes // 4))

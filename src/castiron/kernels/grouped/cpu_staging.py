@@ -35,7 +35,7 @@ class CpuStaging(GroupedStaging):
         super().__init__(operands)
         writer, node, self._config, self._target = self.writer, self.node, config, target
         self._heights = [writer.lane(f"rows{n}_", size) for n, size in enumerate((1, config.mr, config.mr // 2))]
-        self._k, self.results = writer.lane("k", node.depth), writer.lane("result", config.nr // node.parts)
+        self._k, self.results = writer.lane("k", node.size_k), writer.lane("result", config.nr // node.parts)
         self.columns = writer.lane("column", config.nr) if node.gate else self.results
         self._lanes = target.vector_bytes // 4
         self.vector, strips = writer.lane("lane", self._lanes), ceildiv(node.space[3], config.nr)
@@ -44,7 +44,7 @@ class CpuStaging(GroupedStaging):
         self._group = At(writer.variable("group", node.groups, self.task % node.groups))
         self.strip = writer.variable("strip", strips, self.task // node.groups)
         self._found = writer.scratch(DType.I64, node.shape[0] + 1)
-        self._panel = writer.scratch(DType.F32, node.depth * config.nr)
+        self._panel = writer.scratch(DType.F32, node.size_k * config.nr)
 
     def routes(self) -> Iterator[tuple[At, At, Var]]:
         writer, few, (single, whole, half), count = self.writer, self._config.unpacked, self._heights, self._find_rows()
@@ -79,14 +79,14 @@ class CpuStaging(GroupedStaging):
 
     def steps(self, tile: Tile) -> Iterator[Step]:
         writer, node, k = self.writer, self.node, self._k
-        row = writer.variable("start", node.shape[0] * node.depth, tile.row.place // node.share * node.depth)
+        row = writer.variable("start", node.shape[0] * node.size_k, tile.row.place // node.share * node.size_k)
         for start, weights in self._weights() if tile.rows is self._heights[0] else self._packed_weights():
             left = writer.read(self.operands.temporary(0, DType.F32), row + start + k, stable=False)
             micro = MicroKernel(*(x.extent for x in (tile.rows, self.columns)))  # type: ignore[arg-type]
             yield Step(left, [weights], (tile.rows, self.columns, k), {"micro": micro})
 
     def _packed_weights(self) -> Iterator[tuple[Index, Value]]:
-        self.writer.limit(self._k, self.node.depth)
+        self.writer.limit(self._k, self.node.size_k)
         yield 0, self.writer.read(self._panel, self._k * self._config.nr + self.columns, stable=False)
 
     def _weights(self) -> Iterator[tuple[Index, Value]]:
@@ -99,11 +99,11 @@ class CpuStaging(GroupedStaging):
         if operands.word_memory(DType.I32):
             yield from self._decoded()
         elif node.scales is None and memory_steps(node.right, node.space)[-1] == 1:
-            for start, count, at in self._transposing(node.depth, DType.F32, weight):
+            for start, count, at in self._transposing(node.size_k, DType.F32, weight):
                 writer.limit(self._k, count)
                 yield start, at(self._k)
         else:
-            writer.limit(self._k, node.depth)
+            writer.limit(self._k, node.size_k)
             yield 0, weight(self.column(self.columns), At(self._k))
 
     def _transposing(
@@ -134,7 +134,7 @@ class CpuStaging(GroupedStaging):
         def load(column: At, word: At) -> Value:
             return operands.words(DType.I32, self._group, column, word)
 
-        for start, count, words in self._transposing(node.depth // _CODES, DType.I32, load):
+        for start, count, words in self._transposing(node.size_k // _CODES, DType.I32, load):
             # The group's next columns are one run of memory, as long as these are together.
             memory, ahead = operands.words_at(DType.I32, self._group, self.column(wide))
             for line in range(0, wide * self._lanes, self._target.cache_line // 4):

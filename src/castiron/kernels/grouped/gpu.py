@@ -33,13 +33,13 @@ class GpuGrouped(TemplateFamily[GroupedConfig, Grouped]):
         super().__init__(job, target, options)
         node = self.node
         self._planes = by_planes(Operands(node, Emitter(job, Writer(), [])))
-        self._narrow = fits_32_bits(job, node.numel, node.shape[0] * node.depth, margin=1 << 24)
+        self._narrow = fits_32_bits(job, node.numel, node.shape[0] * node.size_k, margin=1 << 24)
         self._ranges = list(self._by_rows())
         self._example = next((x for x in self._ranges if all(estimate(y) >= 0 for y in x[0])), self._ranges[0])
 
     def _alone(self, rows: int, config: GroupedConfig) -> GroupedConfig:
         """Each of an SM's schedulers gets only a few warps, and the busiest sets the time."""
-        columns, steps = rows * estimate(self.node.space[3]), estimate(self.node.depth) / config.block_k
+        columns, steps = rows * estimate(self.node.space[3]), estimate(self.node.size_k) / config.block_k
 
         def busiest(config: GroupedConfig) -> float:
             each = config.block_n // config.warps
@@ -93,10 +93,13 @@ class GpuGrouped(TemplateFamily[GroupedConfig, Grouped]):
         )
 
     def cost(self, config: GroupedConfig) -> float:
-        target, (rows, _, groups, columns, depth) = self.target, map(estimate, self.node.space)
+        target, (rows, _, groups, columns, size_k) = self.target, map(estimate, self.node.space)
         slices = config.block_m if isinstance(self._example[1], Alone) else 1
         tiles = rows if isinstance(self._example[1], Alone) else max(min(rows, groups), rows / config.block_m)
-        blocks, steps = tiles * math.ceil(columns * slices / config.block_n), math.ceil(depth / config.block_k / slices)
+        blocks, steps = (
+            tiles * math.ceil(columns * slices / config.block_n),
+            math.ceil(size_k / config.block_k / slices),
+        )
         weights = config.block_n * config.block_k
         reading = weights * (0.5 if self._planes else self.node.right.dtype.size) / target.memory_rate
         issuing = weights * (max(config.block_m, 8) / 16 + 2 * self._planes) / target.warp_size / target.issue_rate
@@ -137,5 +140,5 @@ class GpuGrouped(TemplateFamily[GroupedConfig, Grouped]):
         temporaries = [Slot(DType.I32, (rows,), (1,)), Slot(DType.I32, (node.groups + 1,), (1,))]
         if self._planes:
             launches.append(tuple(variant("_deinterleave", deinterleave_rows, 4, (), usual) for usual in (True, False)))
-            temporaries.append(Slot(DType.BF16, (rows // node.share, node.depth), (node.depth, 1)))
+            temporaries.append(Slot(DType.BF16, (rows // node.share, node.size_k), (node.size_k, 1)))
         return Routine((*launches, tuple(matmuls)), tuple(failures), tuple(temporaries))

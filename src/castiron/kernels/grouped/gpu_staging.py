@@ -49,16 +49,16 @@ def _scale(byte: Scalar) -> Scalar:
 def deinterleave_rows(operands: Operands) -> Var:
     """Writes IN_PLANES, for tiles so tall that the tensor cores had better read them straight from shared memory."""
     writer, node = operands.writer, operands.node
-    rows, length = node.shape[0] // node.share, node.depth // PLANES
+    rows, length = node.shape[0] // node.share, node.size_k // PLANES
     down, part, along = writer.lane("down", 4), writer.lane("part", 256), writer.lane("along", 256 * PLANES)
     across = ceildiv(length, 256)
     task = only_above(MOST_SEARCHED, node, ceildiv(rows, 4) * across)
     row, start = below(task // across * 4 + down, rows), task % across * 256
     source = At(row.place * node.share, row.limits)
-    value = operands.get(node.left, row=source, k=below(start * PLANES + along, node.depth))
+    value = operands.get(node.left, row=source, k=below(start * PLANES + along, node.size_k))
     mask = writer.mask([*row.limits, length - 1 - start - part])
     for number, plane in enumerate(writer.deinterleave(writer.spread(value, down, along), along, part)):
-        at = row.place * node.depth + number * length + start + part
+        at = row.place * node.size_k + number * length + start + part
         writer.write(operands.temporary(IN_PLANES, DType.BF16), at, plane, mask)
     return task
 
@@ -89,7 +89,7 @@ class GpuStaging(GroupedStaging):
         self._heights = [lane(name, size) for name, size in (("row", config.block_m), ("few", config.last_m)) if size]
         self._usual = lane("word", config.block_k // PLANES), lane("term", config.block_k)
         # What is left of K after the last whole block of decoding takes a shorter one.
-        rest = node.depth % config.block_k if planes and self._slices == 1 else 0
+        rest = node.size_k % config.block_k if planes and self._slices == 1 else 0
         short = max(power_of_two(rest), _LEAST_K) if isinstance(rest, int) and rest else config.block_k
         self._last = (lane("last_word", short // PLANES), lane("last_term", short)) if short < config.block_k else None
         self._across = ceildiv(node.space[3], self._width)
@@ -124,7 +124,7 @@ class GpuStaging(GroupedStaging):
                     weights, [left], (self._stacked, tile.rows, lane), options, accumulator=n % self._config.chains
                 )
 
-        count = node.depth // size if self._last else ceildiv(node.depth, size * slices)
+        count = node.size_k // size if self._last else ceildiv(node.size_k, size * slices)
         last = self._last and block_at(count, self._last)
         if last and not isinstance(
             self._routing, Sorted
@@ -149,12 +149,12 @@ class GpuStaging(GroupedStaging):
         return self.add_up(writer.deinterleave(parts, self._stacked, self.columns, in_runs=True))
 
     def _left(self, block: _Block) -> Value:
-        k = below(block.left_start + block.terms, self.node.depth)
+        k = below(block.left_start + block.terms, self.node.size_k)
         return self.operands.factor(self.node.left, row=block.tile.row, k=k)
 
     def _by_terms(self, block: _Block) -> Iterator[tuple[Value, Value, Var]]:
         node, dtype = self.node, dot_dtype(self.node)
-        k = below(block.weights_start + block.terms, node.depth)
+        k = below(block.weights_start + block.terms, node.size_k)
         weights = self.operands.factor(node.weight, group=block.tile.group, column=block.column, k=k)
         yield self.writer.cast(weights, dtype), self.writer.cast(self._left(block), dtype), block.terms
 
@@ -162,16 +162,16 @@ class GpuStaging(GroupedStaging):
         """Which words the block has, their codes, and their scales."""
         operands, node, group = self.operands, self.node, block.tile.group
         assert node.scales is not None
-        word = below(block.weights_start // PLANES + block.words, node.depth // PLANES)
+        word = below(block.weights_start // PLANES + block.words, node.size_k // PLANES)
         scales = operands.get(node.scales, group=group, column=block.column, k=At(word.place * PLANES, word.limits))
         return word, operands.words(DType.I16, group, block.column, word), scales
 
     def _by_planes(self, block: _Block) -> Iterator[tuple[Value, Value, Var]]:
         operands, writer, node, lane, row = self.operands, self.writer, self.node, block.words, block.tile.row
-        length, (word, codes, scales) = node.depth // PLANES, self._packed(block)
+        length, (word, codes, scales) = node.size_k // PLANES, self._packed(block)
         packed = codes, operands.formula(_scale, scales)
         if isinstance(self._routing, Sorted):
-            memory, start = operands.temporary(IN_PLANES, DType.BF16), row.place // node.share * node.depth
+            memory, start = operands.temporary(IN_PLANES, DType.BF16), row.place // node.share * node.size_k
             mask = writer.mask((*row.limits, *word.limits))
             planes = tuple(writer.read(memory, start + number * length + word.place, mask) for number in range(PLANES))
         else:

@@ -51,7 +51,7 @@ class Operands:
     def word_memory(self, dtype: DType) -> tuple[Input, Index] | None:
         """If each column's codes lie side by side in whole words of `dtype`: the input, and the column's first word."""
         node, group, column = self.node, self._axes["group"], self._axes["column"]
-        block, byte = Var("block", node.depth // BLOCK), Var("byte", BLOCK // 2)
+        block, byte = Var("block", node.size_k // BLOCK), Var("byte", BLOCK // 2)
         found = plain_memory(node.right, node.space, (0, 0, group, column, BLOCK * block + 2 * byte))
         if node.scales is None or found is None:
             return None
