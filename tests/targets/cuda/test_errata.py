@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from castiron.targets.cuda.errata import mended
+from castiron.targets.cuda.errata import with_workarounds
 from helpers.scheduling import check
 
 
@@ -32,5 +32,5 @@ def test_what_is_written_instead_means_the_same(fn, args, emulator):
 
 
 def test_the_instructions_are_gone():
-    assert "x2" not in mended("add.s16x2 \t%r3, %r1, %r2;")
-    assert "neg" not in mended("neg.s32 \t%r2, %r1;\nmax.s32 \t%r3, %r2, %r1;")
+    assert "x2" not in with_workarounds("add.s16x2 \t%r3, %r1, %r2;")
+    assert "neg" not in with_workarounds("neg.s32 \t%r2, %r1;\nmax.s32 \t%r3, %r2, %r1;")
