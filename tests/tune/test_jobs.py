@@ -11,11 +11,17 @@ import torch
 import torch.nn.functional as F
 
 import castiron
+from castiron.backends.cuda import CudaBackend
+from castiron.interpret.program import run_program
+from castiron.ir.verify import verify_program
 from castiron.kernels.rows.cpu_family import CpuRows
 from castiron.kernels.rows.gpu_family import GpuRows
+from castiron.targets.cuda.features import named_target
 from castiron.tune import jobs, search, timing
 from castiron.tune.choices import add_choices, read_choices
+from helpers.experts_cases import layer, tokens
 from helpers.scheduling import check
+from helpers.tuner_stand_ins import tune_without_a_gpu
 
 TUNED = "max-autotune-no-cudagraphs"
 
@@ -75,6 +81,19 @@ def test_the_fastest_is_built_unless_it_is_wrong(monkeypatch, log):
     assert built[-1] == built[3] != built[0]
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_matmul_and_a_convolution_are_timed_on_the_cpu(freeze, log):
+    model = torch.nn.Sequential(torch.nn.Conv2d(16, 40, 3), torch.nn.ReLU(), torch.nn.Linear(50, 300)).eval()
+    tuned, x = (
+        torch.compile(model, backend="castiron", options={"mode": TUNED, "freeze": freeze}),
+        torch.randn(2, 16, 52, 52),
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(tuned(x), model(x), rtol=1e-4, atol=1e-4)
+    timed = {line.partition(": ")[0] for line in log.messages if " takes " in line and " matmul " in line}
+    assert len(timed) == 2 and "dropped" not in log.text
+
+
 def in_place(x):
     x.mul_(x.sum(1, keepdim=True).sigmoid())
 
@@ -95,6 +114,8 @@ AWKWARD = {
         [torch.randint(50, (9000,)), torch.randn(50, 70), torch.arange(0, 9000, 9)],
     ),
     "temporaries": lambda: (lambda x: x.sort(stable=True), [torch.randn(70001)]),
+    "attention": lambda: (F.scaled_dot_product_attention, [torch.randn(1, 2, 200, 32) for _ in range(3)]),
+    "experts": lambda: (castiron.mxfp4_experts, [*tokens(70, dtype=torch.float32), *layer(dtype=torch.float32)]),
     "multi-tensor": lambda: (lambda *xs: [x * 2 for x in xs], [torch.randn(90001 + n) for n in range(4)]),
 }
 
@@ -102,13 +123,28 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_random_data_serves_awkward_jobs(name, device, log, monkeypatch):
     monkeypatch.setattr(jobs, "_LEAST_LAUNCHES", 0 if device == "cuda" else jobs._LEAST_LAUNCHES)
-    found = why(*AWKWARD[name](), machine=device, mode=TUNED)
+    found = why(*AWKWARD[name](), machine=device, mode=TUNED, libraries=False)
     assert any("chosen by timing" in lines[0] for lines in found) and "dropped" not in log.text
+
+
+def test_the_candidates_for_a_gpu_are_well_formed_and_agree(monkeypatch, tmp_path, log):
+    class Interpreted:
+        def __init__(self, program, build, store):
+            verify_program(program, targets := {"cpu": named_target("sm_90", processors=4)})
+            self.run = lambda args: run_program(program, args, targets)
+
+    tune_without_a_gpu(monkeypatch, tmp_path, Interpreted, timing.Bench)
+    monkeypatch.setattr(CudaBackend, "prepare_timing", lambda self: None)
+    monkeypatch.setattr(CudaBackend, "time_rounds", lambda *args: [1.0])
+    monkeypatch.setattr(jobs, "_LEAST_LAUNCHES", 0)
+    args = torch.randn(37, 101), torch.randint(37, (50,))
+    (lines,) = why(lambda table, at: table[at].softmax(1), args, machine="interpreted-gpu", mode=TUNED)
+    assert "chosen by timing" in lines[0] and log.text.count(" takes ") == 7
 
 
 @pytest.mark.parametrize("name", ["in place", "NaNs from negative numbers"])
 def test_a_wrong_candidate_is_noticed(name, monkeypatch, log):
-    """Every candidate but the first does nothing, or works on other values."""
+    """Every candidate but the first works on other values."""
     agrees = timing.Bench.agrees
 
     def spoiled(self, run):

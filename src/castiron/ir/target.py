@@ -41,6 +41,9 @@ class Target:
     warp_size: int = 1  # GPU: threads
     sm_registers: int = 0  # GPU: 32-bit registers on one SM
     sm_warps: int = 0  # GPU: the most that are resident on one SM
+    sm_blocks: int = 0  # GPU: the same for thread blocks
+    thread_registers: int = 0  # GPU: the most that one thread may have
+    sector_bytes: int = 0  # GPU: the least that a load or a store moves
     # SIMT: a task is a thread block, over whose threads whole tiles are spread. Otherwise it is SIMD: one thread, with
     # scratch memory and one vector lane, to which tiles must be lowered.
     is_simt: bool = False

@@ -9,9 +9,7 @@ from castiron.ir.target import Target
 
 # The model only ranks the configurations of one job. These are estimates, and nothing has been fitted.
 _TASK_INSTRUCTIONS = 50  # for a task or a warp to find its place
-_MOST_BLOCKS = 32  # on one SM
-_MOST_REGISTERS = 255  # of one GPU thread
-_BASE_REGISTERS = 24
+_BASE_REGISTERS = 24  # of a GPU's thread, for addresses and counters
 
 
 def work(nodes: Iterable[Computed], members: Iterable[Node] = ()) -> int:
@@ -36,11 +34,11 @@ def kernel_time(
     Each waits for `misses` loads, one after another. On a GPU it has `warps`, and each thread keeps `held` values.
     """
     tasks, resident = max(tasks, 1), 1
-    if target.sm_warps:
+    if target.is_simt:
         registers = _BASE_REGISTERS + held
-        traffic *= max(registers / _MOST_REGISTERS, 1)  # spills
-        fitting = int(target.sm_registers / (min(registers, _MOST_REGISTERS) * target.warp_size * warps))
-        resident = max(min(target.sm_warps // warps, fitting, _MOST_BLOCKS), 1)
+        traffic *= max(registers / target.thread_registers, 1)  # spills
+        fitting = int(target.sm_registers / (min(registers, target.thread_registers) * target.warp_size * warps))
+        resident = max(min(target.sm_warps // warps, fitting, target.sm_blocks), 1)
     each = math.ceil(tasks / target.processors)
     issuing = (instructions / tasks + _TASK_INSTRUCTIONS * warps) / target.issue_rate
     busy = each * math.hypot(traffic / tasks / target.memory_rate, issuing)

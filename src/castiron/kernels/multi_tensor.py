@@ -48,7 +48,8 @@ class MultiTensor(Family[MultiTensorConfig]):
     def configs(self) -> Iterable[MultiTensorConfig]:
         default = self.default()
         sizes = [{"task_points": default.task_points * n // 4} for n in (1, 2, 8, 16)]
-        return variations(default, sizes, [{"warps": warps} for warps in (2, 4, 8) if 32 * warps <= default.lanes])
+        warps = [{"warps": n} for n in (2, 4, 8) if self.gpu and n * self.target.warp_size <= default.lanes]
+        return variations(default, sizes, warps)
 
     def cost(self, config: MultiTensorConfig) -> float:
         tasks, threads = sum(-(-n // config.task_points) for n in self.lengths), config.warps if self.simt else 1

@@ -51,7 +51,10 @@ class _Jagged(TemplateFamily[JaggedConfig, Search | Segments]):
         rows, trips = estimate(product(node.shape[: self._split])), -(-self._steps // config.items)
         tiles, points = rows * -(-self._columns // (config.lanes * config.unroll)), config.lanes * config.items
         instructions = (
-            tiles * trips * (4 + config.unroll * work([node])) * (max(points, threads) / 32 if self.gpu else 1)
+            tiles
+            * trips
+            * (4 + config.unroll * work([node]))
+            * (max(points, threads) / self.target.warp_size if self.gpu else 1)
         )
         traffic = estimate(node.numel) * self._steps * node.body.dtype.size
         # The limits, the ids, and then the data. A CPU's caches and its out-of-order core hide most of the waiting.

@@ -77,6 +77,8 @@ class Model:
 
 MODEL = Model()
 _REGISTERS = 64  # roughly what a thread needs beside its accumulators
+_WGMMA_ROWS = 64  # the fewest that an asynchronous MMA takes
+_UNALIGNED_LOADS, _UNALIGNED_LIBRARY = 8, 6  # times as slow: 2-byte loads in place of 16, and an estimate
 _RESERVED = 1024  # bytes of shared memory that CUDA keeps for each block
 _STAGING = 32 << 10  # bytes of shared memory left for Triton's conversions of layout; an estimate
 
@@ -140,13 +142,14 @@ def _fits(problem: Problem, tiling: MatmulConfig, target: Target) -> bool:
 
 
 def _is_wasteful(problem: Problem, tiling: MatmulConfig) -> bool:
+    """Half of the tile would hang over the edge, or the hardware can't use it well. An MMA has at least 16 rows."""
     if tiling.block_m >= max(2 * problem.m, 17) or tiling.block_n >= max(2 * problem.n, 33):
         return True
     if tiling.block_m == 16 < problem.m:
         return True
     if tiling.persistent == 1:  # a lone block on an SM only hides its epilogue behind a plain TMA store
         return problem.result_bytes != 2 or problem.paired
-    if tiling.block_m >= 64 or not on_tensor_cores(problem):
+    if tiling.block_m >= _WGMMA_ROWS or not on_tensor_cores(problem):
         return False
     # Each warp needs 8 columns of its own. Triton pipelines the read of a lone row only at 4 bytes a thread.
     is_thin = tiling.block_k < problem.k and tiling.block_k * problem.dtype.size < 128 * tiling.warps
@@ -182,15 +185,15 @@ def _rate(problem: Problem, target: Target, peak: float, model: Model) -> float:
 def _wave(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, blocks: int, moved: float) -> float:
     """For so many thread blocks that share an SM, while the whole GPU moves so many bytes."""
     area, size = tiling.block_m * tiling.block_n, problem.dtype.size
-    peak = model.tensor_rate if tiling.block_m >= 64 else model.narrow_rate
+    peak = model.tensor_rate if tiling.block_m >= _WGMMA_ROWS else model.narrow_rate
     mma = 2 * area * tiling.block_k / _rate(problem, target, peak, model) * (1 + model.thin_tile / tiling.block_n)
     mma += (problem.expansion > 1) * tiling.block_n * tiling.block_k / model.expand_rate
     loaded = (min(tiling.block_m, problem.m) + tiling.block_n / problem.expansion) * tiling.block_k * size
     issuing = (tiling.block_m + tiling.block_n) * tiling.block_k * size / (tiling.warps * model.warp_rate)
-    issuing *= (1 + model.window_cost * (problem.window_reuse > 1)) * (1 if problem.aligned else 8)
+    issuing *= (1 + model.window_cost * (problem.window_reuse > 1)) * (1 if problem.aligned else _UNALIGNED_LOADS)
     if tiling.persistent:
         mma, issuing = mma / model.persistent_gain, 0
-    is_async = tiling.block_m >= 64 and problem.dtype.is_float and problem.expansion == 1
+    is_async = tiling.block_m >= _WGMMA_ROWS and problem.dtype.is_float and problem.expansion == 1
     alone = model.step + issuing + mma * (model.exposed if is_async else 1)
     shared = blocks * mma, blocks * loaded / model.cache_rate
     loop = math.ceil(problem.k / tiling.block_k) * _overlapped(
@@ -210,11 +213,11 @@ def tiled_time(problem: Problem, tiling: MatmulConfig, target: Target, model: Mo
     by_registers = target.sm_registers // (
         tiling.block_m * tiling.block_n + _REGISTERS * target.warp_size * tiling.warps
     )
-    buffered = replace(tiling, stages=max(tiling.stages - (tiling.block_m < 64), 1))
+    buffered = replace(tiling, stages=max(tiling.stages - (tiling.block_m < _WGMMA_ROWS), 1))
     fitting = target.shared_bytes // (shared_bytes(buffered, problem.dtype) + _RESERVED)
     occupancy = tiling.persistent or max(min(fitting, by_registers), 1)
     time = model.persistent_launch if tiling.persistent else model.launch
-    again = math.ceil(problem.m / tiling.block_m) - 1 if tiling.block_m < 64 else 0
+    again = math.ceil(problem.m / tiling.block_m) - 1 if tiling.block_m < _WGMMA_ROWS else 0
     moved = problem.bytes * (1 + model.reread_cost * min(again, 3))
     waves, rest = divmod(blocks, occupancy * target.processors)
     for count, size in ((waves, occupancy * target.processors), (rest > 0, rest)):
@@ -238,10 +241,11 @@ def library_time(problem: Problem, target: Target, model: Model = MODEL) -> floa
         )
     else:
         launch, peak = model.library_launch, model.library_rate
+    # With a long K and few results, the library seems to use split-K. Both limits are guesses.
     if problem.k > 2048 and problem.batch * problem.m * problem.n <= 1 << 20:
         launch += model.library_split * math.log2(problem.k / 2048)
     rate = _rate(problem, target, peak, model) * target.processors / (1 + model.library_k / max(problem.k, 1))
-    compute = problem.operations / rate * (1 if problem.aligned else 6)
+    compute = problem.operations / rate * (1 if problem.aligned else _UNALIGNED_LIBRARY)
     return launch + _overlapped(compute, problem.bytes / (model.library_memory_rate * target.processors))
 
 

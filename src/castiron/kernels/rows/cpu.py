@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from castiron.ir.builder import symbols_in
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Map, Node, Scan, Sort
+from castiron.ir.graph import Map, Node, Scan
 from castiron.ir.index import (
     Atom,
     Index,
@@ -27,11 +27,11 @@ from castiron.ir.kernel import Kernel, Memory, Prefetch, Scratch, Value
 from castiron.ir.layout import Shape, dense_strides, offset, unflatten
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.rows.kernel import ALONG_ROWS, RowKernel, Shared, Totals, combiner, neutral
+from castiron.kernels.rows.kernel import ALONG_ROWS, Accumulators, RowKernel, Shared, combiner, neutral
 from castiron.kernels.rows.nest import Nest, Sweep, count, flatten
 from castiron.kernels.rows.scan_sort import scan, sort
 from castiron.kernels.sort.cpu import CpuSorter
-from castiron.kernels.sort.merge_sort import Row, SortConfig, Sorter
+from castiron.kernels.sort.merge_sort import SortConfig
 from castiron.kernels.writer import Writer
 from castiron.schedule.jobs import Job
 from castiron.schedule.members import Member, Role
@@ -39,7 +39,7 @@ from castiron.schedule.members import Member, Role
 MOST_UNROLL = 4
 _SUM_BLOCK = 256  # vectors that are added one after another before they join the total, to bound the rounding error
 
-Visit = Callable[[Point, Sequence[Totals]], None]
+Visit = Callable[[Point, Sequence[Accumulators]], None]
 
 
 @dataclass(frozen=True)
@@ -105,17 +105,17 @@ class CpuRowKernel(RowKernel):
             member.node: self.writer.scratch(member.node.dtype, member.width * (self.width if self.across else 1))
             for member in (self.job.members[number] for number in config.buffered)
         }
-        self.rooms: dict[Node, Scratch] = {}
+        self.gathered: dict[Node, Scratch] = {}
         self._waiting: dict[Node, Value] = {}  # what the first of a pair of rows adds to a column
 
-    def room_for(self, member: Member) -> tuple[Memory, Shape]:
+    def buffer_for(self, member: Member) -> tuple[Memory, Shape]:
         node, dims = member.node, member.row_dims(count(self.nest.rows))
         if dims is None or self.across:
-            return super().room_for(member)
+            return super().buffer_for(member)
         one_row = [1 if dim in dims else size for dim, size in enumerate(node.shape)]
-        if node not in self.rooms:
-            self.rooms[node] = self.writer.scratch(node.dtype, product(one_row))
-        return self.rooms[node], tuple(0 if dim in dims else step for dim, step in enumerate(dense_strides(one_row)))
+        if node not in self.gathered:
+            self.gathered[node] = self.writer.scratch(node.dtype, product(one_row))
+        return self.gathered[node], tuple(0 if dim in dims else step for dim, step in enumerate(dense_strides(one_row)))
 
     def _buffer_offset(self, member: Member) -> Index:
         column = flatten(self.nest.columns[member.width])
@@ -155,9 +155,8 @@ class CpuRowKernel(RowKernel):
         if blocks := self.nest.parts_of(Role.COLUMNS):
             block_size = ceildiv(total, blocks)
         else:
-            block_size = (
-                1 if self.nest.with_role(Role.SPLIT) else maximum(self.config.task_points // maximum(row_points, 1), 1)
-            )
+            wanted = maximum(self.config.task_points // maximum(row_points, 1), 1)
+            block_size = 1 if self.nest.with_role(Role.SPLIT) else wanted
             blocks = ceildiv(total, block_size)
         task = Var("task", blocks * self.parts)
         self.block, self.part = (0, 0) if task.extent == 1 else (task // self.parts, task % self.parts)
@@ -193,7 +192,7 @@ class CpuRowKernel(RowKernel):
         self._columns((member,), Point(), lambda point, _: self.store(member, neutral(member.node), point))
 
     def sweep(self, members: Sweep, row: Point) -> None:
-        def visit(point: Point, totals: Sequence[Totals]) -> None:
+        def visit(point: Point, totals: Sequence[Accumulators]) -> None:
             for each, sums in zip(self.in_turn(self._each_row(point)), totals, strict=True):
                 # One branch passes over a point at which no member writes, as at most points of a compaction.
                 flags = {self.emitter.written(m.node, self.nest.positions[m.node], each).flag for m in members}
@@ -205,27 +204,20 @@ class CpuRowKernel(RowKernel):
             self.row_values |= {node: sums.result(node, None if self.across else self.lane) for node in sums.registers}
 
     def sweep_alone(self, member: Member, row: Point) -> None:
-        def sorter(node: Sort, length: Index) -> Sorter:
-            places = self.writer.scratch(DType.I32, 2 * length) if node.positions else None
-            keys = Row(
-                self.writer, self.writer.scratch(DType.I64, 2 * length), places, 0, self.emitter.mask(row).bounds
-            )
-            config = self.config.sorts[self.nest.with_role(Role.SORT).index(member)]
-            return CpuSorter(keys, length, length, length, self.lane, config)
-
         if not isinstance(node := member.node, Scan):
-            return sort(self, member, row, sorter)
+            config = self.config.sorts[self.nest.with_role(Role.SORT).index(member)]
+            return sort(self, member, row, self.lane, CpuSorter, config, self.writer.scratch)
         # A product of neighbours can overflow or vanish where no running product does.
         in_order = self.across or not self.loops[member,].vectorize or (node.dtype, node.op) == (DType.F64, "mul")
         # Eager keeps a running sum or product in float64.
         dtype = DType.F64 if node.dtype is DType.F32 and node.op in ("add", "mul") else node.dtype
         return scan(self, member, row, None if in_order else self.lane, dtype, masked=False)
 
-    def _accumulators(self, members: Sweep) -> list[Totals]:
+    def _accumulators(self, members: Sweep) -> list[Accumulators]:
         reductions = [member for member in members if member.role in ALONG_ROWS]
-        return [Totals(self.writer, reductions, [self.lane]) for _ in range(self.config.together)]
+        return [Accumulators(self.writer, reductions, [self.lane]) for _ in range(self.config.together)]
 
-    def _columns(self, members: Sweep, row: Point, visit: Visit) -> list[Totals]:
+    def _columns(self, members: Sweep, row: Point, visit: Visit) -> list[Accumulators]:
         loops, totals = self.nest.columns[members[0].width], self._accumulators(members)
         if not self.across and all(member.role is not Role.SCATTER for member in members):
             loops = self.nest.lane_last(loops)
@@ -251,7 +243,7 @@ class CpuRowKernel(RowKernel):
         start = self.part * self.part_size
         return _Stretch(start, maximum(minimum(self.part_size, loop.extent - start), 0), self.part_size)
 
-    def _vectors(self, members: Sweep, row: Point, visit: Visit, totals: list[Totals], loop: Var) -> None:
+    def _vectors(self, members: Sweep, row: Point, visit: Visit, totals: list[Accumulators], loop: Var) -> None:
         """Whole vectors first, then what is left at the two ends."""
         width, whole, config = self.width, self._stretch(loop), self.loops[members]
         start, length, most = whole.start, whole.length, whole.most
@@ -301,7 +293,7 @@ class CpuRowKernel(RowKernel):
         members: Sweep,
         row: Point,
         visit: Visit,
-        totals: list[Totals],
+        totals: list[Accumulators],
         loop: Var,
         stretch: _Stretch,
         how: LoopConfig,

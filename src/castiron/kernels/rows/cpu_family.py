@@ -1,6 +1,7 @@
 """The configurations of a CPU kernel of rows by columns, their costs, and the rules that give the default.
 
-The rules were set by timing the workloads of benchmarks/ on x86-64, except where they say otherwise.
+The numbers in the rules were tuned by hand on x86-64, against the workloads of benchmarks/. None was searched, so at
+other sizes and on other CPUs each is a guess, which max-autotune can overrule.
 """
 
 from collections.abc import Iterable
@@ -32,6 +33,7 @@ _WIDE = range(4096, 16384 + 1)  # where pairs were measured to gain; rows of 2,0
 # A short row is one chain of dependent results, and four such chains overlap.
 _SHORT = {1: 256, 2: 256, 4: 64}  # columns, by the size of an element; longer rows wait for memory
 _CHAIN = 40  # instructions' worth of waiting for the end of a reduction; an estimate
+_PAGE = 4096  # bytes, after which the hardware's prefetcher starts anew
 
 
 class CpuRows(Family[CpuRowsConfig]):
@@ -194,12 +196,11 @@ class CpuRows(Family[CpuRowsConfig]):
             each += vectors * ((cost + accesses / len(config.loops)) * spills * (1 + 1 / chains) + bool(loop.prefetch))
             each += _CHAIN / config.together * (_reduces(sweep) and not config.across)
         each += sum(width * sort_work(width, sort, gpu=False) for sort in config.sorts)
-        # An ordinary store reads its line first, but leaves the result in the cache if it fits there.
+        # An ordinary store reads its line first, but leaves a result that fits in the cache, which is thrice as fast.
         streamed = sum(estimate(members[n].points) * members[n].node.dtype.size for n in config.streaming)
         written, fits = sum(stream.bytes for stream in nest.streams if stream.is_write), nest.bytes < target.llc_bytes
         traffic = nest.bytes / 3 + 2 * streamed if fits else nest.bytes + written - streamed
-        # The hardware's prefetcher starts anew at each page.
-        misses = 0 if fits or any(loop.prefetch for loop in config.loops) else nest.bytes / 4096
+        misses = 0 if fits or any(loop.prefetch for loop in config.loops) else nest.bytes / _PAGE
         return kernel_time(target, blocks * parts, traffic, rows * each, misses / max(blocks * parts, 1))
 
 

@@ -19,16 +19,17 @@ from castiron.ir.index import (
     substitute,
 )
 from castiron.ir.kernel import Kernel, Memory, Value
-from castiron.ir.layout import unflatten
+from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.gpu_parts import power_of_two, reading_first
+from castiron.kernels.loops import standing_at
 from castiron.kernels.rows.gpu_variants import VECTOR, Case
-from castiron.kernels.rows.kernel import ALONG_ROWS, RowKernel, Shared, Totals, combiner, neutral
-from castiron.kernels.rows.nest import Loops, Nest, Sweep, count, flatten
+from castiron.kernels.rows.kernel import ALONG_ROWS, Accumulators, RowKernel, Shared, combiner, neutral
+from castiron.kernels.rows.nest import Nest, Sweep, count, flatten
 from castiron.kernels.rows.online_reductions import OnlineSum, Statistics, combined, online_sums
 from castiron.kernels.rows.scan_sort import scan, sort
 from castiron.kernels.sort.gpu import GpuSorter
-from castiron.kernels.sort.merge_sort import Row, SortConfig, Sorter
+from castiron.kernels.sort.merge_sort import SortConfig
 from castiron.kernels.writer import Writer
 from castiron.schedule.members import Member, Role
 
@@ -39,7 +40,7 @@ class GpuRowsConfig:
     columns: int  # the most that a tile has
     warps: int
     stages: int = 1  # of the software pipeline
-    turns: int = 1  # tiles of rows that a thread block takes, one after another
+    row_tiles: int = 1  # that a thread block takes, one after another
     across: bool = False  # neighbouring threads take neighbouring rows, and not columns
     hoist_loads: bool = False
     peel_from: int = 0  # with tiles of so many columns, a misaligned row's two ends are done apart from the rest
@@ -58,13 +59,7 @@ def longest(nest: Nest, case: Case, width: Index) -> float:
     return case.longest.get(width, interval(count(nest.columns[width]))[1])
 
 
-def _spread(point: Point, loops: Loops, flat: Index, limit: Index) -> Point:
-    """The point whose loops together stand at `flat`, and are real where `limit` is at least zero."""
-    places = dict(zip(loops, unflatten(flat, [point.place(loop.extent) for loop in loops]), strict=True))
-    return point.inside(places, dict.fromkeys(loops, (limit,)))  # type: ignore[arg-type]
-
-
-class _OneTile(Totals):
+class _OneTile(Accumulators):
     """For a single tile. The neutral value joins after the fold, so it costs nothing for each element."""
 
     def __init__(self, writer: Writer, members: Iterable[Member], lanes: Sequence[Var]) -> None:
@@ -79,15 +74,17 @@ class _OneTile(Totals):
 
 
 class GpuRowKernel(RowKernel):
-    def __init__(self, shared: Shared, nest: Nest, config: GpuRowsConfig, case: Case, in_order: bool) -> None:
+    def __init__(
+        self, shared: Shared, nest: Nest, config: GpuRowsConfig, case: Case, target: Target, in_order: bool
+    ) -> None:
         emitter = Emitter(nest.job, Writer(), shared.failures, case.aligned, gpu=True)
         super().__init__(shared, nest, emitter, config.streaming)
-        self.config, self.case, self.in_order = config, case, in_order
+        self.config, self.case, self.target, self.in_order = config, case, target, in_order
         self.origin = Point(case.scaled)
         self.parts: Index = 1
         self.part_size: Index = 0
         self.held: dict[Index, list[tuple[Point, Var | None]]] = {}
-        self.column_totals: Totals | None = None
+        self.column_sums: Accumulators | None = None
         self.online: dict[Node, tuple[OnlineSum, Statistics]] = {}
 
         def lane(name: str, extent: int) -> Var | None:
@@ -102,7 +99,7 @@ class GpuRowKernel(RowKernel):
         return power_of_two(min(longest(self.nest, self.case, width), self.config.columns))
 
     def _blocks(self) -> Index:
-        rows = self.config.rows * self.config.turns
+        rows = self.config.rows * self.config.row_tiles
         return self.origin.place(self.nest.parts_of(Role.COLUMNS) or ceildiv(count(self.nest.rows), rows))
 
     def build(self) -> Kernel:
@@ -121,7 +118,7 @@ class GpuRowKernel(RowKernel):
         def run_tile(number: Index) -> None:
             self.held = {}
             row = number * tile + (self.row_lane or 0)
-            self.run_rows(_spread(self.origin, nest.rows, row, rows - 1 - row))
+            self.run_rows(standing_at(self.origin, nest.rows, row, (rows - 1 - row,)))
 
         if sums := self.nest.with_role(Role.COLUMNS):
             self._start_columns(sums)
@@ -130,12 +127,12 @@ class GpuRowKernel(RowKernel):
             turns = ceildiv(tiles - self.block, blocks)
             with self.writer.loop("turn", 0, turns, ceildiv(tiles, blocks), self.config.stages) as turn:
                 run_tile(turn * blocks + self.block)
-                if self.column_totals is None:
+                if self.column_sums is None:
                     self.writer.barrier()
             self._finish_columns(sums)
         else:
-            with self.writer.loop("turn", 0, self.config.turns) as turn:
-                run_tile(self.block * self.config.turns + turn)
+            with self.writer.loop("turn", 0, self.config.row_tiles) as turn:
+                run_tile(self.block * self.config.row_tiles + turn)
         kernel = self.writer.finish(self.shared.name, task, wide=self.case.wide, warps=self.config.warps)
         return reading_first(kernel) if self.config.hoist_loads else kernel
 
@@ -147,7 +144,7 @@ class GpuRowKernel(RowKernel):
         widths = {member.width for member in sums}
         if len(widths) == 1 and self._is_held(sums[0].width):
             lanes = [lane for lane in (self.row_lane, self.lanes[sums[0].width]) if lane]
-            self.column_totals = Totals(self.writer, sums, lanes)
+            self.column_sums = Accumulators(self.writer, sums, lanes)
             return
         for member in sums:
             for point in self._body_tiles(member.width, self.origin, 0, self._length(member.width)):
@@ -155,8 +152,8 @@ class GpuRowKernel(RowKernel):
         self.writer.barrier()
 
     def add_to_column(self, member: Member, value: Value, point: Point) -> None:
-        if self.column_totals:
-            self.column_totals.add(member.node, value)
+        if self.column_sums:
+            self.column_sums.add(member.node, value)
             return
         if self.row_lane:
             value = self.writer.fold(combiner(member.node), value, self.row_lane)
@@ -164,10 +161,10 @@ class GpuRowKernel(RowKernel):
         super().add_to_column(member, value, Point(point.places, {loop: point.limits[loop] for loop in columns}))
 
     def _finish_columns(self, sums: Sequence[Member]) -> None:
-        for member in sums if self.column_totals else ():
-            assert self.column_totals
+        for member in sums if self.column_sums else ():
+            assert self.column_sums
             for point in self._body_tiles(member.width, self.origin, 0, self._length(member.width)):
-                self.store(member, self.column_totals.result(member.node, self.row_lane), point)
+                self.store(member, self.column_sums.result(member.node, self.row_lane), point)
 
     def _length(self, width: Index) -> Index:
         """How many columns are left from the task's first, up to as many as it may have."""
@@ -180,7 +177,7 @@ class GpuRowKernel(RowKernel):
         tiles = 1 if self._is_held(width) else ceildiv(length, tile)
         with self.writer.loop("tile", 0, tiles, most, self._tile_stages()) as number:
             column = number * tile + (self.lanes[width] or 0)
-            yield _spread(row, loops, start + column, length - 1 - column)
+            yield standing_at(row, loops, start + column, (length - 1 - column,))
 
     def _tile_stages(self) -> int:
         """Reads may only move ahead of the writes of earlier tiles if those go elsewhere."""
@@ -188,7 +185,7 @@ class GpuRowKernel(RowKernel):
         return self.config.stages if plain and not self.job.in_place else 1
 
     def _peels(self, width: Index, row: Point) -> bool:
-        """Whether rows start at odd addresses, and are long enough to do their ragged ends apart from the rest."""
+        """Whether rows are misaligned, and long enough to do their two ends apart from the rest."""
         loops = self.nest.columns[width]
         if len(loops) != 1 or self.row_lane or not self.case.aligned or self.nest.with_role(Role.COLUMNS):
             return False
@@ -198,7 +195,7 @@ class GpuRowKernel(RowKernel):
         start = substitute(largest.offset, {loops[0]: 0})
         if not {leaf for leaf in leaves(start) if isinstance(leaf, Var)}.issubset(self.nest.rows):
             return False
-        step = 16 // largest.element_bytes
+        step = self.target.vector_bytes // largest.element_bytes
         return any(exact_quotient(row.place(index), step) is None for index in (start, loops[0].extent))
 
     def _tiles(self, width: Index, row: Point) -> Iterator[tuple[Point, Var | None]]:
@@ -216,7 +213,8 @@ class GpuRowKernel(RowKernel):
         yield from ((point, self.lanes[width]) for point in self._body_tiles(width, row, head, body))
         is_tail = self.edge_lane // VECTOR
         column = self.edge_lane % VECTOR + is_tail * (head + body)
-        yield _spread(row, loops, start + column, minimum(length, head + is_tail * length) - 1 - column), self.edge_lane
+        limit = minimum(length, head + is_tail * length) - 1 - column
+        yield standing_at(row, loops, start + column, (limit,)), self.edge_lane
 
     def sweep(self, members: Sweep, row: Point) -> None:
         width = members[0].width
@@ -229,7 +227,7 @@ class GpuRowKernel(RowKernel):
             self.held[width] = list(self._tiles(width, row))
         rows = [self.row_lane] if self.row_lane else []
         lanes = [self.lanes[width], *([self.edge_lane] if self._peels(width, row) else [])]
-        totals = _OneTile if self._is_held(width) else Totals
+        totals = _OneTile if self._is_held(width) else Accumulators
         sums = {lane: totals(self.writer, reductions, [*rows, lane] if lane else rows) for lane in lanes}
         ahead = self._online_sums(members[0])
         for online in ahead:
@@ -251,18 +249,15 @@ class GpuRowKernel(RowKernel):
         }
 
     def sweep_alone(self, member: Member, row: Point) -> None:
-        def sorter(node: Sort, length: Index) -> Sorter:
-            def memory(dtype: DType) -> Memory:
-                return self.temporary(_Workspace((2 * node.numel,), dtype, node.device, node))
+        node, lane = member.node, self.lanes[member.width]
+        if not isinstance(node, Sort):
+            return scan(self, member, row, lane, node.dtype, masked=True)
 
-            start = 2 * length * row.place(flatten(self.nest.rows))
-            places = memory(DType.I32) if node.positions else None
-            keys = Row(self.writer, memory(DType.I64), places, start, self.emitter.mask(row).bounds)
-            return GpuSorter(keys, length, length, length, self.lanes[member.width], self.config.sorts[0])
+        def memory(dtype: DType, _: Index) -> Memory:
+            return self.temporary(_Workspace((2 * node.numel,), dtype, node.device, node))
 
-        if member.role is Role.SORT:
-            return sort(self, member, row, sorter)
-        return scan(self, member, row, self.lanes[member.width], member.node.dtype, masked=True)
+        number = row.place(flatten(self.nest.rows))
+        return sort(self, member, row, lane, GpuSorter, self.config.sorts[0], memory, number)
 
     def _reuse(self, current: Member, source: Node) -> bool | None:
         """The last sweep along a long row makes room in the cache for the rows that are yet to be read again."""

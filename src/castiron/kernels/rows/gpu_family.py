@@ -1,6 +1,7 @@
 """The configurations of a GPU kernel of rows by columns, their costs, and the rules that give the default.
 
-The numbers in the rules were set by timing the workloads of benchmarks/ on sm_90, and no other GPU has been measured.
+The numbers in the rules were tuned by hand on sm_90, against the workloads of benchmarks/. None was searched, so at
+other sizes and on other GPUs each is a guess, which max-autotune can overrule.
 """
 
 import math
@@ -11,13 +12,14 @@ from itertools import product
 
 from castiron.ir.index import estimate, exact_quotient
 from castiron.ir.program import Variant
+from castiron.ir.target import Target
 from castiron.kernels.costs import kernel_time, work
 from castiron.kernels.emitter import Point
 from castiron.kernels.family import Family, variations
 from castiron.kernels.gpu_parts import power_of_two
 from castiron.kernels.routine import Routine
 from castiron.kernels.rows.gpu import GpuRowKernel, GpuRowsConfig, longest
-from castiron.kernels.rows.gpu_variants import HELD, SMALL, VECTOR, Case, cases, eighth, large_reads, longest_held_row
+from castiron.kernels.rows.gpu_variants import SMALL, VECTOR, Case, cases, eighth, large_reads, longest_held_row
 from castiron.kernels.rows.kernel import ALONG_ROWS, Shared
 from castiron.kernels.rows.nest import Nest, count, find_nest
 from castiron.kernels.rows.online_reductions import online_sums
@@ -28,7 +30,6 @@ _LEAST_TILE = 256  # points; sharing fewer among thread blocks takes longer than
 _LONG = 4096  # columns; the masked end of so long a row costs little, and it takes several tiles
 _PEEL_FROM = 1024  # columns; in smaller tiles the code for the two ends costs more than wide loads gain
 _PIPELINE_BYTES = 40 << 10  # of shared memory for loads in flight, which leaves room for several blocks on an SM
-_SECTOR = 32  # bytes; the least that the memory system moves
 
 
 class GpuRows(Family[GpuRowsConfig]):
@@ -46,7 +47,7 @@ class GpuRows(Family[GpuRowsConfig]):
 
     @cached_property
     def _cases(self) -> list[Case]:
-        return list(cases(self.nest))
+        return list(cases(self.nest, self.target))
 
     @cached_property
     def _example(self) -> Case:
@@ -61,7 +62,7 @@ class GpuRows(Family[GpuRowsConfig]):
         shared, variants = Shared(name), []
         for case in self._cases:
             own = config if case is self._example else self._rule(case)
-            kernel = GpuRowKernel(shared, self.nest, own, case, self._in_order).build()
+            kernel = GpuRowKernel(shared, self.nest, own, case, self.target, self._in_order).build()
             values = {eighth(size): size // VECTOR for size in case.multiples}
             variants.append(Variant(kernel, tuple(values.get(s, s) for s in kernel.sizes), case.when, case.likely))
         return shared.routine(variants)
@@ -103,7 +104,7 @@ class GpuRows(Family[GpuRowsConfig]):
         if held:
             width = max(case.longest.values())
         elif nest.whole_rows and not across and case.aligned:  # other variants take the short rows
-            width = max(width, longest_held_row(nest))
+            width = max(width, longest_held_row(nest, self.target))
         blocks = nest.parts_of(Role.COLUMNS)
         if blocks and not nest.whole_rows:
             columns = min(power_of_two(width), 256)
@@ -114,11 +115,11 @@ class GpuRows(Family[GpuRowsConfig]):
             tiling = _long_row_tiling(rows * parts, width // parts, self._reads_again, size, self._sums, processors)
             return tiling if len(large_reads(nest)) <= 2 else replace(tiling, stages=1)
         side = _contiguous_rows(nest) if across or not nest.whole_rows else 1
-        tiling = _usual_tiling(rows, width, held, across, side, size, processors)
+        tiling = _usual_tiling(rows, width, held, across, side, size, self.target)
         if blocks:
             return self._pipelined(tiling) if held else replace(tiling, rows=1)
-        is_odd = exact_quotient(place(count(nest.widest)) * size, self.target.vector_bytes) is None
-        return _odd_row_tiling(tiling, size) if held and is_odd else tiling
+        is_misaligned = exact_quotient(place(count(nest.widest)) * size, self.target.vector_bytes) is None
+        return _misaligned_tiling(tiling, size, self.target.warp_size) if held and is_misaligned else tiling
 
     def _pipelined(self, tiling: GpuRowsConfig) -> GpuRowsConfig:
         """A block that takes tile after tile loads the next ones early, if they fit in shared memory."""
@@ -142,13 +143,14 @@ class GpuRows(Family[GpuRowsConfig]):
         default, nest, tiles = self.default(), self.nest, []
         most_rows = max(power_of_two(estimate(count(nest.rows))), default.rows)
         widest = 1 if self._in_order else max(longest(nest, self._example, width) for width in nest.columns)
-        most_columns = power_of_two(min(widest, HELD))
+        most_points = self.target.sm_registers // 2
+        most_columns = power_of_two(min(widest, most_points))
         sums_columns, scales = bool(nest.with_role(Role.COLUMNS)), (1, 0.5, 2, 0.25, 4)
         for taller, wider, warps in product(scales, scales, (1, 2, 4, 8, 16, 32)):
             rows = min(power_of_two(default.rows * taller), most_rows)
             columns = min(power_of_two(default.columns * wider), most_columns)
             threads = self.target.warp_size * warps
-            if rows * columns <= min(HELD, 64 * threads) and (warps == 1 or threads <= rows * columns):
+            if rows * columns <= min(most_points, 64 * threads) and (warps == 1 or threads <= rows * columns):
                 tile = GpuRowsConfig(rows, columns, warps)
                 # Only a loop has a pipeline. That over tiles of rows may have one if the column sums stay in registers.
                 loops = (columns >= widest or not nest.whole_rows) if sums_columns else columns < widest
@@ -158,7 +160,7 @@ class GpuRows(Family[GpuRowsConfig]):
         others += [{"streaming": ()}]
         others += [{"hoist_loads": not default.hoist_loads}] * (not self.job.in_place)
         others += [{"across": not default.across}] * (nest.can_go_across and not self._in_order)
-        others += [{"turns": 3 - default.turns}] * (not sums_columns and most_rows > default.rows)
+        others += [{"row_tiles": 3 - default.row_tiles}] * (not sums_columns and most_rows > default.rows)
         return variations(default, tiles, others)
 
     def cost(self, config: GpuRowsConfig) -> float:
@@ -167,7 +169,7 @@ class GpuRows(Family[GpuRowsConfig]):
         columns = min(config.columns, power_of_two(width))
         row_tiles, column_tiles, points = -(-rows // config.rows), -(-width // columns), config.rows * columns
         parts = estimate(nest.parts_of(Role.SPLIT) or (1 if nest.whole_rows else column_tiles))
-        blocks = parts * estimate(nest.parts_of(Role.COLUMNS) or -(-row_tiles // config.turns))
+        blocks = parts * estimate(nest.parts_of(Role.COLUMNS) or -(-row_tiles // config.row_tiles))
         sweeps = 1 + (self._reads_again and column_tiles > parts)
         # Each stream moves whole sectors, however little of them a tile covers along its contiguous dimension.
         traffic = float(nest.bytes) * (1 + (sweeps - 1) / 4)  # the second sweep mostly hits L2
@@ -176,7 +178,7 @@ class GpuRows(Family[GpuRowsConfig]):
             (nest.widest, columns, not config.across),
         ):
             if lane := nest.best_lane(loops):
-                waste = _SECTOR / min(run * size, _SECTOR) - 1 if run < estimate(lane.extent) else 0
+                waste = max(self.target.sector_bytes / (run * size) - 1, 0) if run < estimate(lane.extent) else 0
                 traffic += nest.contiguous_bytes(lane) * (waste + (not is_fastest) / 4)
         each = self._work + len(nest.streams) + sum(sort_work(width, sort, gpu=True) for sort in config.sorts)
         shuffles = len(nest.with_role(*ALONG_ROWS, Role.SCAN)) * 2 * math.log2(min(columns, warp * config.warps))
@@ -199,11 +201,12 @@ def _contiguous_rows(nest: Nest) -> int:
 
 
 def _usual_tiling(
-    rows: int, width: int, held: bool, across: bool, side: int, element_bytes: int, processors: int
+    rows: int, width: int, held: bool, across: bool, side: int, element_bytes: int, target: Target
 ) -> GpuRowsConfig:
     """`side` is how many rows lie next to each other in memory, if more than one do."""
-    per_thread = max(32 // element_bytes, VECTOR)  # two 16-byte loads in flight
-    tile = 128 * per_thread  # for four warps
+    per_thread = max(2 * target.vector_bytes // element_bytes, VECTOR)  # two wide loads in flight
+    processors, warp = target.processors, target.warp_size
+    tile = 4 * warp * per_thread
     if across and width <= 64 and rows >= tile * processors // 2:
         # With every thread along the rows, each does its own sums and waits for no other.
         return GpuRowsConfig(tile // 2, power_of_two(width) if width <= 4 else 2, 4)
@@ -224,21 +227,21 @@ def _usual_tiling(
     while not across and side <= 1 and row_tile > least and rows < row_tile * 2 * processors:
         row_tile //= 2
     points = row_tile * columns
-    warps = max(points // (32 * per_thread), min(points // 128, 4), 1)
-    return GpuRowsConfig(row_tile, columns, min(warps, 16 if points < HELD else 32))
+    warps = max(points // (warp * per_thread), min(points // (4 * warp), 4), 1)
+    return GpuRowsConfig(row_tile, columns, min(warps, 16 if 2 * points < target.sm_registers else 32))
 
 
-def _odd_row_tiling(tiling: GpuRowsConfig, element_bytes: int) -> GpuRowsConfig:
+def _misaligned_tiling(tiling: GpuRowsConfig, element_bytes: int, warp: int) -> GpuRowsConfig:
     """Triton lays warps side by side along a row that it reads element by element, and they must then share sums.
 
     Along the shortest rows every element has shuffles of its own, and four to a thread are enough.
     """
     if tiling.columns <= 8 and element_bytes >= 4:
-        return replace(tiling, rows=min(tiling.rows, 4 * 32 * tiling.warps // tiling.columns))
+        return replace(tiling, rows=min(tiling.rows, 4 * warp * tiling.warps // tiling.columns))
     if not 64 < tiling.columns <= 512 or tiling.rows == 1:
         return tiling
     turns = 2 if tiling.rows * tiling.columns > 1024 else 1  # more at once would take too many registers
-    return replace(tiling, rows=tiling.rows // turns, warps=1, turns=turns)
+    return replace(tiling, rows=tiling.rows // turns, warps=1, row_tiles=turns)
 
 
 def _long_row_tiling(

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from castiron.ir.index import Atom, Index, Symbol, estimate, interval, terms_of
+from castiron.ir.target import Target
 from castiron.kernels.gpu_parts import fits_32_bits, power_of_two
 from castiron.kernels.rows.nest import Nest, Stream, count
 from castiron.schedule.members import Role
 
 VECTOR = 8  # elements; enough for a 16-byte access to any type of two bytes or more
-HELD = 32768  # values that a thread block can keep in registers: half of an SM's, on every supported GPU
-SMALL = 1 << 19  # points; a kernel with fewer waits for latency, and not for bandwidth (measured on sm_90)
+SMALL = 1 << 19  # points; a kernel with fewer waits for latency, and not for bandwidth; a guess
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,14 @@ def large_reads(nest: Nest) -> list[Stream]:
     return [s for s in nest.streams if not s.is_write and 2 * (s.bytes // s.element_bytes) > largest]
 
 
-def longest_held_row(nest: Nest) -> int:
+def longest_held_row(nest: Nest, target: Target) -> int:
+    """Half of an SM's registers can hold data, in one tile or in two."""
     plain = all(member.role in (Role.MAP, Role.REDUCE) and member.node.dtype.size <= 4 for member in nest.job.members)
-    return HELD if plain and len(large_reads(nest)) <= 1 else HELD // 2
+    return target.sm_registers // (2 if plain and len(large_reads(nest)) <= 1 else 4)
 
 
-def _ladder(free: Sequence[Index], longest: int) -> list[dict[Index, int]]:
-    """Limits for widths that aren't known: a close one for the example, and coarser ones for all other sizes."""
+def _size_buckets(free: Sequence[Index], longest: int) -> list[dict[Index, int]]:
+    """Limits for widths that aren't known: a close one for the example, and powers of four, to bound the variants."""
     widest = max(map(estimate, free))
     scales = {power_of_two(widest), *(4**n for n in range(1, 8))}
     return [
@@ -70,27 +71,27 @@ def _ladder(free: Sequence[Index], longest: int) -> list[dict[Index, int]]:
     ]
 
 
-def cases(nest: Nest) -> Iterator[Case]:
+def cases(nest: Nest, target: Target) -> Iterator[Case]:
     """From the case of the example to the general one."""
     narrow = fits_32_bits(nest.job, *(2 * member.points for member in nest.job.members))
     wide = any(estimate(condition) < 0 for condition in narrow)
-    longest = longest_held_row(nest)
+    longest = longest_held_row(nest, target)
     known = {width: int(interval(width)[1]) for width in nest.columns if interval(width)[1] <= longest}
     free = [width for width in nest.columns if width not in known and not isinstance(width, int) and nest.whole_rows]
     points = count(nest.rows) * count(nest.widest)
     may_grow = estimate(points) <= SMALL // 2 and interval(points)[1] > SMALL
-    rungs: list[Mapping[Index, int]] = [*(_ladder(free, longest) if free else ()), {}]
+    buckets: list[Mapping[Index, int]] = [*(_size_buckets(free, longest) if free else ()), {}]
     found_example = False
-    for rung, multiples in itertools.product(rungs, dict.fromkeys((_sizes_that_misalign(nest), ()))):
+    for bucket, multiples in itertools.product(buckets, dict.fromkeys((_sizes_that_misalign(nest), ()))):
         when = (
             *(() if wide else narrow),
-            *(limit - width for width, limit in rung.items()),
+            *(limit - width for width, limit in bucket.items()),
             *(-(size % VECTOR) for size in multiples),
         )
         is_example = not found_example and all(estimate(condition) >= 0 for condition in when)
         found_example |= is_example
         if is_example and may_grow:
-            yield Case(True, wide, multiples, {**known, **rung}, (*when, SMALL - points), True)
+            yield Case(True, wide, multiples, {**known, **bucket}, (*when, SMALL - points), True)
         if all(interval(condition)[1] >= 0 for condition in when):
-            yield Case(True, wide, multiples, {**known, **rung}, when, is_example and not may_grow, may_grow)
+            yield Case(True, wide, multiples, {**known, **bucket}, when, is_example and not may_grow, may_grow)
     yield Case(False, bool(narrow), (), known, (), False, may_grow)

@@ -51,7 +51,7 @@ def neutral(node: Computed) -> Const:
     return value
 
 
-class Totals:
+class Accumulators:
     """The accumulators of some reductions."""
 
     def __init__(self, writer: Writer, members: Iterable[Member], lanes: Sequence[Var]) -> None:
@@ -121,7 +121,7 @@ class RowKernel(ABC):
             for node in stored:
                 self.store(self.members[node], self.row_values[node], row)
 
-    def visit(self, members: Sequence[Member], point: Point, totals: Totals) -> None:
+    def visit(self, members: Sequence[Member], point: Point, totals: Accumulators) -> None:
         """Computes the members at one tile of columns. Every read comes before the first write."""
         values = [self._compute(member, point) for member in members]
         places = [self.emitter.destination(m.node, self.nest.positions[m.node], point) for m in members]
@@ -155,9 +155,9 @@ class RowKernel(ABC):
                 return self.memory(member.node)
         if (slot := self.slots[node]) is not None:
             return self.emitter.argument(slot), self.job.slots[slot].strides
-        return self.room_for(self.members[node])
+        return self.buffer_for(self.members[node])
 
-    def room_for(self, member: Member) -> tuple[Memory, Shape]:
+    def buffer_for(self, member: Member) -> tuple[Memory, Shape]:
         """Memory for a member that only this kernel reads."""
         return self.temporary(member.node), dense_strides(member.node.shape)
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Scan, Sort
 from castiron.ir.index import Index, Var
-from castiron.ir.kernel import Value
+from castiron.ir.kernel import Memory, Value
 from castiron.kernels.emitter import Point
 from castiron.kernels.loops import Limits, standing_at, tiles
 from castiron.kernels.rows.kernel import RowKernel, neutral
 from castiron.kernels.rows.nest import count
-from castiron.kernels.sort.merge_sort import Sorter
+from castiron.kernels.sort.merge_sort import Row, SortConfig, Sorter
 from castiron.schedule.members import Member
 
 
@@ -33,12 +33,26 @@ def scan(kernel: RowKernel, member: Member, row: Point, lane: Var | None, dtype:
         writer.assign(carry, writer.compute(node.op, carry, last))
 
 
-def sort(kernel: RowKernel, member: Member, row: Point, sorter_for: Callable[[Sort, Index], Sorter]) -> None:
+def sort(
+    kernel: RowKernel,
+    member: Member,
+    row: Point,
+    lane: Var | None,
+    kind: type[Sorter],
+    config: SortConfig,
+    memory: Callable[[DType, Index], Memory],
+    number: Index = 0,
+) -> None:
+    """`memory` gives buffers with so many elements for each row, and this row has the part `number` of them."""
     node = member.node
     assert isinstance(node, Sort) and node.body.dtype is DType.I64 and not node.descending
     loops, position = kernel.nest.columns[member.width], kernel.nest.positions[node]
-    sorter = sorter_for(node, row.place(count(loops)))
-    keys = sorter.row
+    length = row.place(count(loops))
+    places = memory(DType.I32, 2 * length) if node.positions else None
+    keys = Row(
+        kernel.writer, memory(DType.I64, 2 * length), places, 2 * length * number, kernel.emitter.mask(row).bounds
+    )
+    sorter = kind(keys, length, length, length, lane, config)
 
     def key_at(column: Index, limits: Limits) -> Value:
         return kernel.emitter.body(node, position, standing_at(row, loops, column, limits))

@@ -17,8 +17,7 @@ Put = Callable[[Index, Value, Value | None], None]
 
 
 class CpuSorter(Sorter):
-    def tiles(self) -> Iterator[tuple[Index, Limits]]:
-        return tiles(self.row.writer, self.lane, self.length, self.most, gpu=False)
+    masks_every_tile = False
 
     def sort(self, key_at: Callable[[Index, Limits], Value]) -> None:
         writer, unsorted = self.row.writer, self.side(1)

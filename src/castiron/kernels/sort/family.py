@@ -56,7 +56,8 @@ class GpuLongSort(TemplateFamily[LongSortConfig, LongSort]):
         return LongSortConfig(256, 4, GPU_SORTS[0])
 
     def configs(self) -> Iterable[LongSortConfig]:
-        tiles = ({"tile": 32 * warps * keys, "warps": warps} for warps in (2, 4, 8, 16) for keys in (1, 2, 4))
+        warp = self.target.warp_size
+        tiles = ({"tile": warp * warps * keys, "warps": warps} for warps in (2, 4, 8, 16) for keys in (1, 2, 4))
         return variations(self.default(), tiles, [{"sort": sort} for sort in GPU_SORTS])
 
     def cost(self, config: LongSortConfig) -> float:

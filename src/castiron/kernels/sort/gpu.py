@@ -1,18 +1,17 @@
 """A GPU's merge sort, in which each key finds its own new place by a search in the other run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, maximum, minimum
 from castiron.ir.kernel import Value
-from castiron.kernels.loops import Limits, bisect, bit_length, shifted, tiles, variable
+from castiron.kernels.loops import Limits, bisect, bit_length, shifted, variable
 from castiron.kernels.sort.merge_sort import Row, Sorter
 from castiron.kernels.writer import Writer
 
 
 class GpuSorter(Sorter):
-    def tiles(self) -> Iterator[tuple[Index, Limits]]:
-        return tiles(self.row.writer, self.lane, self.length, self.most, gpu=True)
+    masks_every_tile = True
 
     def sort(self, key_at: Callable[[Index, Limits], Value]) -> None:
         writer = self.row.writer

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var
 from castiron.ir.kernel import Memory, Value
-from castiron.kernels.loops import Limits, variable
+from castiron.kernels.loops import Limits, tiles, variable
 from castiron.kernels.writer import Writer
 
 
@@ -57,9 +58,10 @@ class Sorter:
     lane: Var | None
     config: SortConfig
     first: Index = 0  # the position of the first key
+    masks_every_tile: ClassVar[bool]
 
     def tiles(self) -> Iterator[tuple[Index, Limits]]:
-        raise NotImplementedError
+        return tiles(self.row.writer, self.lane, self.length, self.most, self.masks_every_tile)
 
     def sort(self, key_at: Callable[[Index, Limits], Value]) -> None:
         raise NotImplementedError

@@ -15,6 +15,8 @@ _SPLIT_K = (2, 3, 4, 6, 8, 16, 32, 64, 127, 256, 512)  # from 128 parts on, addi
 # Microseconds that timing one matmul alone doesn't show. Both are estimates.
 _CALL = 0.7  # against a library call, which takes the host far longer than a launch does
 _FUSING = 1.0  # for a reduction, which shares kernels with its neighbours and can load its weights early
+_SMALL = 1 << 23  # multiply-adds, below which the library's call costs more than the work; an estimate
+_FEW_ROWS = 64  # up to which the weights' bytes decide the time, so that dequantising them in the kernel wins
 _FITTED = ("sm_90",)  # elsewhere the model only ranks tilings, and isn't trusted against the library
 
 
@@ -79,8 +81,8 @@ def _is_modelled(matmul: MatmulInfo) -> bool:
 
 def trusts_model(matmul: MatmulInfo) -> bool:
     """Whether generated kernels compete by the model. The library stays unless that is known to hold."""
-    small = interval(product(matmul.node.space))[1] < 1 << 23  # there the call costs more than the work
-    dequantises = matmul.problem.expansion > 1 and matmul.problem.m <= 64
+    small = interval(product(matmul.node.space))[1] < _SMALL
+    dequantises = matmul.problem.expansion > 1 and matmul.problem.m <= _FEW_ROWS
     return not matmul.has_library or _is_modelled(matmul) or small or dequantises
 
 
