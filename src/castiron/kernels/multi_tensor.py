@@ -48,7 +48,7 @@ class MultiTensor(Family[MultiTensorConfig]):
     def configs(self) -> Iterable[MultiTensorConfig]:
         default = self.default()
         sizes = [{"task_points": default.task_points * n // 4} for n in (1, 2, 8, 16)]
-        warps = [{"warps": n} for n in (2, 4, 8) if self.gpu and n * self.target.warp_size <= default.lanes]
+        warps = [{"warps": n} for n in (2, 4, 8) if self.simt and n * self.target.warp_size <= default.lanes]
         return variations(default, sizes, warps)
 
     def cost(self, config: MultiTensorConfig) -> float:
