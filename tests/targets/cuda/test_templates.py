@@ -73,7 +73,7 @@ def resident(monkeypatch):
 
     def default_plan(site):
         plans = (plan for plan in plans_for(site) if plan.tiling and plan.tiling.persistent)
-        return next(plans, usual(site)) if site.problem.rows > 200 and site.problem.depth > 100 else usual(site)
+        return next(plans, usual(site)) if site.problem.m > 200 and site.problem.k > 100 else usual(site)
 
     monkeypatch.setattr(select, "default_plan", default_plan)
 

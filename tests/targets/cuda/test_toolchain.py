@@ -78,11 +78,11 @@ def test_triton_must_be_usable(monkeypatch):
         compile_kernels([], HOPPER)
     monkeypatch.setattr(triton, "__version__", "3.99.0")
     assert compile_kernels([], HOPPER) == []
-    assembler._trouble_with_a_trial.cache_clear()
+    assembler._self_check.cache_clear()
     monkeypatch.delattr(triton.compiler.compiler, "make_backend")
     with pytest.raises(SetupError, match="3.99.0 fails its self-check.*make_backend"):
         compile_kernels([], HOPPER)
-    assembler._trouble_with_a_trial.cache_clear()
+    assembler._self_check.cache_clear()
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(SetupError, match=r"castiron\[cuda\]"):
         compile_kernels([], HOPPER)
