@@ -97,7 +97,7 @@ def random_tokens(count, device):
 
 
 def medians(stopwatches, rounds):
-    """The contenders take turns, so that they share the card's clock and temperature."""
+    """The contenders take turns, so that they share the GPU's clock and temperature."""
     return [
         statistics.median(times) for times in zip(*([x() for x in stopwatches] for _ in range(rounds)), strict=True)
     ]

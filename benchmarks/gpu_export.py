@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Exports a small MLP in a process that sees no GPU, then checks and times its example program on the card.
+"""Exports a small MLP in a process that sees no GPU, then checks and times its example program on the GPU.
 
 python benchmarks/gpu_export.py
 python benchmarks/gpu_export.py --make out      # or export on one machine,

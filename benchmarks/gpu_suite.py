@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the GPU tests and takes the GPU figures of the docs, one stage at a time, so that each has the card to itself.
+"""Runs the GPU tests and takes the GPU figures of the docs, one stage at a time, so that each has the GPU to itself.
 
     python benchmarks/gpu_suite.py results first           # a batch; the others are second and third
     python benchmarks/gpu_suite.py results tests sweep     # or any stages
