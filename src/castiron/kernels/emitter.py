@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from castiron.ir.builder import bind_axes
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Computed, Empty, Input, Map, Node, Update
 from castiron.ir.index import Atom, Index, Var, leaves, maximum, nonnegative, recombine, substitute
 from castiron.ir.kernel import Argument, Mask, Memory, Register, Value
-from castiron.ir.layout import Shape, offset
-from castiron.ir.program import Failure
+from castiron.ir.layout import Shape, dense_strides, offset
+from castiron.ir.program import Failure, Variant
 from castiron.ir.scalar import Apply, Const, Ensure, Guard, Holds, Load, Position, Scalar
+from castiron.kernels.variants import Case, Shared
 from castiron.kernels.writer import Writer
-from castiron.schedule.jobs import Job
+from castiron.schedule.jobs import Slot
 from castiron.schedule.members import Member, Role
 
 
@@ -53,19 +55,28 @@ class _Frame:
 
 
 class Emitter:
-    """`failures` is shared by all the kernels of one Routine."""
+    """For one kernel. Its writer starts empty."""
 
-    def __init__(
-        self, job: Job, writer: Writer, failures: list[tuple[Node, Failure]], aligned: bool = False, gpu: bool = False
-    ) -> None:
-        self.job, self.writer, self.failures = job, writer, failures
-        self._aligned, self._gpu = aligned, gpu
+    def __init__(self, shared: Shared, case: Case | None = None) -> None:
+        self.shared, self.case, self.job, self.writer = shared, case or Case(), shared.job, Writer()
         # Gives the value of a member that isn't in `Point.members`, or None to have it computed again.
         self.recall: Callable[[Node, Shape, Point], Value | None] = lambda node, position, point: None
         self.reuse: Callable[[Node], bool | None] = lambda node: None
 
     def argument(self, slot: int) -> Argument:
-        return Argument(slot, self.job.slots[slot].dtype, self._aligned)
+        return Argument(slot, self.job.slots[slot].dtype, self.case.aligned)
+
+    def temporary(self, key: object, dtype: DType, *shape: Index) -> Argument:
+        """A contiguous buffer, which lasts from the routine's first launch to its last."""
+        self.shared.temporaries.setdefault(key, Slot(dtype, shape, dense_strides(shape)))
+        return Argument(len(self.job.slots) + list(self.shared.temporaries).index(key), dtype, True)
+
+    def variant(self, task: Var, suffix: str = "", **settings: Any) -> Variant:
+        """The finished kernel. `settings` are Kernel's other fields."""
+        case = self.case
+        kernel = self.writer.finish(self.shared.name + suffix, task, wide=case.wide, **settings)
+        values = {quotient: size // case.multiples[size] for size, quotient in case.quotients.items()}
+        return Variant(kernel, tuple(values.get(size, size) for size in kernel.sizes), case.when, case.likely)
 
     def mask(self, point: Point, variables: Iterable[Atom] | None = None) -> Mask:
         """The point's guards, and the limits of some logical variables or else of all."""
@@ -126,7 +137,7 @@ class Emitter:
             present = self.writer.lanes_of(point.place(at), mask)
             wanted = self.writer.lanes_of(value, *point.places.values())
             mask = replace(mask, bounds=(*mask.bounds, *(lane for lane in wanted if lane not in present)))
-        atomic = self._gpu and collides and op is not None
+        atomic = self.shared.simt and collides and op is not None
         self.writer.write(memory, point.place(at), value, mask, op=op, atomic=atomic, streaming=streaming)
 
     def finish(self, position: Shape, value: Value, point: Point, *partner: Value) -> None:
@@ -232,11 +243,11 @@ class Emitter:
         return tuple(found), point
 
     def _check(self, valid: Value, failure: Failure, frame: _Frame) -> None:
-        if (frame.node, failure) not in self.failures:
-            self.failures.append((frame.node, failure))
+        if (frame.node, failure) not in self.shared.failures:
+            self.shared.failures.append((frame.node, failure))
         point = self._flagged(frame.point, self.writer.compute("not", valid))
         # Leaving out limits along lanes that the check doesn't have lets it move out of their loops.
         ours = set(self.writer.lanes_of(point.flag, *map(point.place, point.bounds)))
         theirs = {var: self.writer.lanes_of(bounds) for var, bounds in point.limits.items()}
         relevant = [var for var, lanes in theirs.items() if not lanes or ours.intersection(lanes)]
-        self.writer.fail(self.failures.index((frame.node, failure)), self.mask(point, relevant))
+        self.writer.fail(self.shared.failures.index((frame.node, failure)), self.mask(point, relevant))

@@ -8,8 +8,10 @@ from functools import cached_property
 from itertools import combinations, product
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
+from castiron.ir.program import Variant
 from castiron.ir.target import Target
 from castiron.kernels.routine import Routine
+from castiron.kernels.variants import Shared
 from castiron.options import Options
 from castiron.schedule.jobs import Job, Slot
 from castiron.schedule.members import Role
@@ -40,8 +42,13 @@ class Family(ABC, Generic[Config]):
         """Modelled microseconds at the example's sizes."""
 
     @abstractmethod
-    def build(self, config: Config, name: str) -> Routine:
+    def launches(self, config: Config, shared: Shared) -> Iterable[Iterable[Variant]]:
         """With symbolic sizes, the configuration is that of the variant which the example runs."""
+
+    def build(self, config: Config, name: str) -> Routine:
+        shared = Shared(self.job, name, self.target.warp_size > 1)
+        launches = tuple(map(tuple, self.launches(config, shared)))
+        return Routine(launches, tuple(shared.failures), tuple(shared.temporaries.values()))
 
     def default(self) -> Config:
         """The choice without autotuning. A family whose cost model only ranks roughly has a measured rule here."""

@@ -2,24 +2,13 @@
 
 from dataclasses import replace
 
-from castiron.ir.index import Index, interval, leaves
+from castiron.ir.index import leaves
 from castiron.ir.kernel import Kernel, Read, Statement, Write, statements
-from castiron.ir.layout import span
-from castiron.schedule.jobs import Job
 
 
 def power_of_two(n: float) -> int:
     """The least one that is n or more."""
     return 1 << (max(int(n), 1) - 1).bit_length()
-
-
-def fits_32_bits(job: Job, *counts: Index, margin: int = 1 << 20) -> tuple[Index, ...]:
-    """The conditions, if there are any, on which a kernel can count its buffers and these too in 32 bits.
-
-    `margin` is room for tiles that hang over the end.
-    """
-    most, sizes = 2**31 - margin, dict.fromkeys([*(span(slot.shape, slot.strides) for slot in job.slots), *counts])
-    return tuple(most - size for size in sizes if interval(size)[1] > most)
 
 
 def reading_first(kernel: Kernel) -> Kernel:

@@ -6,7 +6,6 @@ from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var, ceildiv, interval, maximum
 from castiron.ir.kernel import Register, Value
 from castiron.ir.layout import unflatten
-from castiron.ir.scalar import Const
 from castiron.kernels.emitter import Point
 from castiron.kernels.writer import Writer
 
@@ -36,27 +35,20 @@ def standing_at(point: Point, loops: Sequence[Index], flat: Index, limits: Limit
     return point.inside(dict(zip(variables, places, strict=True)), dict.fromkeys(variables, limits))
 
 
-def variable(writer: Writer, name: str, extent: Index, value: Value | Index) -> Index:
-    """A value as an index, with a name unless it is constant."""
-    if isinstance(value, Const):
-        return int(value.value)
-    return value if isinstance(value, int) else writer.bind(name, extent, value)
-
-
 def bit_length(writer: Writer, count: Index) -> Index:
     if isinstance(count, int):
         return count.bit_length()
     bits = writer.cast(writer.cast(writer.number(count), DType.F64), DType.I64, "bitcast")
     exponent = writer.compute("shr", bits, writer.number(52))
     length = writer.compute("max", writer.compute("sub", exponent, writer.number(1022)), writer.number(0))
-    return variable(writer, "bits", 65, length)
+    return writer.variable("bits", 65, length)
 
 
 def shifted(writer: Writer, op: str, index: Index, count: Index, extent: Index) -> Index:
     """An index after "shl" or "shr"."""
     if isinstance(count, int):
-        return variable(writer, "shifted", extent, index * 2**count if op == "shl" else index // 2**count)
-    return variable(writer, "shifted", extent, writer.compute(op, writer.number(index), writer.number(count)))
+        return writer.variable("shifted", extent, index * 2**count if op == "shl" else index // 2**count)
+    return writer.variable("shifted", extent, writer.compute(op, writer.number(index), writer.number(count)))
 
 
 def bisect(

@@ -1,20 +1,19 @@
 """Multi-tensor apply: one kernel that does a pointwise job on many sets of tensors, as an optimizer's step needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var, minimum
-from castiron.ir.kernel import Argument, Choose, Chosen, Kernel, Memory, Register
+from castiron.ir.kernel import Argument, Choose, Chosen, Memory, Register
 from castiron.ir.layout import axes
 from castiron.ir.program import Variant
 from castiron.ir.target import Target
 from castiron.kernels.costs import kernel_time, work
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.family import Family, variations
-from castiron.kernels.routine import Routine
-from castiron.kernels.writer import Writer
+from castiron.kernels.variants import Case, Shared
 from castiron.options import Options
 from castiron.schedule.flat import LENGTH
 from castiron.schedule.jobs import Job, Slot
@@ -61,9 +60,10 @@ class MultiTensor(Family[MultiTensorConfig]):
             self.target, tasks, traffic, instructions, self.simt * config.task_points / config.lanes, threads
         )
 
-    def build(self, config: MultiTensorConfig, name: str) -> Routine:
-        kernels = [_kernel(self.job, self.lengths, config, name, aligned) for aligned in (True, False)[not self.simt :]]
-        return Routine((tuple(Variant(kernel, (), likely=kernel is kernels[0]) for kernel in kernels),))
+    def launches(self, config: MultiTensorConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        wide, alignments = max(self.lengths) >= 1 << 30, (True, False)[not self.simt :]
+        cases = (Case(likely=aligned == alignments[0], aligned=aligned, wide=wide) for aligned in alignments)
+        yield (_kernel(_ChoosingEmitter(shared, case), self.lengths, config) for case in cases)
 
 
 class _ChoosingEmitter(Emitter):
@@ -71,11 +71,11 @@ class _ChoosingEmitter(Emitter):
         return Chosen(slot, self.job.slots[slot].dtype)
 
 
-def _kernel(job: Job, lengths: Sequence[int], config: MultiTensorConfig, name: str, aligned: bool) -> Kernel:
+def _kernel(emitter: Emitter, lengths: Sequence[int], config: MultiTensorConfig) -> Variant:
     width, share = config.lanes, config.task_points
     firsts = list(accumulate((-(-length // share) for length in lengths), initial=0))
-    writer, task = Writer(), Var("task", firsts[-1])
-    lane, emitter = writer.lane("lane", width), _ChoosingEmitter(job, writer, [])
+    job, writer, aligned = emitter.job, emitter.writer, emitter.case.aligned
+    task, lane = Var("task", firsts[-1]), writer.lane("lane", width)
 
     def of_this_task(name: str, values: Sequence[int]) -> Index:
         """The value that belongs to the task's set of tensors."""
@@ -111,4 +111,4 @@ def _kernel(job: Job, lengths: Sequence[int], config: MultiTensorConfig, name: s
     if any(length % width for length in lengths):
         with writer.when(writer.mask([length % width - 1])):
             visit(length // width * width + lane, (length % width - 1 - lane,))
-    return writer.finish(name, task, wide=max(lengths) >= 1 << 30, warps=config.warps)
+    return emitter.variant(task, warps=config.warps)

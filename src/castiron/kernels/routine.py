@@ -13,9 +13,7 @@ from castiron.schedule.jobs import Slot
 class Routine:
     launches: tuple[tuple[Variant, ...], ...]  # in order, each with its variants
     failures: tuple[tuple[Node, Failure], ...] = ()  # by code: the job's node at fault, and what to say
-    temporaries: tuple[
-        Slot, ...
-    ] = ()  # more slots, numbered after the job's, that last from the first launch to the last
+    temporaries: tuple[Slot, ...] = ()  # more slots, numbered after the job's, that last through all the launches
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

@@ -1,25 +1,22 @@
 """The configurations of flash attention on each target, their costs, and the kernels' variants."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from castiron.ir.attention import Attention
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Node
-from castiron.ir.index import Index, estimate, interval, product
+from castiron.ir.index import estimate, interval, product
 from castiron.ir.kernel import AMX_ROWS
-from castiron.ir.program import Failure, Variant
+from castiron.ir.program import Variant
 from castiron.ir.target import Target
 from castiron.kernels.attention.flash import FlashAttention
 from castiron.kernels.attention.operands import Operands
 from castiron.kernels.attention.staging import AttentionConfig, CpuStaging, Staging, covering
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import TemplateFamily
-from castiron.kernels.gpu_parts import fits_32_bits
 from castiron.kernels.matmul.contraction import inlined
 from castiron.kernels.matmul.operands import take_apart
-from castiron.kernels.routine import Routine
-from castiron.kernels.writer import Writer
+from castiron.kernels.variants import Shared, gpu_cases
 from castiron.options import Options
 from castiron.schedule.jobs import Job
 
@@ -84,11 +81,9 @@ class CpuAttention(_Attention):
         packing = 4 * bool(config.sub_m) * config.block_n * channels / width / self.target.issue_rate
         return self._time(config, width, multiplies, packing + config.block_n * channels / self.target.memory_rate)
 
-    def build(self, config: AttentionConfig, name: str) -> Routine:
-        failures: list[tuple[Node, Failure]] = []
-        staging = CpuStaging(Operands(self.node, Emitter(self.job, Writer(), failures)), config, self.target, True)
-        kernel = staging.writer.finish(name, FlashAttention(staging).write(), vector=staging.vector)
-        return Routine(((Variant(kernel, kernel.sizes),),), tuple(failures))
+    def launches(self, config: AttentionConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        staging = CpuStaging(Operands(self.node, emitter := Emitter(shared)), config, self.target)
+        yield [emitter.variant(FlashAttention(staging).write(), vector=staging.vector)]
 
 
 class GpuAttention(_Attention):
@@ -111,9 +106,8 @@ class GpuAttention(_Attention):
     def configs(self) -> list[AttentionConfig]:
         tallest = min(covering(max(estimate(self.rows), 1)), 128 if self.size == 2 and self.width <= 128 else 64)
         shapes = itertools.product({max(tallest // 2, 16), tallest}, (32, 64, 128)[: 1 + 2 * (self.size == 2)], (2, 3))
-        return list(
-            dict.fromkeys((self.default(), *filter(self._fits, itertools.starmap(self._config, sorted(shapes)))))
-        )
+        others = filter(self._fits, itertools.starmap(self._config, sorted(shapes)))
+        return list(dict.fromkeys((self.default(), *others)))
 
     def default(self) -> AttentionConfig:
         node, target, rows = self.node, self.target, estimate(self.rows)
@@ -133,15 +127,9 @@ class GpuAttention(_Attention):
         multiplies = target.warp_size * (16 if self.size == 2 else 1)
         return self._time(config, target.warp_size, multiplies, reading + target.memory_latency / config.stages / 4)
 
-    def build(self, config: AttentionConfig, name: str) -> Routine:
-        failures: list[tuple[Node, Failure]] = []
-        narrow = fits_32_bits(self.job, self.node.numel, self.node.length, margin=1 << 30)
-
-        def variant(aligned: bool, wide: bool, when: tuple[Index, ...] = ()) -> Variant:
-            operands = Operands(self.node, Emitter(self.job, Writer(), failures, aligned, gpu=True))
-            task = FlashAttention(Staging(operands, config, self.target, wide)).write()
-            kernel = operands.writer.finish(name, task, wide=wide, warps=config.warps)
-            return Variant(kernel, kernel.sizes, when, likely=aligned)
-
-        usual = variant(True, False, narrow) if all(estimate(x) >= 0 for x in narrow) else variant(True, True)
-        return Routine(((usual, variant(False, bool(narrow))),), tuple(failures))
+    def launches(self, config: AttentionConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        emitters = [
+            Emitter(shared, case) for case in gpu_cases(self.job, self.node.numel, self.node.length, margin=1 << 30)
+        ]
+        programs = (FlashAttention(Staging(Operands(self.node, emitter), config, self.target)) for emitter in emitters)
+        yield (emitter.variant(x.write(), warps=config.warps) for emitter, x in zip(emitters, programs, strict=True))

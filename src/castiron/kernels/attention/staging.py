@@ -41,9 +41,9 @@ class Staging:
     vector: Var | None = None
     peels = True  # steps that need no mask get a loop of their own
 
-    def __init__(self, operands: Operands, config: AttentionConfig, target: Target, wide: bool) -> None:
+    def __init__(self, operands: Operands, config: AttentionConfig, target: Target) -> None:
         self.operands, self.node, self.writer, self.config = operands, operands.node, operands.writer, config
-        self.counter = DType.I64 if wide else DType.I32
+        self.counter = DType.I64 if operands.emitter.case.wide else DType.I32
         self.row_unit, self.key_unit = config.block_m, config.block_n  # so many are worked on, real or not
         self._make_lanes(target)
 

@@ -1,21 +1,17 @@
 """The grouped matmul family on a CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Node
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Var, ceildiv, estimate, minimum
-from castiron.ir.kernel import Kernel
-from castiron.ir.program import Failure, Variant
+from castiron.ir.program import Variant
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import TemplateFamily
 from castiron.kernels.grouped.cpu_staging import CpuGroupedConfig, CpuStaging
 from castiron.kernels.grouped.operands import At, Operands
 from castiron.kernels.matmul.program import write_matmul
-from castiron.kernels.routine import Routine
-from castiron.kernels.writer import Writer
-from castiron.schedule.jobs import Slot
+from castiron.kernels.variants import Shared
 
 _WIDENED = 16  # rows for a task, which then takes about as long as waking a thread does
 
@@ -41,20 +37,17 @@ class CpuGrouped(TemplateFamily[CpuGroupedConfig, Grouped]):
         vectors = used * -(-columns // config.nr) * config.nr * size_k * 4 / target.vector_bytes
         return target.launch_time + vectors * per_vector / target.issue_rate / target.processors
 
-    def build(self, config: CpuGroupedConfig, name: str) -> Routine:
-        node, failures = self.node, list[tuple[Node, Failure]]()
-        widening = self._widening(Operands(node, Emitter(self.job, Writer(), failures)), name + "_widen")
-        write_matmul(staging := CpuStaging(Operands(node, Emitter(self.job, Writer(), failures)), config, self.target))
-        kernels = widening, staging.writer.finish(name, staging.task, vector=staging.vector)
-        left = Slot(DType.F32, (node.shape[0] // node.share, node.size_k), (node.size_k, 1))
-        return Routine(tuple((Variant(kernel, kernel.sizes),) for kernel in kernels), tuple(failures), (left,))
+    def launches(self, config: CpuGroupedConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        yield [self._widening(Operands(self.node, Emitter(shared)))]
+        write_matmul(staging := CpuStaging(Operands(self.node, emitter := Emitter(shared)), config, self.target))
+        yield [emitter.variant(staging.task, vector=staging.vector)]
 
-    def _widening(self, operands: Operands, name: str) -> Kernel:
-        """Writes the left operand as float32, so that an element is broadcast as it is loaded."""
+    def _widening(self, operands: Operands) -> Variant:
+        """Copies the left operand as float32, so that an element is broadcast as it is loaded."""
         writer, node, rows = operands.writer, self.node, self.node.shape[0] // self.node.share
         task, m, k = Var("task", ceildiv(rows, _WIDENED)), writer.lane("m", _WIDENED), writer.lane("k", node.size_k)
         writer.limit(m, minimum(_WIDENED, rows - task * _WIDENED))
         row = task * _WIDENED + m
         value = writer.cast(operands.get(node.left, row=At(row * node.share), k=At(k)), DType.F32)
-        writer.write(operands.temporary(0, DType.F32), row * node.size_k + k, value)
-        return writer.finish(name, task, vector=writer.lane("lane", self.target.vector_bytes // 4))
+        writer.write(operands.left_copy(DType.F32), row * node.size_k + k, value)
+        return operands.emitter.variant(task, "_widen", vector=writer.lane("lane", self.target.vector_bytes // 4))

@@ -29,8 +29,6 @@ class CpuGroupedConfig:
 
 
 class CpuStaging(GroupedStaging):
-    """Temporary 0 has the left operand as float32."""
-
     def __init__(self, operands: Operands, config: CpuGroupedConfig, target: Target) -> None:
         super().__init__(operands)
         writer, node, self._config, self._target = self.writer, self.node, config, target
@@ -81,7 +79,7 @@ class CpuStaging(GroupedStaging):
         writer, node, k = self.writer, self.node, self._k
         row = writer.variable("start", node.shape[0] * node.size_k, tile.row.place // node.share * node.size_k)
         for start, weights in self._weights() if tile.rows is self._heights[0] else self._packed_weights():
-            left = writer.read(self.operands.temporary(0, DType.F32), row + start + k, stable=False)
+            left = writer.read(self.operands.left_copy(DType.F32), row + start + k, stable=False)
             micro = MicroKernel(*(x.extent for x in (tile.rows, self.columns)))  # type: ignore[arg-type]
             yield Step(left, [weights], (tile.rows, self.columns, k), {"micro": micro})
 

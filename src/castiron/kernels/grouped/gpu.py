@@ -1,26 +1,23 @@
 """The grouped matmul family on a GPU: its launches, and their variants by the number of rows."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from castiron.ir.dtype import DType
-from castiron.ir.graph import Node
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, estimate, interval
-from castiron.ir.program import Failure, Variant
+from castiron.ir.program import Variant
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter
-from castiron.kernels.family import TemplateFamily
-from castiron.kernels.gpu_parts import fits_32_bits, reading_first
+from castiron.kernels.family import TemplateFamily, variations
+from castiron.kernels.gpu_parts import reading_first
 from castiron.kernels.grouped.gpu_staging import GpuStaging, GroupedConfig, by_planes, deinterleave_rows, dot_dtype
 from castiron.kernels.grouped.operands import Operands
 from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, Searching, Sorted, sort_rows
 from castiron.kernels.matmul.program import write_matmul
-from castiron.kernels.routine import Routine
-from castiron.kernels.writer import Writer
+from castiron.kernels.variants import Case, Shared, gpu_cases
 from castiron.options import Options
-from castiron.schedule.jobs import Job, Slot
+from castiron.schedule.jobs import Job
 
 _GENERAL = GroupedConfig(16, 64, 32, 4, 2)  # it compiles quickly at any alignment
 _SCHEDULERS = 4  # of warps, on an SM
@@ -32,8 +29,7 @@ class GpuGrouped(TemplateFamily[GroupedConfig, Grouped]):
     def __init__(self, job: Job, target: Target, options: Options) -> None:
         super().__init__(job, target, options)
         node = self.node
-        self._planes = by_planes(Operands(node, Emitter(job, Writer(), [])))
-        self._narrow = fits_32_bits(job, node.numel, node.shape[0] * node.size_k, margin=1 << 24)
+        self._planes = by_planes(Operands(node, Emitter(Shared(job, "", True))))
         self._ranges = list(self._by_rows())
         self._example = next((x for x in self._ranges if all(estimate(y) >= 0 for y in x[0])), self._ranges[0])
 
@@ -79,66 +75,48 @@ class GpuGrouped(TemplateFamily[GroupedConfig, Grouped]):
     def default(self) -> GroupedConfig:
         return self._example[2]
 
-    def configs(self) -> list[GroupedConfig]:
+    def configs(self) -> Iterable[GroupedConfig]:
         """The default, and its neighbours that need no more shared memory or registers."""
         usual = self.default()
-        thinner = replace(usual, block_n=usual.block_n // 2, warps=max(usual.warps // 2, 1))
-        shapes = (
-            usual,
-            *[thinner] * (thinner.block_n >= 32),
-            replace(usual, block_k=max(usual.block_k // 2, 64 if self._planes else 16)),
-        )
-        return list(
-            dict.fromkeys(replace(x, stages=stages) for x in shapes for stages in (usual.stages, usual.stages - 1))
-        )
+        shapes = [{"block_k": max(usual.block_k // 2, 64 if self._planes else 16)}]
+        shapes += [{"block_n": usual.block_n // 2, "warps": max(usual.warps // 2, 1)}] * (usual.block_n >= 64)
+        return variations(usual, shapes, [{"stages": usual.stages - 1}])
 
     def cost(self, config: GroupedConfig) -> float:
         target, (rows, _, groups, columns, size_k) = self.target, map(estimate, self.node.space)
         slices = config.block_m if isinstance(self._example[1], Alone) else 1
         tiles = rows if isinstance(self._example[1], Alone) else max(min(rows, groups), rows / config.block_m)
-        blocks, steps = (
-            tiles * math.ceil(columns * slices / config.block_n),
-            math.ceil(size_k / config.block_k / slices),
-        )
+        blocks = tiles * math.ceil(columns * slices / config.block_n)
+        steps = math.ceil(size_k / config.block_k / slices)
         weights = config.block_n * config.block_k
         reading = weights * (0.5 if self._planes else self.node.right.dtype.size) / target.memory_rate
         issuing = weights * (max(config.block_m, 8) / 16 + 2 * self._planes) / target.warp_size / target.issue_rate
         busy = math.ceil(blocks / target.processors) * max(reading, issuing)
         return target.launch_time + steps * (busy + target.memory_latency / config.stages)
 
-    def build(self, config: GroupedConfig, name: str) -> Routine:
-        job, node, rows = self.job, self.node, self.node.shape[0]
-        failures: list[tuple[Node, Failure]] = []
+    def launches(self, config: GroupedConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        node, rows = self.node, self.node.shape[0]
+        usual, general = gpu_cases(self.job, node.numel, rows * node.size_k, margin=1 << 24)
 
-        def variant(
-            suffix: str, write: Callable[[Operands], Var], warps: int, when: tuple[Index, ...], usual: bool
-        ) -> Variant:
-            """The usual variant wants aligned memory, and counts in 32 bits if the example does."""
-            operands = Operands(node, Emitter(job, Writer(), failures, usual, gpu=True))
-            narrow = all(estimate(condition) >= 0 for condition in self._narrow) if usual else not self._narrow
-            kernel = operands.writer.finish(name + suffix, write(operands), wide=not narrow, warps=warps)
-            when = tuple(x for x in (*when, *self._narrow * narrow) if interval(x)[0] < 0)
-            return Variant(kernel, kernel.sizes, when, likely=usual)
+        def staging(write: Callable[[Operands], Var], case: Case, warps: int) -> Variant:
+            emitter = Emitter(shared, case)
+            return emitter.variant(write(Operands(node, emitter)), f"_{write.__name__}", warps=warps)
 
-        def matmul(when: tuple[Index, ...], routing: Routing, config: GroupedConfig, usual: bool) -> Variant:
-            def write(operands: Operands) -> Var:
-                write_matmul(staging := GpuStaging(operands, routing, config, usual and self._planes))
-                return staging.task
-
-            made = variant("", write, config.warps, when, usual)
-            kernel = made.kernel if job.in_place or isinstance(routing, Sorted) else reading_first(made.kernel)
+        def matmul(case: Case, when: tuple[Index, ...], routing: Routing, config: GroupedConfig) -> Variant:
+            when = tuple(x for x in (*when, *case.when) if interval(x)[0] < 0)
+            emitter = Emitter(shared, replace(case, when=when, likely=routing is self._example[1]))
+            write_matmul(staged := GpuStaging(Operands(node, emitter), routing, config, case.aligned and self._planes))
             # Launched beside the kernel before it, its blocks would crowd onto the SMs where that left room.
-            return replace(made, kernel=replace(kernel, uses_pdl=False), likely=usual and routing is self._example[1])
+            made = emitter.variant(staged.task, warps=config.warps, uses_pdl=False)
+            is_hoisted = not self.job.in_place and not isinstance(routing, Sorted)
+            return replace(made, kernel=reading_first(made.kernel)) if is_hoisted else made
 
-        matmuls = [matmul(*x[:2], config if x is self._example else x[2], True) for x in self._ranges]
+        matmuls = [matmul(usual, *x[:2], config if x is self._example else x[2]) for x in self._ranges]
         if interval(rows)[0] <= MOST_SEARCHED:
-            matmuls.append(matmul((MOST_SEARCHED - rows,), Searching(MOST_SEARCHED), _GENERAL, False))
-        if interval(rows)[1] <= MOST_SEARCHED:
-            return Routine((tuple(matmuls),), tuple(failures))
-        matmuls.append(matmul((), Sorted(), _GENERAL, False))
-        launches: list[tuple[Variant, ...]] = [(replace(variant("_sort", sort_rows, 16, (), False), likely=True),)]
-        temporaries = [Slot(DType.I32, (rows,), (1,)), Slot(DType.I32, (node.groups + 1,), (1,))]
-        if self._planes:
-            launches.append(tuple(variant("_deinterleave", deinterleave_rows, 4, (), usual) for usual in (True, False)))
-            temporaries.append(Slot(DType.BF16, (rows // node.share, node.size_k), (node.size_k, 1)))
-        return Routine((*launches, tuple(matmuls)), tuple(failures), tuple(temporaries))
+            matmuls.append(matmul(general, (MOST_SEARCHED - rows,), Searching(MOST_SEARCHED), _GENERAL))
+        if interval(rows)[1] > MOST_SEARCHED:
+            matmuls.append(matmul(general, (), Sorted(), _GENERAL))
+            yield [staging(sort_rows, replace(general, likely=True), 16)]
+            if self._planes:
+                yield [staging(deinterleave_rows, case, 4) for case in (usual, general)]
+        yield matmuls

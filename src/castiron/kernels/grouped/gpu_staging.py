@@ -19,7 +19,6 @@ from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, Sort
 from castiron.kernels.grouped.staging import GroupedStaging, Tile
 from castiron.kernels.matmul.program import Step
 
-IN_PLANES = 2  # a temporary: the left operand, with each row as its planes
 PLANES = 4
 _LEAST_K = 16 * PLANES  # a Dot sums at least 16 terms
 
@@ -47,7 +46,7 @@ def _scale(byte: Scalar) -> Scalar:
 
 
 def deinterleave_rows(operands: Operands) -> Var:
-    """Writes IN_PLANES, for tiles so tall that the tensor cores had better read them straight from shared memory."""
+    """Copies each row as its planes, for tiles so tall that tensor cores had better read them from shared memory."""
     writer, node = operands.writer, operands.node
     rows, length = node.shape[0] // node.share, node.size_k // PLANES
     down, part, along = writer.lane("down", 4), writer.lane("part", 256), writer.lane("along", 256 * PLANES)
@@ -59,7 +58,7 @@ def deinterleave_rows(operands: Operands) -> Var:
     mask = writer.mask([*row.limits, length - 1 - start - part])
     for number, plane in enumerate(writer.deinterleave(writer.spread(value, down, along), along, part)):
         at = row.place * node.size_k + number * length + start + part
-        writer.write(operands.temporary(IN_PLANES, DType.BF16), at, plane, mask)
+        writer.write(operands.left_copy(DType.BF16), at, plane, mask)
     return task
 
 
@@ -171,7 +170,7 @@ class GpuStaging(GroupedStaging):
         length, (word, codes, scales) = node.size_k // PLANES, self._packed(block)
         packed = codes, operands.formula(_scale, scales)
         if isinstance(self._routing, Sorted):
-            memory, start = operands.temporary(IN_PLANES, DType.BF16), row.place // node.share * node.size_k
+            memory, start = operands.left_copy(DType.BF16), row.place // node.share * node.size_k
             mask = writer.mask((*row.limits, *word.limits))
             planes = tuple(writer.read(memory, start + number * length + word.place, mask) for number in range(PLANES))
         else:

@@ -92,8 +92,9 @@ class Operands:
         position = self._axes["row"], self._axes["result"]
         self.emitter.finish(position, value, self._point({"row": row, "result": result}))
 
-    def temporary(self, number: int, dtype: DType) -> Argument:
-        return replace(self.emitter.argument(0), slot=len(self.emitter.job.slots) + number, dtype=dtype)
+    def left_copy(self, dtype: DType) -> Argument:
+        """Room for the left operand, as a launch before the matmul stages it."""
+        return self.emitter.temporary("left", dtype, self.node.shape[0] // self.node.share, self.node.size_k)
 
 
 def _inputs(scalar: Scalar) -> set[object]:

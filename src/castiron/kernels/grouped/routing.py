@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from castiron.ir.dtype import DType
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, ceildiv, interval, maximum, minimum
-from castiron.ir.kernel import Value
+from castiron.ir.kernel import Argument, Value
 from castiron.kernels.gpu_parts import power_of_two
 from castiron.kernels.grouped.operands import At, Operands, below
 
-ORDER, STARTS = 0, 1  # temporaries: the rows sorted by group, and where each group starts among them
 MOST_SEARCHED = (
     128  # up to so many rows, each thread block looks at all of them, which saves the launch that sorts them
 )
@@ -21,6 +20,12 @@ _SORT_WIDTH = 4096
 
 def _width(size: Index, most: int) -> int:
     return power_of_two(max(min(interval(size)[1], most), 2))
+
+
+def _sorted(operands: Operands) -> tuple[Argument, Argument]:
+    """The rows in the order of their groups, and where each group starts among them."""
+    node, temporary = operands.node, operands.emitter.temporary
+    return temporary("order", DType.I32, node.shape[0]), temporary("starts", DType.I32, node.groups + 1)
 
 
 def _count(operands: Operands, flag: Value, lane: Var, running: bool = False) -> Value:
@@ -79,7 +84,7 @@ class Sorted(Routing):
 
     def rows(self, operands: Operands, tile: Index, lanes: Sequence[Var]) -> Iterator[tuple[At, At, Var]]:
         writer, node, height = operands.writer, operands.node, lanes[0].extent
-        rows, groups, starts = node.shape[0], node.groups, operands.temporary(STARTS, DType.I32)
+        rows, groups, starts = node.shape[0], node.groups, _sorted(operands)[1]
         every, begun = writer.lane("every", _width(groups, 256)), writer.declare(writer.constant(-1, DType.I32))
         with writer.loop("some", 0, ceildiv(groups, every.extent)) as some:
             other = below(some * every.extent + every, groups)
@@ -93,7 +98,7 @@ class Sorted(Routing):
             fits = [] if lane is lanes[0] else [first + lane.extent - stop]
             with writer.when(writer.mask([stop - first - fewer - 1, *fits])):
                 real = below(first + lane, stop)
-                row = writer.read(operands.temporary(ORDER, DType.I32), real.place, writer.mask(real.limits))
+                row = writer.read(_sorted(operands)[0], real.place, writer.mask(real.limits))
                 yield At(group), At(writer.variable("row", rows, row), real.limits), lane
 
 
@@ -112,12 +117,12 @@ def sort_rows(operands: Operands) -> Var:
         is_before = writer.compute("lt", _group_of(operands, below(tile * lane.extent + lane, rows)), own)
         writer.assign(counts, writer.compute("add", counts, writer.cast(is_before, DType.I32)))
     done = writer.declare(writer.fold("add", counts, lane))
-    writer.write(operands.temporary(STARTS, DType.I32), task, done)
+    writer.write(_sorted(operands)[1], task, done)
     with writer.when(writer.mask([node.groups - 1 - task])), writer.loop("tile", 0, ceildiv(rows, lane.extent)) as tile:
         row = tile * lane.extent + lane
         same = writer.compute("eq", _group_of(operands, below(row, rows)), own)
         end = writer.variable("end", rows + 1, writer.compute("add", done, _count(operands, same, lane, running=True)))
         mask = writer.mask(flag=same)
-        writer.write(operands.temporary(ORDER, DType.I32), end - 1, writer.number(row, DType.I32), mask)
+        writer.write(_sorted(operands)[0], end - 1, writer.number(row, DType.I32), mask)
         writer.assign(done, writer.compute("add", done, _count(operands, same, lane)))
     return task

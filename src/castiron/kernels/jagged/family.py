@@ -1,19 +1,17 @@
 """The configurations of a Search or of Segments, their costs, and the rules that give the default."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
-from castiron.ir.graph import Node
 from castiron.ir.index import estimate, product
 from castiron.ir.jagged import Search, Segments
-from castiron.ir.program import Failure, Variant
+from castiron.ir.program import Variant
 from castiron.kernels.costs import kernel_time, work
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import TemplateFamily, variations
 from castiron.kernels.gpu_parts import power_of_two
 from castiron.kernels.jagged.kernels import JaggedConfig, search_kernel, segments_kernel
-from castiron.kernels.routine import Routine
-from castiron.kernels.writer import Writer
+from castiron.kernels.variants import Shared
 
 _TASK_STEPS = 1 << 14  # of a loop on a CPU; fewer aren't worth waking a thread for
 _GPU_LANES = 256  # two columns for each thread of four warps; a guess
@@ -62,15 +60,12 @@ class _Jagged(TemplateFamily[JaggedConfig, Search | Segments]):
         warps, held = config.warps if self.gpu else 1, 2 * points / threads
         return kernel_time(self.target, -(-tiles // config.task_tiles), traffic, instructions, misses, warps, held)
 
-    def build(self, config: JaggedConfig, name: str) -> Routine:
-        failures: list[tuple[Node, Failure]] = []
-        emitter = Emitter(self.job, Writer(), failures, gpu=self.gpu)
-        if isinstance(self.node, Search):
-            task = search_kernel(emitter, self.node, self._split, config)
+    def launches(self, config: JaggedConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        node, emitter = self.node, Emitter(shared)
+        if isinstance(node, Search):
+            yield [emitter.variant(search_kernel(emitter, node, self._split, config), warps=config.warps)]
         else:
-            task = segments_kernel(emitter, self.node, config)
-        kernel = emitter.writer.finish(name, task, warps=config.warps)
-        return Routine(((Variant(kernel, kernel.sizes),),), tuple(failures))
+            yield [emitter.variant(segments_kernel(emitter, node, config), warps=config.warps)]
 
 
 class CpuJagged(_Jagged):

@@ -10,7 +10,7 @@ from castiron.ir.jagged import Search, Segments
 from castiron.ir.kernel import Value
 from castiron.ir.layout import Shape, axes
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.loops import bisect, bit_length, standing_at, variable
+from castiron.kernels.loops import bisect, bit_length, standing_at
 from castiron.kernels.rows.kernel import neutral
 from castiron.kernels.writer import Writer
 
@@ -37,8 +37,8 @@ class _Matrix:
         total, first = self.rows * self.across, self.task * self.share
         last = first + 1 if self.share == 1 else minimum(first + self.share, total)
         with writer.loop("tile", first, last, total) as tile:
-            row = 0 if self.rows == 1 else variable(writer, "row", self.rows, tile // self.across)
-            number = tile if self.rows == 1 else variable(writer, "number", self.across, tile % self.across)
+            row = 0 if self.rows == 1 else writer.variable("row", self.rows, tile // self.across)
+            number = tile if self.rows == 1 else writer.variable("number", self.across, tile % self.across)
             point = standing_at(Point(), self.position[: self.split], row)
             columns = [(number * self.copies + n) * self.lane.extent + self.lane for n in range(self.copies)]
             yield [standing_at(point, self.position[self.split :], c, (self.columns - 1 - c,)) for c in columns]
@@ -71,7 +71,7 @@ def segments_kernel(emitter: Emitter, node: Segments, config: JaggedConfig) -> V
         inside = (
             writer.compute("min", writer.compute("max", x, writer.number(0)), writer.number(length)) for x in limits
         )
-        start, stop = (variable(writer, "limit", length + 1, limit) for limit in inside)
+        start, stop = (writer.variable("limit", length + 1, limit) for limit in inside)
         lanes = [each for each in (item_lane, lane) if each and each.extent != 1]
         totals = [writer.declare(neutral(node), lanes) for _ in points]
         with writer.loop("step", 0, ceildiv(maximum(stop - start, 0), items), length) as step:

@@ -1,23 +1,19 @@
 """The matmul family on a CPU, which has the convolutions too."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 
-from castiron.ir.graph import Node
-from castiron.ir.index import Index, Var, estimate
-from castiron.ir.kernel import Argument, Value
-from castiron.ir.layout import dense_strides, offset
-from castiron.ir.program import Failure, Variant
+from castiron.ir.index import Var, estimate
+from castiron.ir.program import Variant
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.family import Family
 from castiron.kernels.matmul.cpu_costs import CpuMatmulConfig, priced_configs
 from castiron.kernels.matmul.cpu_problem import describe
-from castiron.kernels.matmul.cpu_staging import CpuStaging
+from castiron.kernels.matmul.cpu_staging import CpuStaging, finish, partial_sum
 from castiron.kernels.matmul.program import write_matmul
-from castiron.kernels.routine import Routine
-from castiron.kernels.writer import Writer
+from castiron.kernels.variants import Case, Shared
 from castiron.options import Options
-from castiron.schedule.jobs import Job, Slot
+from castiron.schedule.jobs import Job
 from castiron.schedule.members import Role
 
 # A symbolic side has two variants. One is for the rows of a single inner-product micro-kernel, which waits for memory,
@@ -52,53 +48,21 @@ class CpuMatmul(Family[CpuMatmulConfig]):
     def cost(self, config: CpuMatmulConfig) -> float:
         return self._costs[config] / self.target.issue_rate
 
-    def build(self, config: CpuMatmulConfig, name: str) -> Routine:
-        failures: list[tuple[Node, Failure]] = []
-        variants = []
-        for sizes in self._sizes:
-            costs = {config: 0.0} if sizes is self._example else self._priced(sizes)
-            variant = self._multiply(min(costs, key=costs.__getitem__), failures, name)
-            when = (_FEW - self._varies.extent,) if self._varies and sizes is self._sizes[0] else ()
-            variants.append(replace(variant, when=when, likely=sizes is self._example))
-        if config.split_k == 1:
-            return Routine((tuple(variants),), tuple(failures))
-        adding = self._add_parts(config, failures, name)
-        return Routine((tuple(variants), (adding,)), tuple(failures), (self._parts(config),))
+    def launches(self, config: CpuMatmulConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        yield [self._matmul(config, sizes, shared) for sizes in self._sizes]
+        if config.split_k > 1:  # the result is small then, so one task adds the parts of each matrix
+            problem, emitter = self.problem, Emitter(shared)
+            task, writer = Var("task", problem.batch.extent), emitter.writer
+            split, m, n = map(writer.lane, "smn", (config.split_k, problem.outer.extent, problem.inner.extent))
+            point = Point({problem.batch: task, problem.outer: m, problem.inner: n})
+            total = writer.fold("add", writer.read(*partial_sum(problem, config, emitter, point, split)), split)
+            finish(problem, emitter, total, point)
+            yield [emitter.variant(task, "_sum", vector=writer.lane("lane", problem.lanes))]
 
-    def _parts(self, config: CpuMatmulConfig) -> Slot:
-        """The partial results of split-K."""
-        problem = self.problem
-        shape = (config.split_k, problem.batch.extent, problem.outer.extent, problem.inner.extent)
-        return Slot(problem.sum_dtype, shape, dense_strides(shape))
-
-    def _part(self, config: CpuMatmulConfig, point: Point, split: Index) -> tuple[Argument, Index]:
-        problem, parts = self.problem, self._parts(config)
-        at = offset((split, problem.batch, problem.outer, problem.inner), parts.strides)
-        return Argument(len(self.job.slots), parts.dtype), point.place(at)
-
-    def _finish(self, emitter: Emitter, value: Value, point: Point) -> None:
-        node = self.problem.contraction.node
-        emitter.finish(self.problem.position[: len(node.shape)], emitter.writer.cast(value, node.dtype), point)
-
-    def _multiply(self, config: CpuMatmulConfig, failures: list[tuple[Node, Failure]], name: str) -> Variant:
-        emitter = Emitter(self.job, Writer(), failures)
-
-        def store(value: Value, point: Point, split: Index) -> None:
-            if config.split_k == 1:
-                self._finish(emitter, value, point)
-            else:
-                emitter.writer.write(*self._part(config, point, split), value, emitter.mask(point))
-
-        write_matmul(staging := CpuStaging(self.problem, config, emitter, self.target, store))
-        kernel = emitter.writer.finish(name, staging.task, vector=staging.vector)
-        return Variant(kernel, kernel.sizes)
-
-    def _add_parts(self, config: CpuMatmulConfig, failures: list[tuple[Node, Failure]], name: str) -> Variant:
-        """The second launch of split-K. The result is small then, so it is one task for each matrix."""
-        problem, writer = self.problem, Writer()
-        emitter, task = Emitter(self.job, writer, failures), Var("task", problem.batch.extent)
-        split, m, n = map(writer.lane, "smn", (config.split_k, problem.outer.extent, problem.inner.extent))
-        point = Point({problem.batch: task, problem.outer: m, problem.inner: n})
-        self._finish(emitter, writer.fold("add", writer.read(*self._part(config, point, split)), split), point)
-        kernel = writer.finish(name + "_sum", task, vector=writer.lane("lane", problem.lanes))
-        return Variant(kernel, kernel.sizes)
+    def _matmul(self, config: CpuMatmulConfig, sizes: dict[Var, int], shared: Shared) -> Variant:
+        if sizes is not self._example:
+            config = min(costs := self._priced(sizes), key=costs.__getitem__)
+        when = (_FEW - self._varies.extent,) if self._varies and sizes is self._sizes[0] else ()
+        emitter = Emitter(shared, Case(when, likely=sizes is self._example))
+        write_matmul(staging := CpuStaging(self.problem, config, emitter, self.target))
+        return emitter.variant(staging.task, vector=staging.vector)

@@ -1,12 +1,12 @@
 """How a CPU stages a matmul: the cache blocking of one task, and what its micro-kernels prefetch."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var, ceildiv, estimate, maximum, minimum, product
-from castiron.ir.kernel import MicroKernel, Register, Value
-from castiron.ir.layout import unflatten
+from castiron.ir.kernel import Argument, MicroKernel, Register, Value
+from castiron.ir.layout import dense_strides, offset, unflatten
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.matmul.cpu_costs import CpuMatmulConfig
@@ -18,23 +18,24 @@ _AHEAD = 384  # words; about as far as an inner product gets while memory answer
 _UNROLL = 4  # hides the K loop's own instructions behind the multiply-adds
 
 
-class CpuStaging(Staging[Point]):
-    """`store` gets each finished tile, its point, and which part of a split K it is the sum of."""
+def partial_sum(
+    problem: Problem, config: CpuMatmulConfig, emitter: Emitter, point: Point, split: Index
+) -> tuple[Argument, Index]:
+    """Where split-K keeps one part of the point's sum."""
+    shape = (config.split_k, problem.batch.extent, problem.outer.extent, problem.inner.extent)
+    at = offset((split, problem.batch, problem.outer, problem.inner), dense_strides(shape))
+    return emitter.temporary("parts", problem.sum_dtype, *shape), point.place(at)
 
-    def __init__(
-        self,
-        problem: Problem,
-        config: CpuMatmulConfig,
-        emitter: Emitter,
-        target: Target,
-        store: Callable[[Value, Point, Index], None],
-    ) -> None:
-        self.problem, self.config, self.store, self.line = (
-            problem,
-            config,
-            store,
-            target.cache_line // problem.dtype.size,
-        )
+
+def finish(problem: Problem, emitter: Emitter, total: Value, point: Point) -> None:
+    node = problem.contraction.node
+    emitter.finish(problem.position[: len(node.shape)], emitter.writer.cast(total, node.dtype), point)
+
+
+class CpuStaging(Staging[Point]):
+    def __init__(self, problem: Problem, config: CpuMatmulConfig, emitter: Emitter, target: Target) -> None:
+        self.problem, self.config, self.emitter = problem, config, emitter
+        self.line = target.cache_line // problem.dtype.size
         self.writer = writer = emitter.writer
         rows, columns = self.rows, self.columns = problem.sides(config.swap)
         # Weights in panels come from memory one panel at a time, while a group of rows stays in the cache.
@@ -98,8 +99,12 @@ class CpuStaging(Staging[Point]):
 
     def epilogue(self, tile: Point, totals: Sequence[Value]) -> None:
         self._limit_rows(*self.tile)
-        limits = {x: (x.extent - 1 - tile.places[x],) for x in (self.rows.var, self.columns.var)}
-        self.store(totals[0], tile.inside({}, limits), self.split)
+        point = tile.inside({}, {x: (x.extent - 1 - tile.places[x],) for x in (self.rows.var, self.columns.var)})
+        if self.config.split_k == 1:
+            finish(self.problem, self.emitter, totals[0], point)
+        else:
+            place = partial_sum(self.problem, self.config, self.emitter, point, self.split)
+            self.writer.write(*place, totals[0], self.emitter.mask(point))
 
     def _limit_rows(self, first: Index, count: Index, most: Index) -> None:
         self.writer.limit(self.m, count, first, most)
@@ -153,10 +158,10 @@ class CpuStaging(Staging[Point]):
             padded = config.form == "inner" or (self.columns.panel or 1) % wide == 0 or size % wide == 0
             at = self.left + self.n
             right = packer.load(self.columns, at, self.k, None if padded else within(self.columns.var, at))
-        offset = None
+        bias = None
         if packer.is_biased:
             added = writer.fold("add", writer.compute("dot4", BIAS, left, writer.constant(0, DType.I32)), self.k)
-            offset = writer.compute("neg", added)
+            bias = writer.compute("neg", added)
         if config.form == "inner":
             packer.prefetch(self.columns, self.left + self.n, self.k + _AHEAD, far=True)
         elif config.form == "outer":
@@ -170,7 +175,7 @@ class CpuStaging(Staging[Point]):
             "packed": packed and (packed, DType.U8 if packer.is_biased else packed),
             "accumulates": writer.mask([self.round - 1]),
         }
-        return Step(left, [right], (self.m, self.n, self.k), options, offset=offset)
+        return Step(left, [right], (self.m, self.n, self.k), options, offset=bias)
 
     def _prefetch_operands(self) -> None:
         config, tall = self.config, self.config.mr

@@ -1,24 +1,21 @@
 """The matmul family on a GPU. Its variants differ by alignment, and by the number of rows where that is symbolic."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from castiron.ir.graph import Node
 from castiron.ir.index import Index, Symbol, estimate, interval, terms_of
 from castiron.ir.matmul import Matmul, MatmulConfig
-from castiron.ir.program import Failure, Variant
+from castiron.ir.program import Variant
 from castiron.ir.target import Target
-from castiron.kernels.emitter import Emitter, Point
+from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import Family
-from castiron.kernels.gpu_parts import fits_32_bits
 from castiron.kernels.matmul.gpu_costs import GENERAL, Problem, best_tiling, tiled_time, tilings
 from castiron.kernels.matmul.gpu_staging import GpuStaging, contraction_of
 from castiron.kernels.matmul.operands import dot_dtype, operands_of
 from castiron.kernels.matmul.program import write_matmul
 from castiron.kernels.matmul.tma import with_tma
-from castiron.kernels.routine import Routine
-from castiron.kernels.writer import Writer
+from castiron.kernels.variants import Case, Shared, gpu_cases
 from castiron.options import Options
 from castiron.schedule.jobs import Job
 from castiron.schedule.members import Role
@@ -49,7 +46,8 @@ class GpuMatmul(Family[MatmulConfig]):
         self._anchors = [member for member in job.members if member.role is Role.TEMPLATE]
         contraction, paired = contraction_of(self._anchors[0]), len(self._anchors) > 1
         node, self._rows = contraction.node, contraction.sizes[1]
-        dtype = dot_dtype(*(operand.core.dtype for operand in operands_of(node)), node.dtype) or node.dtype  # type: ignore[call-arg]
+        left, right = (operand.core.dtype for operand in operands_of(node))
+        dtype = dot_dtype(left, right, node.dtype) or node.dtype
         batch, m, n, k = map(estimate, contraction.sizes)
         exact, self._chosen = (node.exact, node.tiling) if isinstance(node, Matmul) else (True, None)
         self._problem = Problem(batch, m, n * len(self._anchors), k, dtype, exact, paired=paired)
@@ -69,31 +67,22 @@ class GpuMatmul(Family[MatmulConfig]):
             yield best, () if limit is None else (limit - self._rows,)
             below = limit or 0
 
-    def build(self, config: MatmulConfig, name: str) -> Routine:
-        job, narrow = self.job, fits_32_bits(self.job, self._anchors[0].points)
-        wide = any(estimate(condition) < 0 for condition in narrow)
-        failures: list[tuple[Node, Failure]] = []
+    def launches(self, config: MatmulConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        (usual, general), multiples = gpu_cases(self.job, self._anchors[0].points), _multiples(self.job)
         variants: list[Variant] = []
-
-        def add(config: MatmulConfig, when: tuple[Index, ...], aligned: bool, wide: bool) -> None:
-            # Writing a size as 8*n shows its factor to the index algebra and to Triton alike.
-            multiples = _multiples(job) if aligned else {}
-            parts = {
-                s: Symbol(f"{s.name}_{f}", min(s.low or 0, 1), None, estimate(s) // f) for s, f in multiples.items()
-            }
-            origin = Point({size: part * multiples[size] for size, part in parts.items()})
-            values = {part: size // multiples[size] for size, part in parts.items()}
-            emitter = Emitter(job, Writer(), failures, aligned, gpu=True)
-            write_matmul(staging := GpuStaging(emitter, self._anchors, config, origin, self.target))
-            kernel = emitter.writer.finish(name, staging.task, wide=wide, warps=config.warps)
-            if config.persistent and not wide:
-                kernel = with_tma(kernel, staging.sides, writes=config.persistent == 1)
-            when += tuple(-(size % factor) for size, factor in multiples.items())
-            likely = all(estimate(condition) >= 0 for condition in when) and not any(v.likely for v in variants)
-            variants.append(Variant(kernel, tuple(values.get(size, size) for size in kernel.sizes), when, likely))
-
         for (each, when), following in itertools.pairwise((*self._by_rows(config), (None, ()))):
             if each and each != following[0]:
-                add(each, when + (() if wide else narrow), True, wide)
-        add(GENERAL, (), False, bool(narrow))
-        return Routine((tuple(variants),), tuple(failures))
+                when += (*usual.when, *(-(size % factor) for size, factor in multiples.items()))
+                likely = all(estimate(condition) >= 0 for condition in when) and not any(x.likely for x in variants)
+                variants.append(self._variant(each, Emitter(shared, Case(when, likely, True, usual.wide, multiples))))
+        yield (
+            *variants,
+            self._variant(GENERAL, Emitter(shared, replace(general, likely=not any(x.likely for x in variants)))),
+        )
+
+    def _variant(self, config: MatmulConfig, emitter: Emitter) -> Variant:
+        write_matmul(staging := GpuStaging(emitter, self._anchors, config, self.target))
+        variant = emitter.variant(staging.task, warps=config.warps)
+        if not config.persistent or emitter.case.wide:
+            return variant
+        return replace(variant, kernel=with_tma(variant.kernel, staging.sides, writes=config.persistent == 1))

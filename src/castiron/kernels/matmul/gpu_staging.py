@@ -45,13 +45,11 @@ def _tile_order(number: Index, down: Index, across: Index, row_bytes: int, colum
 
 
 class GpuStaging(Staging[Point]):
-    """`anchors` are one matmul, or the two of a dual one. `origin` may rename sizes. The emitter's writer is empty."""
+    """`anchors` are one matmul, or the two of a dual one."""
 
-    def __init__(
-        self, emitter: Emitter, anchors: Sequence[Member], config: MatmulConfig, origin: Point, target: Target
-    ) -> None:
+    def __init__(self, emitter: Emitter, anchors: Sequence[Member], config: MatmulConfig, target: Target) -> None:
         self._emitter, self.writer = emitter, emitter.writer
-        self._config, self._origin, self._target = config, origin, target
+        self._config, self._origin, self._target = config, Point(emitter.case.scaled), target
         self._contraction = contraction_of(anchors[0])
         self._nodes = [self._contraction.node, *(contraction_of(anchor).node for anchor in anchors[1:])]
         self._operands = operands_of(self._nodes[0])
@@ -59,7 +57,7 @@ class GpuStaging(Staging[Point]):
         m, self._k, n = map(self.writer.lane, "mkn", extents)
         self._lanes, self._logical = (m, n), tuple(map(_logical, "BMN", self._contraction.sizes))
         self.sides: list[Side] = []  # where the lanes stand, for TMA descriptors
-        batch, rows, columns, _ = self._sizes = tuple(map(origin.place, self._contraction.sizes))
+        batch, rows, columns, _ = self._sizes = tuple(map(self._origin.place, self._contraction.sizes))
         self._counts = ceildiv(rows, m.extent), ceildiv(columns, n.extent)
         self._tiles, self._blocks = batch * product(self._counts), config.persistent * target.processors
         self.task = Var("task", minimum(self._tiles, self._blocks) if config.persistent else self._tiles)

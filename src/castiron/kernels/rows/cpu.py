@@ -23,16 +23,17 @@ from castiron.ir.index import (
     product,
     substitute,
 )
-from castiron.ir.kernel import Kernel, Memory, Prefetch, Scratch, Value
+from castiron.ir.kernel import Memory, Prefetch, Scratch, Value
 from castiron.ir.layout import Shape, dense_strides, offset, unflatten
+from castiron.ir.program import Variant
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.rows.kernel import ALONG_ROWS, Accumulators, RowKernel, Shared, combiner, neutral
+from castiron.kernels.rows.kernel import ALONG_ROWS, Accumulators, RowKernel, combiner, neutral
 from castiron.kernels.rows.nest import Nest, Sweep, count, flatten
 from castiron.kernels.rows.scan_sort import scan, sort
 from castiron.kernels.sort.cpu import CpuSorter
 from castiron.kernels.sort.merge_sort import SortConfig
-from castiron.kernels.writer import Writer
+from castiron.kernels.variants import Shared
 from castiron.schedule.jobs import Job
 from castiron.schedule.members import Member, Role
 
@@ -96,7 +97,7 @@ class _Stretch:
 class CpuRowKernel(RowKernel):
     def __init__(self, shared: Shared, nest: Nest, config: CpuRowsConfig, target: Target) -> None:
         nest = replace(nest, rows=nest.lane_last(nest.rows)) if config.across else nest
-        super().__init__(shared, nest, Emitter(nest.job, Writer(), shared.failures), config.streaming, config.together)
+        super().__init__(nest, Emitter(shared), config.streaming, config.together)
         self.config, self.target, self.width, self.across = config, target, config.lanes, config.across
         self.loops = dict(zip(loops_of(nest), config.loops, strict=True))
         self.lane = self.writer.lane("lane", self.width)
@@ -143,7 +144,7 @@ class CpuRowKernel(RowKernel):
         else:
             super().add_to_column(member, value, point)
 
-    def build(self) -> Kernel:
+    def build(self) -> Variant:
         rows, together = self.nest.rows, self.config.together
         extents = [loop.extent for loop in rows]
         at_once = self.width if self.across else together
@@ -175,7 +176,7 @@ class CpuRowKernel(RowKernel):
             elif together > 1:
                 places[rows[-1]] *= together
             self.run_rows(*self._each_row(Point(places, limits)))
-        return self.writer.finish(self.shared.name, task)
+        return self.emitter.variant(task)
 
     def _each_row(self, point: Point) -> list[Point]:
         """From a point in the first of the rows that are taken together. A group that is cut short repeats its last."""

@@ -4,7 +4,7 @@ The numbers in the rules were tuned by hand on x86-64, against the workloads of 
 other sizes and on other CPUs each is a guess, which max-autotune can overrule.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -15,11 +15,11 @@ from castiron.ir.layout import offset
 from castiron.ir.program import Variant
 from castiron.kernels.costs import kernel_time, work
 from castiron.kernels.family import Family, variations
-from castiron.kernels.routine import Routine
 from castiron.kernels.rows.cpu import CpuRowKernel, CpuRowsConfig, LoopConfig, loops_of, may_repeat, split_columns
-from castiron.kernels.rows.kernel import ALONG_ROWS, Shared
+from castiron.kernels.rows.kernel import ALONG_ROWS
 from castiron.kernels.rows.nest import Nest, Sweep, count, find_nest
 from castiron.kernels.sort.family import CPU_SORTS, default_cpu_sort, sort_work
+from castiron.kernels.variants import Shared
 from castiron.schedule.footprints import Footprints
 from castiron.schedule.members import Member, Role
 
@@ -58,10 +58,8 @@ class CpuRows(Family[CpuRowsConfig]):
     def _work(self) -> dict[Sweep, int]:
         return {sweep: work((x.node for x in sweep), self.nest.members) for sweep in loops_of(self.nest)}
 
-    def build(self, config: CpuRowsConfig, name: str) -> Routine:
-        shared = Shared(name)
-        kernel = CpuRowKernel(shared, self.nest, config, self.target).build()
-        return shared.routine([Variant(kernel, kernel.sizes)])
+    def launches(self, config: CpuRowsConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        yield [CpuRowKernel(shared, self.nest, config, self.target).build()]
 
     def default(self) -> CpuRowsConfig:
         (nest, lanes), members = self._found, self.job.members

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Computed, Empty, Node, Sort
+from castiron.ir.graph import Computed, Node, Sort
 from castiron.ir.index import (
     Index,
     Var,
@@ -18,18 +18,20 @@ from castiron.ir.index import (
     minimum,
     substitute,
 )
-from castiron.ir.kernel import Kernel, Memory, Value
+from castiron.ir.kernel import Memory, Value
+from castiron.ir.program import Variant
 from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.gpu_parts import power_of_two, reading_first
 from castiron.kernels.loops import standing_at
-from castiron.kernels.rows.gpu_variants import VECTOR, Case
-from castiron.kernels.rows.kernel import ALONG_ROWS, Accumulators, RowKernel, Shared, combiner, neutral
+from castiron.kernels.rows.gpu_variants import VECTOR, RowsCase
+from castiron.kernels.rows.kernel import ALONG_ROWS, Accumulators, RowKernel, combiner, neutral
 from castiron.kernels.rows.nest import Nest, Sweep, count, flatten
 from castiron.kernels.rows.online_reductions import OnlineSum, Statistics, combined, online_sums
 from castiron.kernels.rows.scan_sort import scan, sort
 from castiron.kernels.sort.gpu import GpuSorter
 from castiron.kernels.sort.merge_sort import SortConfig
+from castiron.kernels.variants import Shared
 from castiron.kernels.writer import Writer
 from castiron.schedule.members import Member, Role
 
@@ -48,14 +50,7 @@ class GpuRowsConfig:
     sorts: tuple[SortConfig, ...] = ()
 
 
-@dataclass(frozen=True, repr=False)
-class _Workspace(Empty):
-    """Unlike other nodes it equals its like, so that the variants of a kernel share one."""
-
-    sort: Sort
-
-
-def longest(nest: Nest, case: Case, width: Index) -> float:
+def longest(nest: Nest, case: RowsCase, width: Index) -> float:
     return case.longest.get(width, interval(count(nest.columns[width]))[1])
 
 
@@ -75,10 +70,9 @@ class _OneTile(Accumulators):
 
 class GpuRowKernel(RowKernel):
     def __init__(
-        self, shared: Shared, nest: Nest, config: GpuRowsConfig, case: Case, target: Target, in_order: bool
+        self, shared: Shared, nest: Nest, config: GpuRowsConfig, case: RowsCase, target: Target, in_order: bool
     ) -> None:
-        emitter = Emitter(nest.job, Writer(), shared.failures, case.aligned, gpu=True)
-        super().__init__(shared, nest, emitter, config.streaming)
+        super().__init__(nest, Emitter(shared, case), config.streaming)
         self.config, self.case, self.target, self.in_order = config, case, target, in_order
         self.origin = Point(case.scaled)
         self.parts: Index = 1
@@ -102,7 +96,7 @@ class GpuRowKernel(RowKernel):
         rows = self.config.rows * self.config.row_tiles
         return self.origin.place(self.nest.parts_of(Role.COLUMNS) or ceildiv(count(self.nest.rows), rows))
 
-    def build(self) -> Kernel:
+    def build(self) -> Variant:
         nest, tile = self.nest, self.config.rows
         rows, columns = self.origin.place(count(nest.rows)), self.origin.place(count(nest.widest))
         if parts := self.nest.parts_of(Role.SPLIT):
@@ -133,8 +127,8 @@ class GpuRowKernel(RowKernel):
         else:
             with self.writer.loop("turn", 0, self.config.row_tiles) as turn:
                 run_tile(self.block * self.config.row_tiles + turn)
-        kernel = self.writer.finish(self.shared.name, task, wide=self.case.wide, warps=self.config.warps)
-        return reading_first(kernel) if self.config.hoist_loads else kernel
+        variant = self.emitter.variant(task, warps=self.config.warps)
+        return replace(variant, kernel=reading_first(variant.kernel)) if self.config.hoist_loads else variant
 
     def _is_held(self, width: Index) -> bool:
         """Whether one tile covers all the columns that the task has."""
@@ -254,7 +248,7 @@ class GpuRowKernel(RowKernel):
             return scan(self, member, row, lane, node.dtype, masked=True)
 
         def memory(dtype: DType, _: Index) -> Memory:
-            return self.temporary(_Workspace((2 * node.numel,), dtype, node.device, node))
+            return self.emitter.temporary((node, dtype), dtype, 2 * node.numel)
 
         number = row.place(flatten(self.nest.rows))
         return sort(self, member, row, lane, GpuSorter, self.config.sorts[0], memory, number)

@@ -5,7 +5,7 @@ other sizes and on other GPUs each is a guess, which max-autotune can overrule.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -17,13 +17,13 @@ from castiron.kernels.costs import kernel_time, work
 from castiron.kernels.emitter import Point
 from castiron.kernels.family import Family, variations
 from castiron.kernels.gpu_parts import power_of_two
-from castiron.kernels.routine import Routine
 from castiron.kernels.rows.gpu import GpuRowKernel, GpuRowsConfig, longest
-from castiron.kernels.rows.gpu_variants import SMALL, VECTOR, Case, cases, eighth, large_reads, longest_held_row
-from castiron.kernels.rows.kernel import ALONG_ROWS, Shared
+from castiron.kernels.rows.gpu_variants import SMALL, VECTOR, RowsCase, cases, large_reads, longest_held_row
+from castiron.kernels.rows.kernel import ALONG_ROWS
 from castiron.kernels.rows.nest import Nest, count, find_nest
 from castiron.kernels.rows.online_reductions import online_sums
 from castiron.kernels.sort.family import GPU_SORTS, sort_work
+from castiron.kernels.variants import Shared
 from castiron.schedule.members import Role
 
 _LEAST_TILE = 256  # points; sharing fewer among thread blocks takes longer than it saves
@@ -46,11 +46,11 @@ class GpuRows(Family[GpuRowsConfig]):
         return tiled if _contiguous_rows(tiled) > 1 or fits or width >= _LONG else nest
 
     @cached_property
-    def _cases(self) -> list[Case]:
+    def _cases(self) -> list[RowsCase]:
         return list(cases(self.nest, self.target))
 
     @cached_property
-    def _example(self) -> Case:
+    def _example(self) -> RowsCase:
         return next(case for case in self._cases if case.likely)
 
     @property
@@ -58,19 +58,14 @@ class GpuRows(Family[GpuRowsConfig]):
         """Whether a row's columns must be taken one at a time."""
         return self.options.deterministic and bool(self.nest.with_role(Role.SCATTER))
 
-    def build(self, config: GpuRowsConfig, name: str) -> Routine:
-        shared, variants = Shared(name), []
-        for case in self._cases:
-            own = config if case is self._example else self._rule(case)
-            kernel = GpuRowKernel(shared, self.nest, own, case, self.target, self._in_order).build()
-            values = {eighth(size): size // VECTOR for size in case.multiples}
-            variants.append(Variant(kernel, tuple(values.get(s, s) for s in kernel.sizes), case.when, case.likely))
-        return shared.routine(variants)
+    def launches(self, config: GpuRowsConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        configs = ((config if case is self._example else self._rule(case), case) for case in self._cases)
+        yield (GpuRowKernel(shared, self.nest, *each, self.target, self._in_order).build() for each in configs)
 
     def default(self) -> GpuRowsConfig:
         return self._rule(self._example)
 
-    def _rule(self, case: Case) -> GpuRowsConfig:
+    def _rule(self, case: RowsCase) -> GpuRowsConfig:
         nest, job = self.nest, self.job
         across = bool(nest.rows) and (self._in_order or nest.prefers_across(least=1))
         tiling = self._tiling(case, across)
@@ -91,7 +86,7 @@ class GpuRows(Family[GpuRowsConfig]):
             sorts=GPU_SORTS[: bool(nest.with_role(Role.SORT))],
         )
 
-    def _tiling(self, case: Case, across: bool) -> GpuRowsConfig:
+    def _tiling(self, case: RowsCase, across: bool) -> GpuRowsConfig:
         nest, processors, place = self.nest, self.target.processors, Point(case.scaled).place
         held = nest.whole_rows and not across and all(width in case.longest for width in nest.columns)
         rows, width, size = estimate(count(nest.rows)), estimate(count(nest.widest)), nest.element_bytes

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from castiron.ir.index import Atom, Index, Symbol, estimate, interval, terms_of
+from castiron.ir.index import Index, Symbol, estimate, interval, terms_of
 from castiron.ir.target import Target
-from castiron.kernels.gpu_parts import fits_32_bits, power_of_two
+from castiron.kernels.gpu_parts import power_of_two
 from castiron.kernels.rows.nest import Nest, Stream, count
+from castiron.kernels.variants import Case, gpu_cases
 from castiron.schedule.members import Role
 
 VECTOR = 8  # elements; enough for a 16-byte access to any type of two bytes or more
@@ -15,25 +16,9 @@ SMALL = 1 << 19  # points; a kernel with fewer waits for latency, and not for ba
 
 
 @dataclass(frozen=True)
-class Case:
-    """What one variant may assume."""
-
-    aligned: bool
-    wide: bool
-    multiples: tuple[Symbol, ...]  # sizes that VECTOR divides
-    longest: Mapping[Index, int]  # a limit for each width, where there is one
-    when: tuple[Index, ...]
-    likely: bool
+class RowsCase(Case):
+    longest: Mapping[Index, int] = field(default_factory=dict)  # a limit for each width, where there is one
     grown: bool = False  # it is for sizes far above the example's
-
-    @property
-    def scaled(self) -> dict[Atom, Index]:
-        """Writing a size as 8*n shows its factor to the index algebra and to Triton alike."""
-        return {size: eighth(size) * VECTOR for size in self.multiples}
-
-
-def eighth(size: Symbol) -> Symbol:
-    return Symbol(f"{size.name}_{VECTOR}", min(size.low or 0, 1), None, estimate(size) // VECTOR)
 
 
 def _sizes_that_misalign(nest: Nest) -> tuple[Symbol, ...]:
@@ -71,10 +56,9 @@ def _size_buckets(free: Sequence[Index], longest: int) -> list[dict[Index, int]]
     ]
 
 
-def cases(nest: Nest, target: Target) -> Iterator[Case]:
+def cases(nest: Nest, target: Target) -> Iterator[RowsCase]:
     """From the case of the example to the general one."""
-    narrow = fits_32_bits(nest.job, *(2 * member.points for member in nest.job.members))
-    wide = any(estimate(condition) < 0 for condition in narrow)
+    usual, general = gpu_cases(nest.job, *(2 * member.points for member in nest.job.members))
     longest = longest_held_row(nest, target)
     known = {width: int(interval(width)[1]) for width in nest.columns if interval(width)[1] <= longest}
     free = [width for width in nest.columns if width not in known and not isinstance(width, int) and nest.whole_rows]
@@ -83,15 +67,12 @@ def cases(nest: Nest, target: Target) -> Iterator[Case]:
     buckets: list[Mapping[Index, int]] = [*(_size_buckets(free, longest) if free else ()), {}]
     found_example = False
     for bucket, multiples in itertools.product(buckets, dict.fromkeys((_sizes_that_misalign(nest), ()))):
-        when = (
-            *(() if wide else narrow),
-            *(limit - width for width, limit in bucket.items()),
-            *(-(size % VECTOR) for size in multiples),
-        )
+        when = (*usual.when, *(limit - width for width, limit in bucket.items()), *(-(x % VECTOR) for x in multiples))
+        case = RowsCase(when, False, True, usual.wide, dict.fromkeys(multiples, VECTOR), {**known, **bucket})
         is_example = not found_example and all(estimate(condition) >= 0 for condition in when)
         found_example |= is_example
         if is_example and may_grow:
-            yield Case(True, wide, multiples, {**known, **bucket}, (*when, SMALL - points), True)
+            yield replace(case, when=(*when, SMALL - points), likely=True)
         if all(interval(condition)[1] >= 0 for condition in when):
-            yield Case(True, wide, multiples, {**known, **bucket}, when, is_example and not may_grow, may_grow)
-    yield Case(False, bool(narrow), (), known, (), False, may_grow)
+            yield replace(case, likely=is_example and not may_grow, grown=may_grow)
+    yield RowsCase(likely=False, wide=general.wide, longest=known, grown=may_grow)

@@ -6,38 +6,22 @@ a stage is one sweep along the columns. A subclass says how rows and sweeps beco
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 from castiron.ir.graph import Computed, Node, Reduce, Scan, Update
 from castiron.ir.index import Index, Var, ceildiv
 from castiron.ir.jagged import Segments
-from castiron.ir.kernel import Argument, Memory, Register, Value
+from castiron.ir.kernel import Memory, Register, Value
 from castiron.ir.layout import Shape, dense_strides, offset
 from castiron.ir.partial import Partial
-from castiron.ir.program import Failure, Variant
 from castiron.ir.scalar import Const, identity
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.routine import Routine
 from castiron.kernels.rows.nest import Loops, Nest, Sweep
 from castiron.kernels.writer import Writer
-from castiron.schedule.jobs import Slot
 from castiron.schedule.members import Member, Role
 
 ALONG_ROWS = (Role.REDUCE, Role.SPLIT)
 Item = TypeVar("Item")
-
-
-@dataclass
-class Shared:
-    """What all the variants of one job have in common."""
-
-    name: str
-    failures: list[tuple[Node, Failure]] = field(default_factory=list)
-    temporaries: dict[Node, Slot] = field(default_factory=dict)
-
-    def routine(self, variants: Iterable[Variant]) -> Routine:
-        return Routine((tuple(variants),), tuple(self.failures), tuple(self.temporaries.values()))
 
 
 def combiner(node: Computed) -> str:
@@ -70,10 +54,8 @@ class Accumulators:
 class RowKernel(ABC):
     """It takes `together` rows through each sweep. `streaming` numbers the members whose stores bypass the cache."""
 
-    def __init__(
-        self, shared: Shared, nest: Nest, emitter: Emitter, streaming: Iterable[int], together: int = 1
-    ) -> None:
-        self.shared, self.job, self.nest, self.emitter, self.writer = shared, nest.job, nest, emitter, emitter.writer
+    def __init__(self, nest: Nest, emitter: Emitter, streaming: Iterable[int], together: int = 1) -> None:
+        self.job, self.nest, self.emitter, self.writer = nest.job, nest, emitter, emitter.writer
         self.emitter.recall = self.recall
         self.members, self.slots = nest.members, nest.slots
         self.streamed = {nest.job.members[number].node for number in streaming}
@@ -159,12 +141,8 @@ class RowKernel(ABC):
 
     def buffer_for(self, member: Member) -> tuple[Memory, Shape]:
         """Memory for a member that only this kernel reads."""
-        return self.temporary(member.node), dense_strides(member.node.shape)
-
-    def temporary(self, node: Node) -> Argument:
-        """A contiguous buffer like `node`, which lasts for this launch."""
-        self.shared.temporaries.setdefault(node, Slot(node.dtype, node.shape, dense_strides(node.shape)))
-        return Argument(len(self.job.slots) + list(self.shared.temporaries).index(node), node.dtype, True)
+        node = member.node
+        return self.emitter.temporary(node, node.dtype, *node.shape), dense_strides(node.shape)
 
     def keep(self, member: Member, value: Value, position: Shape, point: Point) -> None:
         """Writes one tile of a member, if anything needs it in memory."""

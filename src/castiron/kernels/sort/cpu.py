@@ -7,7 +7,7 @@ from itertools import combinations
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum
 from castiron.ir.kernel import Register, Value
-from castiron.kernels.loops import Limits, bisect, bit_length, shifted, tiles, variable
+from castiron.kernels.loops import Limits, bisect, bit_length, shifted, tiles
 from castiron.kernels.sort.merge_sort import Row, Sorter
 
 SCALAR_RUN = 8  # the shortest; longer runs without positions are sorted side by side, one in each lane
@@ -29,7 +29,7 @@ class CpuSorter(Sorter):
         # A row that is in order already, or is two such rows joined, takes one merge.
         descents = self._descents(unsorted)
         with writer.when(writer.mask([2 * self.length - 1 - descents])):
-            middle = variable(writer, "middle", self.most + 1, maximum(descents - self.length, 0))
+            middle = writer.variable("middle", self.most + 1, maximum(descents - self.length, 0))
             self._merge_uneven(unsorted, middle)
         with writer.when(writer.mask([descents - 2 * self.length, self.length - 1])):
             self._sort_any(unsorted)
@@ -42,7 +42,7 @@ class CpuSorter(Sorter):
             descends = writer.compute("lt", row.key(column + 1, limits), row.key(column, limits))
             mark = writer.compute("select", descends, writer.number(self.length + column + 1), zero)
             writer.assign(total, writer.compute("add", total, mark))
-        return variable(writer, "descents", _ANYWHERE, writer.fold("add", total, self.lane) if self.lane else total)
+        return writer.variable("descents", _ANYWHERE, writer.fold("add", total, self.lane) if self.lane else total)
 
     def _sort_any(self, unsorted: Row) -> None:
         writer, run = self.row.writer, self.config.run
@@ -69,7 +69,7 @@ class CpuSorter(Sorter):
         with writer.loop("run", 0, ceildiv(count, step), self.most + 1) as number:
             run = minimum(number * step + lane, count - 1) if lane else number
             start = self._edge(run, level)
-            last = variable(writer, "last", most, writer.number(self._edge(run + 1, level) - start - 1))
+            last = writer.variable("last", most, writer.number(self._edge(run + 1, level) - start - 1))
             # A run that is too short is filled with the highest key, and all of those go through its last column.
             columns = [start + (n if n < shortest else minimum(n, last)) for n in range(longest)]
             highest = writer.constant(DType.I64.highest, DType.I64)
@@ -96,7 +96,7 @@ class CpuSorter(Sorter):
             with writer.when(writer.mask((), mixed)):
                 self._merge_even(source, target, start, middle, end)
             with writer.when(writer.mask((), writer.compute("not", mixed))):
-                count = variable(writer, "count", self.most + 1, end - start)
+                count = writer.variable("count", self.most + 1, end - start)
                 # A pair has at least SCALAR_RUN keys, so its last tile can overlap the one before it.
                 lane = self.lane if self.lane and estimate(self.lane.extent) <= SCALAR_RUN else None
                 step = lane.extent if lane else 1
@@ -106,15 +106,15 @@ class CpuSorter(Sorter):
 
     def _merge_even(self, source: Row, target: Row, start: Index, middle: Index, end: Index) -> None:
         writer, whole = self.row.writer, replace(source, start=0)
-        half = variable(writer, "half", self.most, (end - start) // 2)
+        half = writer.variable("half", self.most, (end - start) // 2)
         left, right, left_last, _ = _merge_ends(source, target, (start, middle, end), half, self.most)
         with writer.when(writer.mask([end - start - 2 * half - 1])):
             cursor = writer.compute("select", writer.compute("le", left, left_last), left, right)
-            left_over = variable(writer, "at", _ANYWHERE, cursor)
+            left_over = writer.variable("at", _ANYWHERE, cursor)
             target.put(start + half, (), whole.key(left_over), whole.place(left_over))
 
     def _merge_uneven(self, source: Row, middle: Index) -> None:
-        steps = variable(source.writer, "steps", self.most + 1, minimum(middle, self.length - middle))
+        steps = source.writer.variable("steps", self.most + 1, minimum(middle, self.length - middle))
         left, right, _, _ = _merge_ends(source, self.row, (0, middle, self.length), steps, self.most)
         _merge_forwards(
             replace(source, start=0),
@@ -150,7 +150,7 @@ def _ranks(row: Row, keys: Sequence[Value]) -> list[Index]:
     for a, b in combinations(range(len(keys)), 2):
         swap = writer.cast(writer.compute("lt", keys[b], keys[a]), DType.I64)
         ranks[a], ranks[b] = writer.compute("add", ranks[a], swap), writer.compute("sub", ranks[b], swap)
-    return [variable(writer, "rank", len(keys), rank) for rank in ranks]
+    return [writer.variable("rank", len(keys), rank) for rank in ranks]
 
 
 def _merge_ends(
@@ -165,7 +165,7 @@ def _merge_ends(
     compute, one = writer.compute, writer.number(1)
 
     def index(cursor: Value) -> Index:
-        return variable(writer, "at", _ANYWHERE, cursor)
+        return writer.variable("at", _ANYWHERE, cursor)
 
     def take(to: Index, left: Register, right: Register, a: Value, b: Value, forwards: bool) -> None:
         swapped = compute("lt", b, a)
@@ -192,11 +192,11 @@ def _merge_forwards(
     writer, (left, right), (middle, end) = row.writer, cursors, ends
     compute = writer.compute
     with writer.loop("step", 0, count, most) as step:
-        i, j = (variable(writer, "at", _ANYWHERE, cursor) for cursor in cursors)
+        i, j = (writer.variable("at", _ANYWHERE, cursor) for cursor in cursors)
         a, b = row.key(i, (middle - 1 - i,)), row.key(j, (end - 1 - j,))
         smaller = compute("and", compute("lt", b, a), writer.test(writer.mask([end - 1 - j])))
         from_right = compute("or", smaller, writer.test(writer.mask([i - middle])))
-        chosen = variable(writer, "at", _ANYWHERE, compute("select", from_right, right, left))
+        chosen = writer.variable("at", _ANYWHERE, compute("select", from_right, right, left))
         put(step, row.key(chosen), row.place(chosen))
         writer.assign(right, compute("add", right, writer.cast(from_right, DType.I64)))
         writer.assign(left, compute("add", left, writer.cast(compute("not", from_right), DType.I64)))
@@ -206,11 +206,11 @@ def merge_stretch(row: Row, start: Index, count: Index, width: Index, length: In
     """`count` keys from `start` of what merging runs of `width` in pairs gives. They lie within one pair."""
     writer = row.writer
     compute = writer.compute
-    pair = variable(writer, "pair", length + 1, minimum(start // (2 * width) * (2 * width), length))
+    pair = writer.variable("pair", length + 1, minimum(start // (2 * width) * (2 * width), length))
     middle, end = minimum(pair + width, length), minimum(pair + 2 * width, length)
     # Of the keys that come before `start`, this many are surely from the first run, and a search finds the rest.
     before = minimum(start, length) - pair
-    sure = variable(writer, "sure", length + 1, maximum(before - (end - middle), 0))
+    sure = writer.variable("sure", length + 1, maximum(before - (end - middle), 0))
 
     def goes_on(at: Index, searching: Value) -> Value:
         second = row.key(middle + before - sure - at - 1, (), searching)
@@ -218,6 +218,6 @@ def merge_stretch(row: Row, start: Index, count: Index, width: Index, length: In
 
     doubtful = writer.number(minimum(before, middle - pair) - sure)
     (found,) = bisect(writer, doubtful, length, bit_length(writer, width), (), goes_on)
-    taken = sure + variable(writer, "found", length + 1, found)
+    taken = sure + writer.variable("found", length + 1, found)
     left, right = writer.declare(writer.number(pair + taken)), writer.declare(writer.number(middle + before - taken))
     _merge_forwards(row, (left, right), (middle, end), count, length, lambda step, *found: put(start + step, *found))

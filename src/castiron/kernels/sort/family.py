@@ -1,16 +1,17 @@
 """The configurations of a sort, be it a LongSort or one within a kernel of rows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from castiron.ir.index import Index, estimate
 from castiron.ir.jagged import LongSort
+from castiron.ir.program import Variant
 from castiron.kernels.costs import kernel_time
 from castiron.kernels.family import TemplateFamily, variations
-from castiron.kernels.routine import Routine
 from castiron.kernels.sort.cpu import SCALAR_RUN
-from castiron.kernels.sort.long_sort import LongSortConfig, build_long_sort, part_size
+from castiron.kernels.sort.long_sort import LongSortConfig, long_sort, part_size
 from castiron.kernels.sort.merge_sort import SortConfig
+from castiron.kernels.variants import Shared
 
 GPU_SORTS = tuple(map(SortConfig, (16, 8, 32)))  # the first is the default; a guess
 CPU_SORTS = tuple(SortConfig(run, adaptive) for run in (SCALAR_RUN, 2 * SCALAR_RUN) for adaptive in (False, True))
@@ -29,9 +30,14 @@ def sort_work(length: int, config: SortConfig, gpu: bool) -> float:
     return _STEP * (config.run + sum(merges) if gpu else math.log2(config.run) + len(merges) + config.adaptive / 4)
 
 
-class CpuLongSort(TemplateFamily[LongSortConfig, LongSort]):
+class _LongSort(TemplateFamily[LongSortConfig, LongSort]):
     name = "sort"
 
+    def launches(self, config: LongSortConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
+        return long_sort(self.node, config, shared)
+
+
+class CpuLongSort(_LongSort):
     def default(self) -> LongSortConfig:
         lanes = self.target.vector_bytes // 8
         return LongSortConfig(lanes, 4, default_cpu_sort(part_size(self.node), lanes, self.node.positions))
@@ -44,13 +50,8 @@ class CpuLongSort(TemplateFamily[LongSortConfig, LongSort]):
         launches, instructions = parts.bit_length(), keys * sort_work(length, config.sort, gpu=False)
         return launches * kernel_time(self.target, keys // length * parts, 16 * keys, instructions / launches, 0)
 
-    def build(self, config: LongSortConfig, name: str) -> Routine:
-        return build_long_sort(self.job, self.node, config, False, name)
 
-
-class GpuLongSort(TemplateFamily[LongSortConfig, LongSort]):
-    name = "sort"
-
+class GpuLongSort(_LongSort):
     def default(self) -> LongSortConfig:
         """Two keys for each thread; a guess."""
         return LongSortConfig(256, 4, GPU_SORTS[0])
@@ -70,6 +71,3 @@ class GpuLongSort(TemplateFamily[LongSortConfig, LongSort]):
 
         merges = (self.node.parts.bit_length() - 1) * launch(keys / config.tile, _STEP * length.bit_length(), 1)
         return launch(keys / size, sort_work(size, config.sort, gpu=True), -(-size // config.tile)) + merges
-
-    def build(self, config: LongSortConfig, name: str) -> Routine:
-        return build_long_sort(self.job, self.node, config, True, name)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, maximum, minimum
 from castiron.ir.kernel import Value
-from castiron.kernels.loops import Limits, bisect, bit_length, shifted, variable
+from castiron.kernels.loops import Limits, bisect, bit_length, shifted
 from castiron.kernels.sort.merge_sort import Row, Sorter
 from castiron.kernels.writer import Writer
 
@@ -42,7 +42,7 @@ class GpuSorter(Sorter):
                 ahead = _goes_first(writer, source.key(start + n, exists), key, column - start - n - 1)
                 counts = writer.compute("and", ahead, writer.test(writer.mask(exists)))
                 writer.assign(rank, writer.compute("add", rank, writer.cast(counts, DType.I32)))
-            target.put(start + variable(writer, "rank", self.config.run + 1, rank), limits, key, self.position(column))
+            target.put(start + writer.variable("rank", self.config.run + 1, rank), limits, key, self.position(column))
 
 
 def _goes_first(writer: Writer, other: Value, key: Value, was_first: Index) -> Value:
@@ -57,7 +57,7 @@ def merged_place(
     """Where the key in `column` goes when runs of `width` are merged in pairs, and that key."""
     writer = row.writer
     key = row.key(column, limits)
-    run = variable(writer, "run", most + 1, minimum(column // width, most))
+    run = writer.variable("run", most + 1, minimum(column // width, most))
     is_second, other = run % 2, (run + 1 - run % 2 * 2) * width
     count = writer.number(maximum(minimum(length - other, width), 0), DType.I32)
 
@@ -65,4 +65,4 @@ def merged_place(
         return _goes_first(writer, row.key(other + at, limits, searching), key, is_second - 1)
 
     (ahead,) = bisect(writer, count, most, bit_length(writer, width), writer.lanes_of(key), goes_on)
-    return column - is_second * width + variable(writer, "ahead", most + 1, ahead), key
+    return column - is_second * width + writer.variable("ahead", most + 1, ahead), key

@@ -7,7 +7,7 @@ from typing import ClassVar
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Var
 from castiron.ir.kernel import Memory, Value
-from castiron.kernels.loops import Limits, tiles, variable
+from castiron.kernels.loops import Limits, tiles
 from castiron.kernels.writer import Writer
 
 
@@ -68,7 +68,7 @@ class Sorter:
 
     def side(self, passes_left: Index) -> Row:
         """Each pass moves the keys to the other side, and the last one to `row`."""
-        return self.row.moved(variable(self.row.writer, "side", self.spare + 1, passes_left % 2 * self.spare))
+        return self.row.moved(self.row.writer.variable("side", self.spare + 1, passes_left % 2 * self.spare))
 
     def position(self, column: Index) -> Value:
         return self.row.writer.number(self.first + column, DType.I32)
