@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
 from typing import Any, ClassVar, Generic, TypeVar, cast
@@ -20,13 +20,17 @@ Config = TypeVar("Config", bound=Hashable)
 Anchor = TypeVar("Anchor")
 
 
+@dataclass(eq=False)
 class Family(ABC, Generic[Config]):
     """The ways to compute one job. A configuration is a frozen dataclass of numbers and flags."""
 
     name: ClassVar[str]  # part of the format of pinned choices
+    job: Job
+    target: Target
+    options: Options
 
-    def __init__(self, job: Job, target: Target, options: Options) -> None:
-        self.job, self.target, self.options = job, target, options
+    def __post_init__(self) -> None:
+        """Works out what its configurations depend on."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -46,7 +50,7 @@ class Family(ABC, Generic[Config]):
         """With symbolic sizes, the configuration is that of the variant which the example runs."""
 
     def build(self, config: Config, name: str) -> Routine:
-        shared = Shared(self.job, name, self.target.warp_size > 1)
+        shared = Shared(self.job, name, self.target.is_simt)
         launches = tuple(map(tuple, self.launches(config, shared)))
         return Routine(launches, tuple(shared.failures), tuple(shared.temporaries.values()))
 

@@ -9,31 +9,27 @@ from castiron.ir.index import Index, Var, minimum
 from castiron.ir.kernel import Argument, Choose, Chosen, Memory, Register
 from castiron.ir.layout import axes
 from castiron.ir.program import Variant
-from castiron.ir.target import Target
 from castiron.kernels.costs import kernel_time, work
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.family import Family, variations
 from castiron.kernels.variants import Case, Shared
-from castiron.options import Options
 from castiron.schedule.flat import LENGTH
-from castiron.schedule.jobs import Job, Slot
+from castiron.schedule.jobs import Slot
 
 
 @dataclass(frozen=True)
 class MultiTensorConfig:
     lanes: int
     task_points: int  # a multiple of the lanes
-    warps: int
+    warps: int = 1
 
 
+@dataclass(eq=False)
 class MultiTensor(Family[MultiTensorConfig]):
     """Its job is flat, and is done once for each of the lengths."""
 
     name = "multi-tensor"
-
-    def __init__(self, job: Job, target: Target, options: Options, lengths: Sequence[int]) -> None:
-        super().__init__(job, target, options)
-        self.lengths, self.simt = lengths, target.is_simt
+    lengths: Sequence[int]
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -41,27 +37,28 @@ class MultiTensor(Family[MultiTensorConfig]):
 
     def default(self) -> MultiTensorConfig:
         """A GPU's thread takes two 16-byte loads of float32. The sizes of the tasks are guesses."""
-        lanes = min(1024, 1 << max(self.lengths).bit_length()) if self.simt else self.target.vector_bytes // 4
-        return MultiTensorConfig(lanes, 4096 if self.simt else 16384, 4 if lanes >= 128 else 1)
+        if not self.target.is_simt:
+            return MultiTensorConfig(self.target.vector_bytes // 4, 16384)
+        return MultiTensorConfig(
+            lanes := min(1024, 1 << max(self.lengths).bit_length()), 4096, 4 if lanes >= 128 else 1
+        )
 
     def configs(self) -> Iterable[MultiTensorConfig]:
         default = self.default()
         sizes = [{"task_points": default.task_points * n // 4} for n in (1, 2, 8, 16)]
-        warps = [{"warps": n} for n in (2, 4, 8) if self.simt and n * self.target.warp_size <= default.lanes]
+        warps = [{"warps": n} for n in (2, 4, 8) if self.target.is_simt and n * self.target.warp_size <= default.lanes]
         return variations(default, sizes, warps)
 
     def cost(self, config: MultiTensorConfig) -> float:
-        tasks, threads = sum(-(-n // config.task_points) for n in self.lengths), config.warps if self.simt else 1
+        tasks, simt = sum(-(-n // config.task_points) for n in self.lengths), self.target.is_simt
         traffic = sum(self.lengths) * sum(slot.dtype.size for slot in self.job.slots if slot.shape)
-        vectors = sum(self.lengths) / (self.target.warp_size if self.simt else config.lanes)
-        finding = tasks * threads * len(self.slots)  # each task selects its tensors
-        instructions = vectors * work(member.node for member in self.job.members) + finding
-        return kernel_time(
-            self.target, tasks, traffic, instructions, self.simt * config.task_points / config.lanes, threads
-        )
+        vectors = sum(self.lengths) / (self.target.warp_size if simt else config.lanes)
+        finding = tasks * config.warps * len(self.slots)  # each task selects its tensors
+        issued = vectors * work(member.node for member in self.job.members) + finding
+        return kernel_time(self.target, tasks, traffic, issued, simt * config.task_points / config.lanes, config.warps)
 
     def launches(self, config: MultiTensorConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
-        wide, alignments = max(self.lengths) >= 1 << 30, (True, False)[not self.simt :]
+        wide, alignments = max(self.lengths) >= 1 << 30, (True, False)[not self.target.is_simt :]
         cases = (Case(likely=aligned == alignments[0], aligned=aligned, wide=wide) for aligned in alignments)
         yield (_kernel(_ChoosingEmitter(shared, case), self.lengths, config) for case in cases)
 
@@ -81,7 +78,7 @@ def _kernel(emitter: Emitter, lengths: Sequence[int], config: MultiTensorConfig)
         """The value that belongs to the task's set of tensors."""
         value = writer.constant(values[0], DType.I64)
         for first, later in zip(firsts[1:], values[1:], strict=False):
-            value = writer.compute("select", writer.test(writer.mask([task - first])), writer.number(later), value)
+            value = writer.where([task - first], writer.number(later), value)
         return writer.bind(name, max(values) + 1, value) if isinstance(value, Register) else values[0]
 
     which = of_this_task("which", range(len(lengths)))

@@ -31,9 +31,8 @@ class Case:
 
     @property
     def quotients(self) -> dict[Symbol, Symbol]:
-        return {
-            x: Symbol(f"{x.name}_{n}", min(x.low or 0, 1), None, estimate(x) // n) for x, n in self.multiples.items()
-        }
+        each = self.multiples.items()
+        return {x: Symbol(f"{x.name}_{n}", min(x.low or 0, 1), None, estimate(x) // n) for x, n in each}
 
     @property
     def scaled(self) -> dict[Atom, Index]:

@@ -157,6 +157,14 @@ class Writer:
             return mask.flag or Const(not mask.bounds, DType.BOOL)
         return self._pure(k.Test, DType.BOOL, mask)
 
+    def where(self, mask: Mask | Iterable[Index], value: Value, other: Value | None = None) -> Value:
+        """The value where the mask or the bounds hold, and elsewhere `other` or zero."""
+        inside = self.test(mask if isinstance(mask, Mask) else self.mask(mask))
+        return self.compute("select", inside, value, self.constant(0, value.dtype) if other is None else other)
+
+    def clamp(self, value: Value, high: Index) -> Value:
+        return self.compute("min", self.compute("max", value, self.number(0)), self.number(high))
+
     def bind(self, name: str, extent: Index, value: Index | Register) -> Var:
         def make() -> tuple[Var, Statement]:
             var = self._variable(name, extent)

@@ -106,10 +106,7 @@ def _program(family: Family[Any], config: Any) -> Program:
     # A kernel that fails a check carries on within bounds. Waiting to hear of that would keep it out of a CUDA graph.
     failures = tuple(replace(failure, on_gpu="ruled out") for _, failure in routine.failures)
     launches = (Launch(job.device, variants, tuple(range(len(buffers))), failures) for variants in routine.launches)
-    steps: tuple[Step, ...] = (
-        *map(Allocate, range(count, len(buffers))),
-        *launches,
-        *map(Release, range(len(buffers))),
-    )
+    every = range(len(buffers))
+    steps: tuple[Step, ...] = (*map(Allocate, every[count:]), *launches, *map(Release, every))
     written = frozenset(n for n in range(count) if n % len(job.slots) in job.stores)
     return Program(count, (), {n: n for n in range(count)}, {}, buffers, steps, (), written)

@@ -90,9 +90,7 @@ def _key(site: Site[Any], candidates: Sequence[Any]) -> str:
 def _shares(trials: Sequence[Trial]) -> dict[str, Trial]:
     """The slowest sites first, so that they get the budget. Ranks that outnumber the sites share their candidates."""
     shares: dict[str, Trial] = {}
-    for site, (reference, *others) in sorted(
-        trials, key=lambda trial: (-trial[0].costs[trial[0].default], _key(*trial))
-    ):
+    for site, (reference, *others) in sorted(trials, key=lambda x: (-x[0].costs[x[0].default], _key(*x))):
         count = min(-(-rank_count() // len(trials)), _MOST_SHARES, len(others))
         for share in ([reference, *others[n::count]] for n in range(count)):
             shares[_key(site, share)] = site, share

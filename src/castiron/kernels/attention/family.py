@@ -8,7 +8,6 @@ from castiron.ir.dtype import DType
 from castiron.ir.index import estimate, interval, product
 from castiron.ir.kernel import AMX_ROWS
 from castiron.ir.program import Variant
-from castiron.ir.target import Target
 from castiron.kernels.attention.flash import FlashAttention
 from castiron.kernels.attention.operands import Operands
 from castiron.kernels.attention.staging import AttentionConfig, CpuStaging, Staging, covering
@@ -17,8 +16,6 @@ from castiron.kernels.family import TemplateFamily
 from castiron.kernels.matmul.contraction import inlined
 from castiron.kernels.matmul.operands import take_apart
 from castiron.kernels.variants import Shared, gpu_cases
-from castiron.options import Options
-from castiron.schedule.jobs import Job
 
 _SOFTMAX = 16  # instructions for each score
 _FEW_ROWS = 8  # each needs an accumulator, and half of AVX2's registers are left for operands
@@ -27,20 +24,20 @@ _FEW_ROWS = 8  # each needs an accumulator, and half of AVX2's registers are lef
 class _Attention(TemplateFamily[AttentionConfig, Attention]):
     name = "attention"
 
-    def __init__(self, job: Job, target: Target, options: Options) -> None:
-        super().__init__(job, target, options)
+    def __post_init__(self) -> None:
         node = self.node
-        self.rows = product(node.shape[axis] for axis in node.row_axes)
+        self.rows, self.channels = (
+            product(node.shape[n] for n in node.row_axes),
+            estimate(sum(node.head_dims) + node.width),
+        )
         self.batch = max(estimate(product(x for n, x in enumerate(node.shape[:-1]) if n not in node.row_axes)), 1)
 
     def _time(self, config: AttentionConfig, width: int, multiplies: float, moving: float) -> float:
         """An instruction handles `width` scores, or does so many `multiplies`. `moving` is a step's time for reads."""
-        target, channels = self.target, estimate(sum(self.node.head_dims) + self.node.width)
+        target, channels = self.target, self.channels
         instructions = config.block_m * config.block_n * (channels / multiplies + _SOFTMAX / width)
-        tasks, steps = (
-            self.batch * -(-estimate(self.rows) // config.block_m),
-            -(-estimate(self.node.length) // config.block_n),
-        )
+        tasks = self.batch * -(-estimate(self.rows) // config.block_m)
+        steps = -(-estimate(self.node.length) // config.block_n)
         return target.launch_time + -(-tasks // target.processors) * steps * (instructions / target.issue_rate + moving)
 
 
@@ -72,10 +69,7 @@ class CpuAttention(_Attention):
         return next(itertools.chain(self._few_rows(), self._many_rows()))
 
     def cost(self, config: AttentionConfig) -> float:
-        width, channels = (
-            self.target.vector_bytes // self.node.dtype.size,
-            estimate(sum(self.node.head_dims) + self.node.width),
-        )
+        width, channels = self.target.vector_bytes // self.node.dtype.size, self.channels
         sides = (config.micro, 2) if config.sub_m else (config.block_m, config.micro)
         multiplies = 8 * width if config.amx else width / (1 + 0.5 / sides[0] + 0.5 / sides[1])  # beside their loads
         packing = 4 * bool(config.sub_m) * config.block_n * channels / width / self.target.issue_rate
@@ -87,8 +81,8 @@ class CpuAttention(_Attention):
 
 
 class GpuAttention(_Attention):
-    def __init__(self, job: Job, target: Target, options: Options) -> None:
-        super().__init__(job, target, options)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         node = self.node
         self.size = max(2, *(take_apart(inlined(x)).core.dtype.size for x in (node.value, *node.keys, *node.queries)))
         self.depth, self.width = sum(map(covering, node.head_dims)), covering(node.width)
@@ -128,8 +122,9 @@ class GpuAttention(_Attention):
         return self._time(config, target.warp_size, multiplies, reading + target.memory_latency / config.stages / 4)
 
     def launches(self, config: AttentionConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
-        emitters = [
-            Emitter(shared, case) for case in gpu_cases(self.job, self.node.numel, self.node.length, margin=1 << 30)
-        ]
-        programs = (FlashAttention(Staging(Operands(self.node, emitter), config, self.target)) for emitter in emitters)
-        yield (emitter.variant(x.write(), warps=config.warps) for emitter, x in zip(emitters, programs, strict=True))
+        counts = self.node.numel, self.node.length
+        yield (self._variant(config, Emitter(shared, case)) for case in gpu_cases(self.job, *counts, margin=1 << 30))
+
+    def _variant(self, config: AttentionConfig, emitter: Emitter) -> Variant:
+        staging = Staging(Operands(self.node, emitter), config, self.target)
+        return emitter.variant(FlashAttention(staging).write(), warps=config.warps)

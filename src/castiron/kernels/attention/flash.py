@@ -8,6 +8,7 @@ from castiron.ir.kernel import Register, Value
 from castiron.ir.scalar import position
 from castiron.kernels.attention.staging import Staging, Visible
 from castiron.kernels.emitter import Point
+from castiron.kernels.loops import standing_at
 
 
 class FlashAttention:
@@ -22,9 +23,7 @@ class FlashAttention:
         task = Var("task", operands.batch * count)
         # Later rows of a causal attention take longest, so they go first.
         first = 0 if count == 1 else writer.bind("tile", count, count - 1 - task % count) * self.config.block_m
-        point = operands.at_row(
-            operands.in_batch(task // count), first + self.row, operands.rows % staging.row_unit != 0
-        )
+        point = operands.at_row(task // count, first + self.row, operands.rows % staging.row_unit != 0)
         staging.begin(operands.rows - first)
         self.queries = [
             staging.operand(operands.load(query, point, var, lane), self.row, lane)
@@ -57,8 +56,9 @@ class FlashAttention:
         start, stop = operands.limits(point)
         end = ceildiv(self._limit("max", stop), step)
         if node.start == position(0) and self.staging.peels:
-            real = writer.test(operands.emitter.mask(point))
-            whole = self._limit("min", writer.compute("select", real, stop, writer.number(node.length))) // step
+            whole = (
+                self._limit("min", writer.where(operands.emitter.mask(point), stop, writer.number(node.length))) // step
+            )
             whole = operands.named("whole", node.length // step + 1, minimum(whole, end))
             self._sweep(point, 0, whole)
             self._sweep(point, whole, end, stop=stop)
@@ -77,7 +77,8 @@ class FlashAttention:
             return
         with writer.loop("step", first, end, ceildiv(node.length, size), self.config.stages) as step:
             staging.begin_step(node.length - step * size)
-            point = operands.at(rows, operands.key, step * size + self.key, stop is not None)
+            key = step * size + self.key
+            point = standing_at(rows, [operands.key], key, () if stop is None else (node.length - 1 - key,))
             # The rows' limits must not reach the keys, or a key would take on their lane.
             at = Point(point.places, {var: bounds for var, bounds in point.limits.items() if var == operands.key})
             scalars = zip((*node.keys, node.value), (*operands.along, operands.channel), strict=True)
@@ -108,9 +109,8 @@ class FlashAttention:
         writer, compute = self.writer, self.writer.compute
         row_max = compute("max", self.row_max, writer.fold("max", scores, self.key))
         # A row that has seen only -inf must not turn into NaN.
-        shift = compute(
-            "select", compute("eq", row_max, self._constant(row_max.dtype.lowest)), self._constant(0), row_max
-        )
+        is_empty = compute("eq", row_max, self._constant(row_max.dtype.lowest))
+        shift = compute("select", is_empty, self._constant(0), row_max)
 
         def power(value: Value) -> Value:
             exponent = compute("sub", value, shift)

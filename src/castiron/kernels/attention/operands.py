@@ -4,19 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from castiron.ir.attention import Attention, with_scores
-from castiron.ir.dtype import DType
 from castiron.ir.graph import Empty
-from castiron.ir.index import Atom, Index, Var, product
+from castiron.ir.index import Index, Var, product
 from castiron.ir.kernel import Register, Value
-from castiron.ir.layout import Shape, axes, unflatten
+from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Load, Scalar
 from castiron.kernels.emitter import Emitter, Point
+from castiron.kernels.loops import standing_at
 from castiron.kernels.matmul.contraction import inlined
 from castiron.kernels.matmul.operands import take_apart
-
-
-def _placed(variables: Sequence[Index], indices: Sequence[Index]) -> dict[Atom, Index]:
-    return {var: index for var, index in zip(variables, indices, strict=True) if isinstance(var, Var)}
 
 
 class Operands:
@@ -26,11 +22,9 @@ class Operands:
         self.node, self.emitter, self.writer = node, emitter, emitter.writer
         self.axes, rank, shared = axes(node.space), len(node.shape), node.row_axes
         self.column, self.key, self.channel, *self.along = self.axes[rank - 1 :]
-        self._rows = [self.axes[n] for n in shared]
-        self._batch = [self.axes[n] for n in range(rank - 1) if n not in shared]
-        self._row_sizes = [node.shape[n] for n in shared]
-        self._batch_sizes = [node.shape[n] for n in range(rank - 1) if n not in shared]
-        self.rows, self.batch = product(self._row_sizes), product(self._batch_sizes)
+        moving = [(n, axis) for n, axis in enumerate(self.axes[: rank - 1]) if isinstance(axis, Var)]
+        self._rows, self._batch = ([axis for n, axis in moving if (n in shared) is kind] for kind in (True, False))
+        self.rows, self.batch = (product(axis.extent for axis in group) for group in (self._rows, self._batch))
         self._products = [Empty((), node.dtype, node.device) for _ in node.queries]
         self._score = with_scores(node.score, lambda number: Load(self._products[number], ()))
 
@@ -38,44 +32,27 @@ class Operands:
         """An index below `extent` as a variable, which keeps the expressions that use it short."""
         return index if isinstance(index, int | Var) else self.writer.bind(name, extent, index)
 
-    def in_batch(self, number: Index) -> Point:
-        indices = unflatten(number, self._batch_sizes)
-        named = [self.named("batch", size, index) for size, index in zip(self._batch_sizes, indices, strict=True)]
-        return Point(_placed(self._batch, named))
-
-    def at_row(self, point: Point, row: Index, may_overrun: bool = True) -> Point:
-        places = _placed(self._rows, unflatten(row, self._row_sizes))
-        return point.inside(places, {var: (self.rows - 1 - row,) for var in places if may_overrun})  # type: ignore[misc]
-
-    def at(self, point: Point, var: Index, index: Index, may_overrun: bool = True) -> Point:
-        """The point with one more of the axes placed."""
-        if not isinstance(var, Var):
-            return point.inside({})
-        return point.inside({var: index}, {var: (var.extent - 1 - index,)} if may_overrun else {})
+    def at_row(self, batch: Index, row: Index, may_overrun: bool) -> Point:
+        places = standing_at(Point(), self._batch, batch).places
+        point = Point({axis: self.named("batch", axis.extent, places[axis]) for axis in self._batch})
+        return standing_at(point, self._rows, row, (self.rows - 1 - row,) * may_overrun)
 
     def load(self, scalar: Scalar, point: Point, var: Index, index: Index) -> Value:
         """A query, a key or a value, which runs along `var`. It is zero past that end, and past the point's limits."""
         operand = take_apart(inlined(scalar))
         operand = operand if operand.scale is None else replace(operand, core=scalar, bounds=(), scale=None)
-        writer, extent = self.writer, var.extent if isinstance(var, Var) else 1
-        point = replace(self.at(point, var, index, False), bounds=(*operand.bounds, extent - 1 - index))
+        extent = var.extent if isinstance(var, Var) else 1
+        point = replace(standing_at(point, [var], index), bounds=(*operand.bounds, extent - 1 - index))
         value = self.emitter.scalar(self.node, operand.core, self.axes, point)
-        if operand.is_load:
-            return value
-        return writer.compute("select", writer.test(self.emitter.mask(point)), value, writer.constant(0, value.dtype))
+        return value if operand.is_load else self.writer.where(self.emitter.mask(point), value)
 
     def limits(self, point: Point) -> tuple[Value, Value]:
         """The range of keys of each row, as int64 within the keys that there are."""
         writer, length = self.writer, self.writer.number(self.node.length)
         ends = (self.emitter.scalar(self.node, end, self.axes, point) for end in (self.node.start, self.node.stop))
-        start, stop = (self.clamped(end, length) for end in ends)
-        real = writer.test(self.emitter.mask(point))
-        used = writer.compute("and", real, writer.compute("lt", start, stop))
-        zero = writer.constant(0, DType.I64)
-        return writer.compute("select", used, start, length), writer.compute("select", used, stop, zero)
-
-    def clamped(self, value: Value, high: Value) -> Value:
-        return self.writer.compute("min", self.writer.compute("max", value, self.writer.constant(0, value.dtype)), high)
+        start, stop = (writer.clamp(end, self.node.length) for end in ends)
+        used = writer.compute("and", writer.test(self.emitter.mask(point)), writer.compute("lt", start, stop))
+        return writer.compute("select", used, start, length), writer.compute("select", used, stop, writer.number(0))
 
     def index(self, value: Value, high: Index) -> Index:
         """An integer from 0 to `high`, for the limits of a loop."""
@@ -92,9 +69,7 @@ class Operands:
         if isinstance(self.column, Var):
             point = point.inside({self.column: channel}, {self.column: (self.node.width - 1 - channel,)})
         elif lanes := self.writer.lanes_of(channel):  # the one channel there is, and zeros
-            first = self.writer.test(self.writer.mask([-channel]))
-            value = self.writer.compute("select", first, value, self.writer.constant(0, value.dtype))
-            value = self.writer.fold("add", value, lanes[0])
+            value = self.writer.fold("add", self.writer.where([-channel], value), lanes[0])
         self.emitter.finish(self._position(self.column), value, point)
 
     def finish_statistics(self, point: Point, top: Value, total: Value) -> None:

@@ -113,8 +113,7 @@ class CpuStaging(Staging):
         height, number = self.config.sub_m or self.config.block_m, writer.number(self.key, DType.I32)
 
         def in_block(end: Value) -> Value:
-            inside = operands.clamped(writer.compute("sub", end, writer.number(first)), writer.number(block))
-            return writer.cast(inside, DType.I32)
+            return writer.cast(writer.clamp(writer.compute("sub", end, writer.number(first)), block), DType.I32)
 
         with writer.steps("tile", self._rows, self.config.block_m, height) as row:
             writer.limit(self.row, height, row, height)

@@ -120,13 +120,8 @@ class CpuStaging(GroupedStaging):
             yield place - lane, count, lambda n: writer.read(turned, n * wide + self.columns, stable=False)
 
     def _decoded(self) -> Iterator[tuple[Index, Value]]:
-        operands, writer, node, wide, per_block = (
-            self.operands,
-            self.writer,
-            self.node,
-            self._config.nr,
-            BLOCK // _CODES,
-        )
+        operands, writer, node = self.operands, self.writer, self.node
+        wide, per_block = self._config.nr, BLOCK // _CODES
         assert node.scales is not None
 
         def load(column: At, word: At) -> Value:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, Var, estimate, interval
 from castiron.ir.program import Variant
-from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import TemplateFamily, variations
 from castiron.kernels.gpu_parts import reading_first
@@ -16,8 +15,6 @@ from castiron.kernels.grouped.operands import Operands
 from castiron.kernels.grouped.routing import MOST_SEARCHED, Alone, Routing, Searching, Sorted, sort_rows
 from castiron.kernels.matmul.program import write_matmul
 from castiron.kernels.variants import Case, Shared, gpu_cases
-from castiron.options import Options
-from castiron.schedule.jobs import Job
 
 _GENERAL = GroupedConfig(16, 64, 32, 4, 2)  # it compiles quickly at any alignment
 _SCHEDULERS = 4  # of warps, on an SM
@@ -26,10 +23,8 @@ _SCHEDULERS = 4  # of warps, on an SM
 class GpuGrouped(TemplateFamily[GroupedConfig, Grouped]):
     name = "grouped"
 
-    def __init__(self, job: Job, target: Target, options: Options) -> None:
-        super().__init__(job, target, options)
-        node = self.node
-        self._planes = by_planes(Operands(node, Emitter(Shared(job, "", True))))
+    def __post_init__(self) -> None:
+        self._planes = by_planes(Operands(self.node, Emitter(Shared(self.job, "", True))))
         self._ranges = list(self._by_rows())
         self._example = next((x for x in self._ranges if all(estimate(y) >= 0 for y in x[0])), self._ranges[0])
 

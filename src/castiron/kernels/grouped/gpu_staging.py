@@ -103,31 +103,21 @@ class GpuStaging(GroupedStaging):
         return [self.writer.declare(zero, (self._stacked, tile.rows)) for _ in range(self._config.chains)]
 
     def steps(self, tile: Tile) -> Iterator[Step]:
-        node, size, slices, column = (
-            self.node,
-            self._config.block_k,
-            self._slices,
-            self.column(self._stacked % self._width),
-        )
+        node, size, slices = self.node, self._config.block_k, self._slices
+        column, options = self.column(self._stacked % self._width), {"exact": node.left.dtype is DType.F32}
 
         def block_at(number: Index, lanes: tuple[Var, Var]) -> _Block:
             starts = [(number * slices + x) * size for x in (self._stacked // self._width, tile.rows * (slices > 1))]
             return _Block(tile, column, starts[0], starts[1], *lanes)
 
         def steps_of(block: _Block) -> Iterator[Step]:
-            for n, (weights, left, lane) in enumerate(
-                self._by_planes(block) if self._planes else self._by_terms(block)
-            ):
-                options = {"exact": node.left.dtype is DType.F32}
-                yield Step(
-                    weights, [left], (self._stacked, tile.rows, lane), options, accumulator=n % self._config.chains
-                )
+            factors, chains = self._by_planes(block) if self._planes else self._by_terms(block), self._config.chains
+            for n, (weights, left, lane) in enumerate(factors):
+                yield Step(weights, [left], (self._stacked, tile.rows, lane), options, accumulator=n % chains)
 
         count = node.size_k // size if self._last else ceildiv(node.size_k, size * slices)
         last = self._last and block_at(count, self._last)
-        if last and not isinstance(
-            self._routing, Sorted
-        ):  # its reads are outside the pipeline, so they start before it
+        if last and not isinstance(self._routing, Sorted):  # its reads are outside the pipeline, so they go first
             self._packed(last)
             self._left(last)
         with self.writer.loop("step", 0, count, stages=self._config.stages) as number:
@@ -143,8 +133,7 @@ class GpuStaging(GroupedStaging):
         writer, own = self.writer, self._stacked // self._width
         if self._slices == 1:
             return writer.fold("add", total, rows)
-        matched = writer.test(writer.mask([own - rows, rows - own]))
-        parts = writer.fold("add", writer.compute("select", matched, total, writer.constant(0, DType.F32)), rows)
+        parts = writer.fold("add", writer.where([own - rows, rows - own], total), rows)
         return self.add_up(writer.deinterleave(parts, self._stacked, self.columns, in_runs=True))
 
     def _left(self, block: _Block) -> Value:
@@ -174,9 +163,8 @@ class GpuStaging(GroupedStaging):
             mask = writer.mask((*row.limits, *word.limits))
             planes = tuple(writer.read(memory, start + number * length + word.place, mask) for number in range(PLANES))
         else:
-            planes = writer.deinterleave(
-                writer.spread(self._left(block), block.tile.rows, block.terms), block.terms, lane
-            )
+            left = writer.spread(self._left(block), block.tile.rows, block.terms)
+            planes = writer.deinterleave(left, block.terms, lane)
         for number, plane in enumerate(planes):
             yield writer.compute("e2m1", *packed, writer.constant(number, DType.I32)), plane, lane
 

@@ -45,8 +45,7 @@ class Operands:
         value, writer, position = self.get(scalar, **places), self.writer, tuple(self._axes.values())
         if (found := plain_memory(scalar, self.node.space, position)) and self._axes["k"] in leaves(found[1]):
             return value
-        inside = writer.test(writer.mask(places["k"].limits))
-        return writer.compute("select", inside, value, writer.constant(0, value.dtype))
+        return writer.where(places["k"].limits, value)
 
     def word_memory(self, dtype: DType) -> tuple[Input, Index] | None:
         """If each column's codes lie side by side in whole words of `dtype`: the input, and the column's first word."""

@@ -12,9 +12,7 @@ from castiron.ir.kernel import Argument, Value
 from castiron.kernels.gpu_parts import power_of_two
 from castiron.kernels.grouped.operands import At, Operands, below
 
-MOST_SEARCHED = (
-    128  # up to so many rows, each thread block looks at all of them, which saves the launch that sorts them
-)
+MOST_SEARCHED = 128  # up to so many rows, each thread block looks at them all, which saves the launch that sorts them
 _SORT_WIDTH = 4096
 
 
@@ -36,7 +34,7 @@ def _group_of(operands: Operands, row: At) -> Value:
     """Past the last row, it is past the last group."""
     writer, node = operands.writer, operands.node
     group = writer.cast(operands.get(node.group, row=row), DType.I32)
-    return writer.compute("select", writer.test(writer.mask(row.limits)), group, writer.number(node.groups, DType.I32))
+    return writer.where(row.limits, group, writer.number(node.groups, DType.I32))
 
 
 class Routing:

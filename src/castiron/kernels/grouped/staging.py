@@ -44,6 +44,5 @@ class GroupedStaging(Staging[Tile]):
     def epilogue(self, tile: Tile, totals: Sequence[Value]) -> None:
         value = self.add_up([*totals, tile.bias])
         sums = self.writer.deinterleave(value, self.columns, self.results) if self.node.gate else (value,)
-        self.operands.finish(
-            tile.row, below(self.strip * self.results.extent + self.results, self.node.shape[1]), *sums
-        )
+        result = below(self.strip * self.results.extent + self.results, self.node.shape[1])
+        self.operands.finish(tile.row, result, *sums)

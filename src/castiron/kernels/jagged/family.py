@@ -1,7 +1,6 @@
 """The configurations of a Search or of Segments, their costs, and the rules that give the default."""
 
 from collections.abc import Iterable, Iterator
-from typing import ClassVar
 
 from castiron.ir.index import estimate, product
 from castiron.ir.jagged import Search, Segments
@@ -20,7 +19,6 @@ _FEW_ROWS = 16  # for each SM: as many blocks of four warps as sm_90 holds, wher
 
 class _Jagged(TemplateFamily[JaggedConfig, Search | Segments]):
     name = "jagged"
-    gpu: ClassVar[bool]
 
     @property
     def _split(self) -> int:
@@ -34,10 +32,8 @@ class _Jagged(TemplateFamily[JaggedConfig, Search | Segments]):
     @property
     def _steps(self) -> int:
         """Of a typical search or segment."""
-        length = estimate(self.node.length)
-        return 1 + (
-            length.bit_length() if isinstance(self.node, Search) else length // max(estimate(self.node.shape[0]), 1)
-        )
+        length, rows = estimate(self.node.length), estimate(product(self.node.shape[:1]))
+        return 1 + (length.bit_length() if isinstance(self.node, Search) else length // max(rows, 1))
 
     def _lanes(self, most: int) -> int:
         if isinstance(self.node, Segments):
@@ -45,19 +41,16 @@ class _Jagged(TemplateFamily[JaggedConfig, Search | Segments]):
         return 1 if self.node.numel == 1 else most
 
     def cost(self, config: JaggedConfig) -> float:
-        node, threads = self.node, self.target.warp_size * config.warps if self.gpu else 1
+        node, gpu = self.node, self.target.is_simt
+        threads = self.target.warp_size * (warps := config.warps if gpu else 1)
         rows, trips = estimate(product(node.shape[: self._split])), -(-self._steps // config.items)
         tiles, points = rows * -(-self._columns // (config.lanes * config.unroll)), config.lanes * config.items
-        instructions = (
-            tiles
-            * trips
-            * (4 + config.unroll * work([node]))
-            * (max(points, threads) / self.target.warp_size if self.gpu else 1)
-        )
+        issues = max(points, threads) / self.target.warp_size if gpu else 1
+        instructions = tiles * trips * (4 + config.unroll * work([node])) * issues
         traffic = estimate(node.numel) * self._steps * node.body.dtype.size
         # The limits, the ids, and then the data. A CPU's caches and its out-of-order core hide most of the waiting.
-        misses = config.task_tiles * (2 + trips) / (1 if self.gpu else 8)
-        warps, held = config.warps if self.gpu else 1, 2 * points / threads
+        misses = config.task_tiles * (2 + trips) / (1 if gpu else 8)
+        held = 2 * points / threads
         return kernel_time(self.target, -(-tiles // config.task_tiles), traffic, instructions, misses, warps, held)
 
     def launches(self, config: JaggedConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
@@ -69,16 +62,11 @@ class _Jagged(TemplateFamily[JaggedConfig, Search | Segments]):
 
 
 class CpuJagged(_Jagged):
-    gpu = False
-
     @property
     def _split(self) -> int:
         shape, lanes = self.node.shape, self.target.vector_bytes // 4
-        return (
-            len(shape) - 1
-            if isinstance(self.node, Search) and shape and estimate(shape[-1]) >= lanes
-            else super()._split
-        )
+        fills_lanes = isinstance(self.node, Search) and shape and estimate(shape[-1]) >= lanes
+        return len(shape) - 1 if fills_lanes else super()._split
 
     def default(self) -> JaggedConfig:
         lanes = self._lanes(self.target.vector_bytes // 4)
@@ -95,8 +83,6 @@ class CpuJagged(_Jagged):
 
 
 class GpuJagged(_Jagged):
-    gpu = True
-
     def default(self) -> JaggedConfig:
         """A block loads enough items at once to keep memory busy.
 

@@ -68,10 +68,7 @@ def segments_kernel(emitter: Emitter, node: Segments, config: JaggedConfig) -> V
     position = (*matrix.position, *item)
     for points in matrix.tiles(writer):
         limits = [emitter.scalar(node, limit, position, points[0]) for limit in (node.start, node.stop)]
-        inside = (
-            writer.compute("min", writer.compute("max", x, writer.number(0)), writer.number(length)) for x in limits
-        )
-        start, stop = (writer.variable("limit", length + 1, limit) for limit in inside)
+        start, stop = (writer.variable("limit", length + 1, writer.clamp(limit, length)) for limit in limits)
         lanes = [each for each in (item_lane, lane) if each and each.extent != 1]
         totals = [writer.declare(neutral(node), lanes) for _ in points]
         with writer.loop("step", 0, ceildiv(maximum(stop - start, 0), items), length) as step:
@@ -79,8 +76,7 @@ def segments_kernel(emitter: Emitter, node: Segments, config: JaggedConfig) -> V
             real = (stop - 1 - at,) if item_lane else ()
             for total, point in zip(totals, points, strict=True):
                 value = emitter.scalar(node, node.body, position, standing_at(point, item, at, real))
-                value = writer.compute("select", writer.test(writer.mask(real)), value, neutral(node))
-                writer.assign(total, writer.compute(node.op, total, value))
+                writer.assign(total, writer.compute(node.op, total, writer.where(real, value, neutral(node))))
         for total, point in zip(totals, points, strict=True):
             emitter.finish(matrix.position, writer.fold(node.op, total, item_lane) if item_lane else total, point)
     return matrix.task

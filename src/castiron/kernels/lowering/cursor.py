@@ -60,9 +60,7 @@ class Cursor:
 
     def index(self, index: Index) -> Index:
         moving = [leaf for leaf in leaves(index) if leaf in self.tiles.flow.tiled]
-        values: dict[Atom, Index] = {
-            leaf: self.places[leaf] if leaf in self.places else self.value(leaf) for leaf in moving
-        }
+        values: dict[Atom, Index] = {x: self.places[x] if x in self.places else self.value(x) for x in moving}
         return recombine(substitute(index, values)) if moving else index
 
     def mask(self, mask: ir.Mask, lanes: Iterable[Var] = ()) -> ir.Mask:

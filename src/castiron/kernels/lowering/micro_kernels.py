@@ -55,13 +55,13 @@ class MicroKernels:
             with writer.loop("panel", 0, panels, ceildiv(own.most, size)) as panel:
                 first, gap = (panel, panels) if spread else (panel * size, 1)
                 places = [first + n * gap for n in range(size)]
-                inside = places if is_multiple(count, size) else [minimum(x, count - 1) for x in places]
-                inside = [
-                    x if x == y else writer.variable("edge", own.most, y) for x, y in zip(places, inside, strict=True)
-                ]
-                yield [(own.start + place, own.start + read) for place, read in zip(places, inside, strict=True)]
+                yield [(own.start + x, own.start + self._clamped(x, count, size, own.most)) for x in places]
         if rest:
             yield [(own.start + count + n,) * 2 for n in range(estimate(rest))]
+
+    def _clamped(self, place: Index, count: Index, size: int, most: Index) -> Index:
+        inside = place if is_multiple(count, size) else minimum(place, count - 1)
+        return place if inside == place else self._writer.variable("edge", most, inside)
 
     def _vector_panels(self) -> Iterator[list[Index]]:
         """Where each vector of a panel of columns starts."""
@@ -99,12 +99,11 @@ class MicroKernels:
 
     def _keep(self, row: tuple[Index, Index], column: tuple[Index, Index], value: ir.Value) -> None:
         writer, dot = self._writer, self._dot
-        value, zero = writer.cast(value, dot.result.dtype), writer.constant(0, dot.result.dtype)
-        if (adds := writer.test(dot.accumulates)) != Const(False, DType.BOOL):
+        value = writer.cast(value, dot.result.dtype)
+        if dot.accumulates.bounds != (-1,):
             total = self._origin.at(self._m, row[1]).at(self._n, column[1], None).value(dot.total)
-            value = (
-                value if total == zero else writer.compute("add", value, writer.compute("select", adds, total, zero))
-            )
+            is_zero = isinstance(total, Const) and total.value == 0
+            value = value if is_zero else writer.compute("add", value, writer.where(dot.accumulates, total))
         writer.write(self._result.memory, self._result.offset({self._m: row[0], self._n: column[0]}), value)
 
     def _outer_products(self, rows: Panel, vectors: Sequence[Index]) -> None:
@@ -128,15 +127,10 @@ class MicroKernels:
         totals = self._accumulators(len(rows), len(columns))
 
         def add(at: Index, tail: tuple[Index, ...]) -> None:
-            cursor, real = self._origin.at(k.lane, k.start + at + vector, tail), writer.test(writer.mask(tail))
-
-            def term(lane: Var, place: Index, operand: ir.Register) -> ir.Value:
-                value = cursor.at(lane, place).value(operand)
-                return writer.compute("select", real, value, writer.constant(0, value.dtype))
-
-            rights = [term(self._n, column, self._right) for _, column in columns]
+            cursor = self._origin.at(k.lane, k.start + at + vector, tail)
+            rights = [writer.where(tail, cursor.at(self._n, column).value(self._right)) for _, column in columns]
             for (_, row), sums in zip(rows, totals, strict=True):
-                self._multiply_add(sums, term(self._m, row, self._left), rights)
+                self._multiply_add(sums, writer.where(tail, cursor.at(self._m, row).value(self._left)), rights)
             for _, column in () if tail else columns:
                 self._prefetch(cursor.at(self._n, column))
 

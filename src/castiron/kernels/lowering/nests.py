@@ -33,9 +33,8 @@ class Nest:
         outer = [lane for lane in lanes if lane not in (along, folded, strip)]
         for cursor in self._loops(Cursor(self._tiles, self._writer), outer):
             turned = {x: buffer for x, buffer in crossed.items() if buffer.contiguous == strip}
-            for each in (
-                self._transposing(cursor, strip, turned) if strip and not folded else self._loops(cursor, [strip])
-            ):
+            strips = self._transposing(cursor, strip, turned) if strip and not folded else self._loops(cursor, [strip])
+            for each in strips:
                 self._inner(each, folded)
 
     def _inner(self, cursor: Cursor, folded: Var | None) -> None:
@@ -78,13 +77,11 @@ class Nest:
     def _transposing(self, cursor: Cursor, strip: Var, buffers: Mapping[Any, Buffer]) -> Iterator[Cursor]:
         writer, width, vector = self._writer, self._tiles.width, self._tiles.vector
         own, along = self._tiles.ranges[strip], self._tiles.ranges[self._along]
-        pitch = ceildiv(along.most, width) * width
+        strides = {strip: (pitch := ceildiv(along.most, width) * width), along.lane: 1}
         with writer.steps("strip", own.count, own.most, width) as first:
             starts, copies = {strip: own.start + first, along.lane: along.start}, {}
             for tile, buffer in buffers.items():
-                copy = copies[tile] = Buffer(
-                    writer.scratch(tile.dtype, width * pitch), {strip: pitch, along.lane: 1}, starts
-                )
+                copy = copies[tile] = Buffer(writer.scratch(tile.dtype, width * pitch), strides, starts)
                 with writer.steps("square", along.count, along.most, width) as at:
                     corner = {**cursor.places, strip: own.start + first + vector, along.lane: along.start + at}
                     places: list[Index] = [buffer.offset(corner) + n * buffer.strides[along.lane] for n in range(width)]
@@ -123,8 +120,7 @@ class Nest:
                 place, mask = cursor.index(s.offset), cursor.mask(s.mask, cursor.within)
                 writes.append(replace(s, offset=place, value=cursor.value(s.value), mask=mask))
             elif isinstance(s, ir.Fold):
-                real = writer.test(cursor.mask(ir.Mask(), [s.lane]))
-                term = writer.compute("select", real, cursor.value(s.value), _neutral(s))
+                term = writer.where(cursor.within[s.lane], cursor.value(s.value), _neutral(s))
                 writer.assign(totals[s], writer.compute(s.op, totals[s], term))
             else:
                 tile = s.register if isinstance(s, ir.Assign) else s.result  # type: ignore[union-attr]

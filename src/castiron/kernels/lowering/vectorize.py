@@ -67,9 +67,8 @@ class _Vectorizer:
         if isinstance(s, ir.Write | ir.Fail):
             found = {lane for x in self._flow.reads[id(s)] for lane in self._lanes_of(x)}
             return [lane for lane in self._tiles.lanes if lane in found]
-        return list(
-            (s.value if isinstance(s, ir.Fold) else s.register if isinstance(s, ir.Assign) else results(s)[0]).lanes
-        )
+        tile = s.value if isinstance(s, ir.Fold) else s.register if isinstance(s, ir.Assign) else results(s)[0]
+        return list(tile.lanes)
 
     def _lanes_of(self, thing: Any) -> set[Var]:
         if isinstance(thing, Var) and thing in self._tiles.fused:

@@ -1,7 +1,7 @@
 """Sees a Contract as a batch of matrix products, by which of its axes each operand moves along."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from castiron.ir.builder import bind_axes, in_place_of
 from castiron.ir.graph import Contract, Input, Map, Node
@@ -38,11 +38,6 @@ class Contraction:
         for group, flat in ((self.batch, b), (self.rows, m), (self.columns, n), (self.depth, k)):
             found |= zip(group, unflatten(flat, self.extents(group)), strict=True)
         return tuple(found.get(axis, 0) for axis in range(len(self.node.space)))
-
-    def transposed(self) -> "Contraction":
-        """The same product with its operands exchanged. Its node is a copy, which is not a member of any job."""
-        node = replace(self.node, left=self.node.right, right=self.node.left)
-        return Contraction(node, self.batch, self.columns, self.rows, self.depth)
 
 
 def variables(scalar: Scalar) -> set[Var]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 from castiron.ir.index import Var, estimate
 from castiron.ir.program import Variant
-from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.family import Family
 from castiron.kernels.matmul.cpu_costs import CpuMatmulConfig, priced_configs
@@ -12,8 +11,6 @@ from castiron.kernels.matmul.cpu_problem import describe
 from castiron.kernels.matmul.cpu_staging import CpuStaging, finish, partial_sum
 from castiron.kernels.matmul.program import write_matmul
 from castiron.kernels.variants import Case, Shared
-from castiron.options import Options
-from castiron.schedule.jobs import Job
 from castiron.schedule.members import Role
 
 # A symbolic side has two variants. One is for the rows of a single inner-product micro-kernel, which waits for memory,
@@ -24,9 +21,8 @@ _FEW, _MANY = 4, 128
 class CpuMatmul(Family[CpuMatmulConfig]):
     name = "matmul"
 
-    def __init__(self, job: Job, target: Target, options: Options) -> None:
-        super().__init__(job, target, options)
-        self.problem = problem = describe(next(x for x in job.members if x.role is Role.TEMPLATE), target)
+    def __post_init__(self) -> None:
+        self.problem = problem = describe(next(x for x in self.job.members if x.role is Role.TEMPLATE), self.target)
         sides = problem.left.var, problem.right.var
         sizes = {var: max(estimate(var.extent), 1) for var in (problem.batch, *sides, problem.term)}
         if not isinstance(problem.term.extent, int):

@@ -140,10 +140,8 @@ class _Search:
                 rounds = -(-depth // (max(min(kc or min(room // nc, usual), problem.longest) // unit, 1) * unit))
                 heights = self._lengths(self.rows, lanes if transposes and not is_amx else mr, max(4 * room // nc, 48))
                 least, mc = min(((cost(mc, nc, depth, rounds, splits), mc) for mc in heights), key=lambda x: x[0])
-                yield (
-                    least,
-                    replace(config, mc=mc, nc=nc, kc=_up(-(-depth // rounds), unit), split_k=splits, swap=self.swap),
-                )
+                block_k = _up(-(-depth // rounds), unit)
+                yield least, replace(config, mc=mc, nc=nc, kc=block_k, split_k=splits, swap=self.swap)
 
     def _lengths(self, side: Side, unit: int, longest: int) -> list[int]:
         """Lengths of blocks that share a side out evenly."""

@@ -54,10 +54,7 @@ class Packer:
             if part and term.extent % problem.per_word != 0:
                 bounds += (term.extent - 1 - place,)
             point = Point({problem.batch: self.batch, side.var: at, term: place}, found | {term: bounds})
-            value = self._term(side, self.position, point)
-            terms.append(
-                writer.compute("select", writer.test(writer.mask(bounds)), value, writer.constant(0, value.dtype))
-            )
+            terms.append(writer.where(bounds, self._term(side, self.position, point)))
         return word_of(writer, terms) if problem.packed else terms[0]
 
     def _term(self, side: Side, position: tuple[Index, ...], point: Point) -> Value:

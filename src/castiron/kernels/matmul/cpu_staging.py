@@ -15,6 +15,7 @@ from castiron.kernels.matmul.cpu_problem import Problem
 from castiron.kernels.matmul.program import Staging, Step
 
 _AHEAD = 384  # words; about as far as an inner product gets while memory answers
+_GROUP = 48  # rows; a guess at what stays in L2, and twice as many where no packed columns are there
 _UNROLL = 4  # hides the K loop's own instructions behind the multiply-adds
 
 
@@ -38,27 +39,20 @@ class CpuStaging(Staging[Point]):
         self.line = target.cache_line // problem.dtype.size
         self.writer = writer = emitter.writer
         rows, columns = self.rows, self.columns = problem.sides(config.swap)
+        is_outer = config.form == "outer"
         # Weights in panels come from memory one panel at a time, while a group of rows stays in the cache.
-        self.columns_outer = (
-            bool(columns.panel) and not config.pack_b and config.form == "outer" and config.mr < config.mc
-        )
-        self.packs_across = config.pack_a and rows.contiguous != "k" and config.form != "amx"
+        self.columns_outer = bool(columns.panel) and not config.pack_b and is_outer and config.mr < config.mc
+        self.packs_across = config.pack_a and rows.contiguous != "k" and is_outer
         # Rows are taken a group at a time. Transposing the results, or packing across, needs whole vectors of them.
         transposes = columns.var != problem.inner
         self.group = math.lcm(config.mr, problem.lanes) if transposes else config.mr
         if self.columns_outer or transposes or self.packs_across:
-            self.group *= -(
-                -min(96 if self.columns_outer else 48, config.mc) // self.group
-            )  # a guess at what stays in L2
+            self.group *= -(-min(_GROUP << self.columns_outer, config.mc) // self.group)
         extents = {"m": -(-config.mc // self.group) * self.group, "k": config.kc, "n": config.nc}
         lanes = {name: writer.lane(name, extents[name]) for name in ("mnk" if config.form == "inner" else "mkn")}
         self.m, self.n, self.k, self.vector = *map(lanes.__getitem__, "mnk"), writer.lane("lane", problem.lanes)
-        counts = (
-            problem.batch.extent,
-            config.split_k,
-            ceildiv(rows.var.extent, config.mc),
-            ceildiv(columns.var.extent, config.nc),
-        )
+        blocks = ceildiv(rows.var.extent, config.mc), ceildiv(columns.var.extent, config.nc)
+        counts = (problem.batch.extent, config.split_k, *blocks)
         self.task = Var("task", product(counts))
         batch, self.split, row, column = (
             0 if count == 1 else writer.bind("block", count, index)
@@ -167,9 +161,8 @@ class CpuStaging(Staging[Point]):
         elif config.form == "outer":
             self._prefetch_weights(row) if self.columns_outer else self._prefetch_operands()
         # A narrower last panel saves at most one of 24, beyond which it isn't worth its compile time.
-        last = (-(-(size % wide) // lanes) * lanes if isinstance(size, int) else wide - lanes) * (
-            estimate(size) < 24 * wide
-        )
+        last = -(-(size % wide) // lanes) * lanes if isinstance(size, int) else wide - lanes
+        last *= estimate(size) < 24 * wide
         options = {
             "micro": MicroKernel(config.mr, wide, _UNROLL, self.columns_outer, last, config.form == "amx"),
             "packed": packed and (packed, DType.U8 if packer.is_biased else packed),

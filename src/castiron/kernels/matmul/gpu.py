@@ -7,7 +7,6 @@ from dataclasses import replace
 from castiron.ir.index import Index, Symbol, estimate, interval, terms_of
 from castiron.ir.matmul import Matmul, MatmulConfig
 from castiron.ir.program import Variant
-from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import Family
 from castiron.kernels.matmul.gpu_costs import GENERAL, Problem, best_tiling, tiled_time, tilings
@@ -16,7 +15,6 @@ from castiron.kernels.matmul.operands import dot_dtype, operands_of
 from castiron.kernels.matmul.program import write_matmul
 from castiron.kernels.matmul.tma import with_tma
 from castiron.kernels.variants import Case, Shared, gpu_cases
-from castiron.options import Options
 from castiron.schedule.jobs import Job
 from castiron.schedule.members import Role
 
@@ -41,9 +39,8 @@ class GpuMatmul(Family[MatmulConfig]):
 
     name = "matmul"
 
-    def __init__(self, job: Job, target: Target, options: Options) -> None:
-        super().__init__(job, target, options)
-        self._anchors = [member for member in job.members if member.role is Role.TEMPLATE]
+    def __post_init__(self) -> None:
+        self._anchors = [member for member in self.job.members if member.role is Role.TEMPLATE]
         contraction, paired = contraction_of(self._anchors[0]), len(self._anchors) > 1
         node, self._rows = contraction.node, contraction.sizes[1]
         left, right = (operand.core.dtype for operand in operands_of(node))
@@ -75,10 +72,8 @@ class GpuMatmul(Family[MatmulConfig]):
                 when += (*usual.when, *(-(size % factor) for size, factor in multiples.items()))
                 likely = all(estimate(condition) >= 0 for condition in when) and not any(x.likely for x in variants)
                 variants.append(self._variant(each, Emitter(shared, Case(when, likely, True, usual.wide, multiples))))
-        yield (
-            *variants,
-            self._variant(GENERAL, Emitter(shared, replace(general, likely=not any(x.likely for x in variants)))),
-        )
+        general = replace(general, likely=not any(x.likely for x in variants))
+        yield *variants, self._variant(GENERAL, Emitter(shared, general))
 
     def _variant(self, config: MatmulConfig, emitter: Emitter) -> Variant:
         write_matmul(staging := GpuStaging(emitter, self._anchors, config, self.target))

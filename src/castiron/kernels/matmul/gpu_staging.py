@@ -145,7 +145,4 @@ def _load(
     zeroed = operand.is_load
     if scale is not None and k_lane in writer.lanes_of(scale):
         value, scale, zeroed = writer.compute("mul", writer.cast(value, DType.F32), scale), None, False
-    if not zeroed:
-        inside = writer.test(emitter.mask(point, ()))
-        value = writer.compute("select", inside, value, writer.constant(0, value.dtype))
-    return value, scale
+    return value if zeroed else writer.where(emitter.mask(point, ()), value), scale

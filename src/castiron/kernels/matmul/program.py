@@ -60,6 +60,6 @@ def _multiply_add(writer: Writer, step: Step, right: Value, scales: Sequence[Val
         scale = scales[0] if len(scales) == 1 else writer.compute("mul", *scales)
         return writer.compute("fma", writer.dot(step.left, right, zero, step.lanes), scale, total)
     if step.offset is not None:
-        so_far = writer.compute("select", writer.test(options["accumulates"]), total, zero)
+        so_far = writer.where(options["accumulates"], total)
         total, options = writer.compute("add", so_far, step.offset), options | {"accumulates": Mask()}
     return writer.dot(step.left, right, total, step.lanes, **options)

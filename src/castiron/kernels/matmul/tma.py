@@ -42,10 +42,9 @@ def with_tma(kernel: ir.Kernel, sides: Sequence[Side], writes: bool) -> ir.Kerne
         match statement:
             case ir.For(body=body) | ir.If(body=body):
                 return replace(statement, body=tuple(map(boxed, body)))
-            case ir.Read(result, memory, offset, mask) if result in operands and (
-                descriptor := _descriptor(statement, sides)
-            ):
-                return TmaLoad(result, memory, offset, mask, descriptor=descriptor)
+            case ir.Read(result, memory, offset, mask) if result in operands:
+                if descriptor := _descriptor(statement, sides):
+                    return TmaLoad(result, memory, offset, mask, descriptor=descriptor)
             case ir.Write(memory, offset, value, mask, None) if writes and memory.dtype.size == 2:
                 if descriptor := _descriptor(statement, sides):
                     return TmaStore(memory, offset, value, mask, descriptor=descriptor)

@@ -66,17 +66,14 @@ class CpuRows(Family[CpuRowsConfig]):
         across = nest.prefers_across(least=lanes // 2 + 1)
         transposes = nest.is_pointwise and nest.contiguous_rows is not None
         points = max(1024, _TASK_WORK // (8 + work(member.node for member in members)))  # 8 for its loads and stores
-        columns = (
-            _BLOCK if transposes else _SUMMED_COLUMNS if nest.with_role(Role.COLUMNS) else points // _BLOCK * _BLOCK
-        )
+        columns = _SUMMED_COLUMNS if nest.with_role(Role.COLUMNS) else points // _BLOCK * _BLOCK
         room = self.target.l2_bytes // (lanes if across else 1)
-        buffered = tuple(
-            n for n in self._read_later() if estimate(members[n].width) * members[n].node.dtype.size <= room
-        )
+        sizes = {n: estimate(members[n].width) * members[n].node.dtype.size for n in self._read_later()}
+        buffered = tuple(n for n, size in sizes.items() if size <= room)
         # Where a kernel's traffic overflows the cache, an ordinary store would first read each line from memory.
         overflows = nest.bytes >= self.target.llc_bytes and not across and not transposes
         streaming = tuple(n for n in self._streamable() if self._pays_to_stream(members[n])) if overflows else ()
-        config = CpuRowsConfig(lanes, across, points, columns, 1, buffered, streaming)
+        config = CpuRowsConfig(lanes, across, points, _BLOCK if transposes else columns, 1, buffered, streaming)
         config = replace(config, together=self._default_together(config))
         loops = tuple(self._default_loop(sweep, config) for sweep in self._work)
         sorts = (default_cpu_sort(x.width, lanes, x.node.positions) for x in members if isinstance(x.node, Sort))
@@ -94,13 +91,8 @@ class CpuRows(Family[CpuRowsConfig]):
     def _streamable(self) -> Iterable[int]:
         """The members whose results are contiguous along the lanes, and which the kernel doesn't read back."""
         for number, (member, slot) in enumerate(zip(self.job.members, self.job.stores, strict=True)):
-            lane = self.nest.best_lane(self.nest.columns[member.width])
-            if (
-                slot is not None
-                and lane
-                and isinstance(member.node, Map)
-                and not (self.job.in_place or member.gathered)
-            ):
+            lane, is_read = self.nest.best_lane(self.nest.columns[member.width]), self.job.in_place or member.gathered
+            if slot is not None and lane and isinstance(member.node, Map) and not is_read:
                 if coefficient(offset(self.nest.positions[member.node], self.job.slots[slot].strides), lane) == 1:
                     yield number
 
@@ -182,9 +174,7 @@ class CpuRows(Family[CpuRowsConfig]):
         blocks = estimate(nest.parts_of(Role.COLUMNS) or 0) or -(-rows // max(config.task_points * parts // width, 1))
         lane = nest.best_lane(nest.rows if config.across else nest.widest)
         contiguous = nest.contiguous_bytes(lane) / nest.bytes if lane and nest.bytes else 1
-        accesses = len(nest.streams) * (
-            1 + max(1 - contiguous, 0) * config.lanes
-        )  # a strided one takes each lane alone
+        accesses = len(nest.streams) * (1 + max(1 - contiguous, 0) * config.lanes)  # a strided one goes lane by lane
         again = work(members[n].node for n in self._read_later() if n not in config.buffered)
         each = again * width / config.lanes  # instructions for a row
         for (sweep, cost), loop in zip(self._work.items(), config.loops, strict=True):

@@ -168,23 +168,18 @@ class GpuRows(Family[GpuRowsConfig]):
         sweeps = 1 + (self._reads_again and column_tiles > parts)
         # Each stream moves whole sectors, however little of them a tile covers along its contiguous dimension.
         traffic = float(nest.bytes) * (1 + (sweeps - 1) / 4)  # the second sweep mostly hits L2
-        for loops, run, is_fastest in (
-            (nest.rows, config.rows, config.across),
-            (nest.widest, columns, not config.across),
-        ):
+        sides = (nest.rows, config.rows, config.across), (nest.widest, columns, not config.across)
+        for loops, run, is_fastest in sides:
             if lane := nest.best_lane(loops):
                 waste = max(self.target.sector_bytes / (run * size) - 1, 0) if run < estimate(lane.extent) else 0
                 traffic += nest.contiguous_bytes(lane) * (waste + (not is_fastest) / 4)
         each = self._work + len(nest.streams) + sum(sort_work(width, sort, gpu=True) for sort in config.sorts)
         shuffles = len(nest.with_role(*ALONG_ROWS, Role.SCAN)) * 2 * math.log2(min(columns, warp * config.warps))
-        instructions = row_tiles * (
-            column_tiles * points / warp * each + parts * max(config.rows, config.warps) * shuffles
-        )
+        per_tile = column_tiles * points / warp * each + parts * max(config.rows, config.warps) * shuffles
         trips = sweeps * (row_tiles * column_tiles / blocks + config.stages - 1) / config.stages
         held = points / (warp * config.warps) * (len(large_reads(nest)) + self._sums)
-        return kernel_time(
-            self.target, blocks, traffic, instructions, trips + (not config.hoist_loads) / 4, config.warps, held
-        )
+        misses = trips + (not config.hoist_loads) / 4
+        return kernel_time(self.target, blocks, traffic, row_tiles * per_tile, misses, config.warps, held)
 
     @cached_property
     def _work(self) -> int:

@@ -109,9 +109,8 @@ class _ShiftedSquares(Statistics):
         off, many = do("sub", self._shift, centre), writer.cast(writer.number(count), self.dtype)
         total = do("fma", do("fma", many, off, do("add", distances, distances)), off, squares)
         # An infinite value stays infinitely far from any centre but an infinite one.
-        return do(
-            "select", self._is_finite(squares), do("max", total, self.zero), do("sub", squares, do("abs", centre))
-        )
+        infinite = do("sub", squares, do("abs", centre))
+        return do("select", self._is_finite(squares), do("max", total, self.zero), infinite)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def scan(kernel: RowKernel, member: Member, row: Point, lane: Var | None, dtype:
         value = last = writer.cast(kernel.emitter.body(node, position, point), dtype)
         if lane:
             value = writer.fold(node.op, value, lane, running=True)
-            only_last = writer.compute("select", writer.test(writer.mask([lane + 1 - lane.extent])), value, nothing)
+            only_last = writer.where([lane + 1 - lane.extent], value, nothing)
             last = writer.fold("max" if node.op == "logaddexp" else node.op, only_last, lane)
         kernel.keep(member, writer.cast(writer.compute(node.op, carry, value), node.dtype), position, point)
         writer.assign(carry, writer.compute(node.op, carry, last))

@@ -73,12 +73,7 @@ class CpuSorter(Sorter):
             # A run that is too short is filled with the highest key, and all of those go through its last column.
             columns = [start + (n if n < shortest else minimum(n, last)) for n in range(longest)]
             highest = writer.constant(DType.I64.highest, DType.I64)
-            keys = [
-                writer.compute(
-                    "select", writer.test(writer.mask([last - n] * (n >= shortest))), source.key(at), highest
-                )
-                for n, at in enumerate(columns)
-            ]
+            keys = [writer.where([last - n] * (n >= shortest), source.key(at), highest) for n, at in enumerate(columns)]
             if target.places:
                 for n, rank in reversed(list(enumerate(_ranks(target, keys)))):
                     at = rank if n < shortest else minimum(rank, last)
