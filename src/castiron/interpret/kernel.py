@@ -272,8 +272,8 @@ class _Run:
         for task in range(len(self.task)):
             live = self.place == task
             if _somewhere(live, active):
-                depth = int(of_task(self.variables.tensor(s.depth)))
-                words = torch.arange(max(depth + -depth % ir.AMX_K, 0))
+                size_k = int(of_task(self.variables.tensor(s.k)))
+                words = torch.arange(max(size_k + -size_k % ir.AMX_K, 0))
                 left = self.memory[s.left.memory][places(s.left, down, words)]
                 right = self.memory[s.right.memory][places(s.right, words, across).T.contiguous()]
                 total, at = left.view(part).to(wide) @ right.view(part).to(wide).T, places(s.sums, down, across)

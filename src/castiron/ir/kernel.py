@@ -244,14 +244,14 @@ AMX_K = 16  # words in a row of an AMX tile
 class AmxDot:
     """For a CPU with AMX: `sums` becomes left times right, plus what it held if the mask `adds` is true.
 
-    Operands are words, of two bfloat16 if the sums are float32 and of four int8 if they are int32. `depth` counts the
+    Operands are words, of two bfloat16 if the sums are float32 and of four int8 if they are int32. `k` counts the
     words of a sum, and is rounded up to a multiple of AMX_K.
     """
 
     sums: Matrix
     left: Matrix
     right: Matrix
-    depth: Index
+    k: Index
     columns: int  # AMX_ROWS, or half as many
     adds: Mask
 

@@ -260,9 +260,7 @@ def show_statement(s: k.Statement) -> str:
             return f"{_commas(s.results)} = transpose({_commas(s.values)})"
         case k.AmxDot():
             sums, left, right = (f"{x.memory}[{x.offset}, pitch {x.pitch}]" for x in (s.sums, s.left, s.right))
-            return (
-                f"{sums} = amx_dot({left}, {right}) of {s.depth} words and {s.columns} columns, adding{_mask(s.adds)}"
-            )
+            return f"{sums} = amx_dot({left}, {right}) of {s.k} words and {s.columns} columns, adding{_mask(s.adds)}"
         case k.Deinterleave():
             return f"{_commas(map(_typed, s.results))} = deinterleave {s.value} along {s.lane}{' in runs' * s.in_runs}"
         case k.Dot():

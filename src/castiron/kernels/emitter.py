@@ -198,12 +198,10 @@ class Emitter:
         condition = self._emit(guard.condition, frame)
         if isinstance(condition, Const):
             return self._emit(guard.then if condition.value else guard.otherwise, frame)
-        branches = [
-            self._emit(
-                branch, _Frame(frame.node, frame.axes, self._guarded(guard.condition, frame, taken), dict(frame.values))
-            )
-            for branch, taken in ((guard.then, True), (guard.otherwise, False))
-        ]
+        branches = []
+        for branch, taken in ((guard.then, True), (guard.otherwise, False)):
+            guarded = self._guarded(guard.condition, frame, taken)
+            branches.append(self._emit(branch, _Frame(frame.node, frame.axes, guarded, dict(frame.values))))
         return self.writer.compute("select", condition, *branches)
 
     def _guarded(self, condition: Scalar, frame: _Frame, taken: bool, point: Point | None = None) -> Point:

@@ -1,5 +1,6 @@
 """Builds Kernel statements, with common-subexpression elimination, loop-invariant hoisting and dead-code removal."""
 
+import functools
 import itertools
 import math
 import re
@@ -138,6 +139,9 @@ class Writer:
         if op == "div" and isinstance(divisor := operands[1], Const) and _has_exact_inverse(divisor.value):
             op, operands = "mul", (operands[0], Const(1 / divisor.value, divisor.dtype))
         return self._pure(k.Compute, result_dtype(op, tuple(value.dtype for value in operands)), op, operands)
+
+    def combine(self, op: str, values: Iterable[Value]) -> Value:
+        return functools.reduce(functools.partial(self.compute, op), values)
 
     def cast(self, value: Value, dtype: DType, op: str = "cast") -> Value:
         return value if value.dtype is dtype else self._pure(k.Compute, dtype, op, (value,))

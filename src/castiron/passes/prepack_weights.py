@@ -52,7 +52,7 @@ def prepack_weights(graph: Graph, weights: Container[int], targets: Mapping[str,
             return None
         if found := _winograd(builder, contraction, width):
             return found
-        if estimate(rows) <= _STREAMED_ROWS and len(contraction.depth) == 1:
+        if estimate(rows) <= _STREAMED_ROWS and len(contraction.summed) == 1:
             return None
         wider = width * 3 // 2  # three vectors, where there are the registers for them
         return _in_panels(builder, contraction, wider if "avx512" in target.features and not columns % wider else width)
@@ -127,13 +127,13 @@ def _slides_with(node: Contract, tap: int, candidates: Sequence[int]) -> int | N
 
 def _winograd(builder: Builder, contraction: Contraction, width: int) -> Node | None:
     node, (_, _, outputs, _) = contraction.node, contraction.sizes
-    if len(contraction.depth) != 3 or contraction.extents(contraction.depth)[:2] != (3, 3):
+    if len(contraction.summed) != 3 or contraction.extents(contraction.summed)[:2] != (3, 3):
         return None
-    down, across = (_slides_with(node, tap, contraction.rows) for tap in contraction.depth[:2])
+    down, across = (_slides_with(node, tap, contraction.rows) for tap in contraction.summed[:2])
     if down is None or across is None or down == across or len(contraction.columns) != 1:
         return None
     rest = tuple(axis for axis in contraction.rows if axis not in (down, across))
-    height, length, inputs = node.space[down], node.space[across], node.space[contraction.depth[2]]
+    height, length, inputs = node.space[down], node.space[across], node.space[contraction.summed[2]]
     images = product(contraction.extents(rest))
     if not isinstance(height, int) or not isinstance(length, int) or len(rest) > 1:
         return None
@@ -165,7 +165,7 @@ def _winograd(builder: Builder, contraction: Contraction, width: int) -> Node | 
         return _at(node, scalar, [places.get(axis, 0) for axis in range(len(node.space))])
 
     def pixel(image: Index, y: Index, x: Index, channel: Index) -> Scalar:
-        places = {**dict.fromkeys(rest, image), down: y, across: x, contraction.depth[2]: channel}
+        places = {**dict.fromkeys(rest, image), down: y, across: x, contraction.summed[2]: channel}
         return guard(holds(height + 1 - y, length + 1 - x), operand(node.left, places), 0)
 
     def weight(at: Shape) -> Scalar:
@@ -173,7 +173,7 @@ def _winograd(builder: Builder, contraction: Contraction, width: int) -> Node | 
         output = panel * width + lane
 
         def tap(p: int, q: int) -> Scalar:
-            places = dict(zip((*contraction.columns, *contraction.depth), (output, p, q, channel), strict=True))
+            places = dict(zip((*contraction.columns, *contraction.summed), (output, p, q, channel), strict=True))
             return guard(holds(outputs - 1 - output), operand(node.right, places), 0)
 
         return of_filter(i, lambda p: of_filter(j, lambda q: tap(p, q)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import TypeVar, cast
 
 from castiron.ir.index.polynomial import (
     Atom,
@@ -23,6 +24,8 @@ from castiron.ir.index.polynomial import (
     total,
 )
 from castiron.ir.index.ranges import below, maximum, minimum, nonnegative, positive_wherever
+
+_Size = TypeVar("_Size", int, Index)
 
 
 def _by_variable(index: Index) -> dict[Monomial, Index]:
@@ -111,6 +114,10 @@ def modulo(a: Index, b: Index) -> Index:
         if exact_quotient(rest.b, b) is not None:
             return modulo(rest.a, b)
     return Call("%", rest, b)
+
+
+def round_up(size: _Size, unit: int) -> _Size:
+    return cast(_Size, ceildiv(size, unit) * unit)
 
 
 def ceildiv(a: Index, b: Index) -> Index:

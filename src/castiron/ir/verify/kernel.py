@@ -153,7 +153,7 @@ class _Scope:
             case ir.AmxDot():
                 require(self.target is None or "amx" in self.target.features, "this is only for a target with AMX")
                 found = [self.access(x.memory, x.offset, s.adds) for x in (s.sums, s.left, s.right)]
-                require(not any([*found, self.indices(s.depth)]), "an index has lanes")
+                require(not any([*found, self.indices(s.k)]), "an index has lanes")
                 require(s.columns in (ir.AMX_ROWS // 2, ir.AMX_ROWS), "tiles don't have that many columns")
                 require(s.left.memory.dtype is s.right.memory.dtype is DType.I32, "the operands aren't words")
                 require(s.sums.memory.dtype in (DType.F32, DType.I32), "the sums aren't float32 or int32")

@@ -85,12 +85,12 @@ class GpuAttention(_Attention):
         super().__post_init__()
         node = self.node
         self.size = max(2, *(take_apart(inlined(x)).core.dtype.size for x in (node.value, *node.keys, *node.queries)))
-        self.depth, self.width = sum(map(covering, node.head_dims)), covering(node.width)
+        self.head_dim, self.width = sum(map(covering, node.head_dims)), covering(node.width)
 
     def _fits(self, config: AttentionConfig) -> bool:
         """Each pipeline stage may also hold a tile of a mask."""
         keys, rows = config.block_n, config.block_m
-        elements = config.stages * keys * (self.depth + self.width + rows) + rows * (self.depth + keys)
+        elements = config.stages * keys * (self.head_dim + self.width + rows) + rows * (self.head_dim + keys)
         return self.size * elements <= self.target.shared_bytes
 
     def _config(self, rows: int, keys: int, stages: int) -> AttentionConfig:
@@ -106,7 +106,7 @@ class GpuAttention(_Attention):
     def default(self) -> AttentionConfig:
         node, target, rows = self.node, self.target, estimate(self.rows)
         if self.size > 2:  # without tensor cores, larger tiles spill
-            keys = 32 if self.depth + self.width <= 256 else 16
+            keys = 32 if self.head_dim + self.width <= 256 else 16
             return AttentionConfig(16 if rows <= 16 or self.width > 64 else 32, keys, 4)
         # Hopper was measured to be faster with more, smaller blocks, whose matmuls overlap each other's softmax.
         plenty = self.batch * rows >= 256 * target.processors and "wgmma" not in target.features
@@ -117,7 +117,7 @@ class GpuAttention(_Attention):
 
     def cost(self, config: AttentionConfig) -> float:
         target = self.target
-        reading = config.block_n * (self.depth + self.width) * self.size / (4 * target.memory_rate)  # mostly from L2
+        reading = config.block_n * (self.head_dim + self.width) * self.size / (4 * target.memory_rate)  # mostly from L2
         multiplies = target.warp_size * (16 if self.size == 2 else 1)
         return self._time(config, target.warp_size, multiplies, reading + target.memory_latency / config.stages / 4)
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index, Var, ceildiv, interval, minimum
+from castiron.ir.index import Index, Var, interval, minimum, round_up
 from castiron.ir.kernel import AMX_ROWS, MicroKernel, Value
 from castiron.ir.target import Target
 from castiron.kernels.attention.operands import Operands
+from castiron.kernels.gpu_parts import power_of_two
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,7 @@ Visible = tuple[Value, Value | None, Value] | None  # a key's number, and the ra
 
 def covering(size: Index) -> int:
     """The extent of a GPU's lane that holds all of `size`, and that a Dot accepts."""
-    return max(16, 1 << (int(interval(size)[1]) - 1).bit_length())
-
-
-def _rounded(size: Index, unit: int) -> Index:
-    return ceildiv(size, unit) * unit
+    return max(16, power_of_two(interval(size)[1]))
 
 
 class Staging:
@@ -50,7 +47,7 @@ class Staging:
     def _make_lanes(self, target: Target) -> None:
         lane, node = self.writer.lane, self.node
         self.row, self.key = lane("m", self.config.block_m), lane("n", self.config.block_n)
-        self.along = [lane(f"d{n}", covering(depth)) for n, depth in enumerate(node.head_dims)]
+        self.along = [lane(f"d{n}", covering(size)) for n, size in enumerate(node.head_dims)]
         self.channel = lane("c", covering(node.width))
 
     def begin(self, rows: Index) -> None:
@@ -86,19 +83,19 @@ class CpuStaging(Staging):
         unit = AMX_ROWS if config.amx else width
         first = None if config.sub_m else lane("m", config.block_m)
         self.key = lane("n", config.block_n)
-        self.channel = lane("c", _rounded(node.width, unit if config.sub_m else config.micro * width))
-        self.along = [lane(f"d{n}", _rounded(depth, unit)) for n, depth in enumerate(node.head_dims)]
+        self.channel = lane("c", round_up(node.width, unit if config.sub_m else config.micro * width))
+        self.along = [lane(f"d{n}", round_up(size, unit)) for n, size in enumerate(node.head_dims)]
         self.row, self.vector = first or lane("m", config.block_m), lane("lane", width)
 
     def begin(self, rows: Index) -> None:
         self._rows = minimum(self.config.block_m, rows)
-        self.writer.limit(self.row, _rounded(self._rows, self.row_unit))
+        self.writer.limit(self.row, round_up(self._rows, self.row_unit))
         if not self.config.amx:  # which multiplies the zeros that pad them
             for lane, size in zip((self.channel, *self.along), (self.node.width, *self.node.head_dims), strict=True):
                 self.writer.limit(lane, size)
 
     def begin_step(self, keys: Index) -> None:
-        self.writer.limit(self.key, _rounded(minimum(self.config.block_n, keys), self.key_unit))
+        self.writer.limit(self.key, round_up(minimum(self.config.block_n, keys), self.key_unit))
 
     def end(self) -> None:
         self.writer.limit(self.row, self._rows)
@@ -123,7 +120,7 @@ class CpuStaging(Staging):
             start, stop = (writer.stage(in_block(end), self.row) for end in (start, stop))
             low, high = (operands.index(writer.fold(*x, self.row), block) for x in (("min", start), ("max", stop)))
             with writer.when(writer.mask([high - 1 - low])):
-                writer.limit(self.key, _rounded(high, unit) - low // unit * unit, low // unit * unit)
+                writer.limit(self.key, round_up(high, unit) - low // unit * unit, low // unit * unit)
                 yield number, start, stop
 
     def micro_kernel(self, along: Var) -> MicroKernel:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from castiron.ir.dtype import DType
 from castiron.ir.grouped import Grouped
-from castiron.ir.index import Var, ceildiv, estimate, minimum
+from castiron.ir.index import Var, ceildiv, estimate, minimum, round_up
 from castiron.ir.program import Variant
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import TemplateFamily
@@ -32,9 +32,9 @@ class CpuGrouped(TemplateFamily[CpuGroupedConfig, Grouped]):
         target, (rows, _, groups, columns, size_k) = self.target, map(estimate, self.node.space)
         used = max(min(rows, groups), 1)
         each, half, decoding = -(-rows // used), config.mr // 2, 3 if self.node.scales is None else 6  # instructions
-        multiplying = -(-each // half) * half * (1 + 1 / config.mr)
+        multiplying = round_up(each, half) * (1 + 1 / config.mr)
         per_vector = each * (decoding + 1) if each <= config.unpacked else decoding + 4 + multiplying
-        vectors = used * -(-columns // config.nr) * config.nr * size_k * 4 / target.vector_bytes
+        vectors = used * round_up(columns, config.nr) * size_k * 4 / target.vector_bytes
         return target.launch_time + vectors * per_vector / target.issue_rate / target.processors
 
     def launches(self, config: CpuGroupedConfig, shared: Shared) -> Iterator[Iterable[Variant]]:

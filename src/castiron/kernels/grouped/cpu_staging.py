@@ -3,7 +3,7 @@
 A row or two is multiplied by the weights as they are decoded. For more, the task decodes its columns once into a panel.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from castiron.ir.dtype import DType
@@ -14,7 +14,6 @@ from castiron.ir.scalar import apply
 from castiron.ir.target import Target
 from castiron.kernels.grouped.operands import At, Operands
 from castiron.kernels.grouped.staging import GroupedStaging, Tile
-from castiron.kernels.loops import tiles
 from castiron.kernels.matmul.contraction import memory_steps
 from castiron.kernels.matmul.program import Step
 
@@ -33,9 +32,9 @@ class CpuStaging(GroupedStaging):
         super().__init__(operands)
         writer, node, self._config, self._target = self.writer, self.node, config, target
         self._heights = [writer.lane(f"rows{n}_", size) for n, size in enumerate((1, config.mr, config.mr // 2))]
+        self._lanes, self._words = target.vector_bytes // 4, writer.lane("word", target.vector_bytes // 4)
         self._k, self.results = writer.lane("k", node.size_k), writer.lane("result", config.nr // node.parts)
         self.columns = writer.lane("column", config.nr) if node.gate else self.results
-        self._lanes = target.vector_bytes // 4
         self.vector, strips = writer.lane("lane", self._lanes), ceildiv(node.space[3], config.nr)
         # Neighbouring tasks are of different groups, so threads share out the work evenly however the rows fall.
         self.task = Var("task", strips * node.groups)
@@ -90,54 +89,38 @@ class CpuStaging(GroupedStaging):
     def _weights(self) -> Iterator[tuple[Index, Value]]:
         """Inside a loop along K: where a block starts, and its weights as float32."""
         operands, writer, node = self.operands, self.writer, self.node
-
-        def weight(column: At, k: At) -> Value:
-            return writer.cast(operands.get(node.weight, group=self._group, column=column, k=k), DType.F32)
-
         if operands.word_memory(DType.I32):
             yield from self._decoded()
-        elif node.scales is None and memory_steps(node.right, node.space)[-1] == 1:
-            for start, count, at in self._transposing(node.size_k, DType.F32, weight):
-                writer.limit(self._k, count)
-                yield start, at(self._k)
-        else:
-            writer.limit(self._k, node.size_k)
-            yield 0, weight(self.column(self.columns), At(self._k))
-
-    def _transposing(
-        self, length: Index, dtype: DType, load: Callable[[At, At], Value]
-    ) -> Iterator[tuple[Index, Index, Callable[[Index], Value]]]:
-        """Loads a vector along each column. It gives its start, its length, and a way to read across the columns."""
-        writer, lane, lanes, wide, last = self.writer, self.vector, self._lanes, self._config.nr, self.node.space[3] - 1
-        turned = writer.scratch(dtype, wide * lanes)
-        for place, limits in tiles(writer, lane, length, length, gpu=False):
-            for first in range(0, wide, lanes):
-                columns = [minimum(self.column(first + n).place, last) for n in range(lanes)]
-                loaded = (load(At(writer.variable("column", last + 1, x)), At(place, limits)) for x in columns)
-                for number, result in enumerate(writer.transpose(loaded, lane)):
-                    writer.write(turned, number * wide + first + lane, result)
-            count = length % lanes if limits else lanes
-            yield place - lane, count, lambda n: writer.read(turned, n * wide + self.columns, stable=False)
+            return
+        is_turned = node.scales is None and memory_steps(node.right, node.space)[-1] == 1
+        size = 4 * self._lanes if is_turned else node.size_k  # a block that is transposed is staged in L1
+        with writer.loop("block", 0, ceildiv(node.size_k, size) if is_turned else 1) as block:
+            writer.limit(self._k, minimum(size, node.size_k - block * size), most=size)
+            column, k = self.column(self.columns), At(block * size + self._k)
+            weight = writer.cast(operands.get(node.weight, group=self._group, column=column, k=k), DType.F32)
+            yield block * size, writer.stage(weight, self._k, self.columns) if is_turned else weight
 
     def _decoded(self) -> Iterator[tuple[Index, Value]]:
-        operands, writer, node = self.operands, self.writer, self.node
-        wide, per_block = self._config.nr, BLOCK // _CODES
+        """A vector of each column's words at a time, transposed."""
+        operands, writer, node, group = self.operands, self.writer, self.node, self._group
+        wide, lanes, per_block, column = self._config.nr, self._lanes, BLOCK // _CODES, self.column(self.columns)
         assert node.scales is not None
-
-        def load(column: At, word: At) -> Value:
-            return operands.words(DType.I32, self._group, column, word)
-
-        for start, count, words in self._transposing(node.size_k // _CODES, DType.I32, load):
+        turned, length = writer.scratch(DType.I32, wide * lanes), node.size_k // _CODES
+        with writer.steps("words", length, length, lanes) as start:
+            writer.limit(self._words, count := minimum(lanes, length - start))
+            words = operands.words(DType.I32, group, column, At(start + self._words))
+            writer.write(turned, self._words * wide + self.columns, writer.stage(words, self._words, self.columns))
             # The group's next columns are one run of memory, as long as these are together.
-            memory, ahead = operands.words_at(DType.I32, self._group, self.column(wide))
-            for line in range(0, wide * self._lanes, self._target.cache_line // 4):
+            memory, ahead = operands.words_at(DType.I32, group, self.column(wide))
+            for line in range(0, wide * lanes, self._target.cache_line // 4):
                 writer.append(Prefetch(memory, ahead + start * wide + line))
-            with writer.loop("block", 0, count // per_block, self._lanes // per_block) as block:
-                first = (start + block * per_block) * _CODES
-                scale = operands.get(node.scales, group=self._group, column=self.column(self.columns), k=At(first))
-                scale = writer.stage(operands.formula(e8m0, scale), self.columns)
+            with writer.steps("block", count, lanes, per_block) as block:
+                first = (start + block) * _CODES
+                scale = operands.formula(e8m0, operands.get(node.scales, group=group, column=column, k=At(first)))
+                scale = writer.stage(scale, self.columns)
                 writer.limit(self._k, BLOCK, most=BLOCK, unroll=_CODES)
-                yield first, self._weight(words(block * per_block + self._k // _CODES), self._k % _CODES, scale)
+                word = writer.read(turned, (block + self._k // _CODES) * wide + self.columns, stable=False)
+                yield first, self._weight(word, self._k % _CODES, scale)
 
     def _weight(self, word: Value, code: Index, scale: Value) -> Value:
         writer = self.writer

@@ -125,7 +125,7 @@ class GpuStaging(GroupedStaging):
         yield from steps_of(last) if last else ()
 
     def epilogue(self, tile: Tile, totals: Sequence[Value]) -> None:
-        total = self.add_up(totals)
+        total = self.writer.combine("add", totals)
         super().epilogue(tile, [self._add_slices(total, tile.rows) if isinstance(self._routing, Alone) else total])
 
     def _add_slices(self, total: Value, rows: Var) -> Value:
@@ -134,7 +134,7 @@ class GpuStaging(GroupedStaging):
         if self._slices == 1:
             return writer.fold("add", total, rows)
         parts = writer.fold("add", writer.where([own - rows, rows - own], total), rows)
-        return self.add_up(writer.deinterleave(parts, self._stacked, self.columns, in_runs=True))
+        return self.writer.combine("add", writer.deinterleave(parts, self._stacked, self.columns, in_runs=True))
 
     def _left(self, block: _Block) -> Value:
         k = below(block.left_start + block.terms, self.node.size_k)

@@ -1,6 +1,5 @@
 """What the staging of a grouped matmul is on every target: a task has a strip of one group's columns."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -38,11 +37,8 @@ class GroupedStaging(Staging[Tile]):
         for group, row, rows in self.routes():
             yield Tile(group, row, rows, self.operands.bias(group, self.column(self.columns)))
 
-    def add_up(self, values: Sequence[Value]) -> Value:
-        return functools.reduce(functools.partial(self.writer.compute, "add"), values)
-
     def epilogue(self, tile: Tile, totals: Sequence[Value]) -> None:
-        value = self.add_up([*totals, tile.bias])
+        value = self.writer.combine("add", [*totals, tile.bias])
         sums = self.writer.deinterleave(value, self.columns, self.results) if self.node.gate else (value,)
         result = below(self.strip * self.results.extent + self.results, self.node.shape[1])
         self.operands.finish(tile.row, result, *sums)

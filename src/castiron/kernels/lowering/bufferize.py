@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from castiron.ir import kernel as ir
-from castiron.ir.index import Index, Var, ceildiv, total
+from castiron.ir.index import Index, Var, round_up, total
 from castiron.kernels.writer import Writer, mentions
 
 _LINE = 64  # bytes in a cache line
@@ -36,7 +36,7 @@ def allocate(writer: Writer, like: ir.Register, ranges: Sequence[ir.Limit], unit
         if isinstance(size, int) and size * like.dtype.size > 2 * _LINE and size * like.dtype.size % (2 * _LINE) == 0:
             size += _LINE // like.dtype.size  # rows an odd number of lines apart use all the sets of a cache
         strides = {each.lane: size} | strides
-        size *= ceildiv(each.most, unit) * unit + (0 if is_last else unit)
+        size *= round_up(each.most, unit) + (0 if is_last else unit)
     return Buffer(writer.scratch(like.dtype, size), strides, {each.lane: each.start for each in ranges})
 
 

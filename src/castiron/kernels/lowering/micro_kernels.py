@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from castiron.ir import kernel as ir
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index, Var, ceildiv, estimate, minimum, substitute
+from castiron.ir.index import Index, Var, ceildiv, estimate, minimum, round_up, substitute
 from castiron.ir.scalar import Const
 from castiron.kernels.lowering.bufferize import Buffer
 from castiron.kernels.lowering.cursor import Cursor, Tiles, is_multiple
@@ -66,13 +66,13 @@ class MicroKernels:
     def _vector_panels(self) -> Iterator[list[Index]]:
         """Where each vector of a panel of columns starts."""
         writer, own, size, width = self._writer, self._tiles.ranges[self._n], self._micro.columns, self._tiles.width
-        last = -(-(own.count % size) // width) * width if isinstance(own.count, int) else self._micro.last_columns
+        last = round_up(own.count % size, width) if isinstance(own.count, int) else self._micro.last_columns
         length = own.count - last % size
         if not isinstance(length, int) or length > 0:
             with writer.steps("column", length, own.most, size) as column:
                 yield [own.start + column + part for part in range(0, size, width)]
         if last % size:
-            column = ceildiv(length, size) * size
+            column = round_up(length, size)
             with writer.when(writer.mask([own.count - 1 - column])):
                 yield [own.start + column + part for part in range(0, last, width)]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from castiron.ir import kernel as ir
-from castiron.ir.index import Index, Var, ceildiv, minimum
+from castiron.ir.index import Index, Var, minimum, round_up
 from castiron.ir.scalar import Const, identity
 from castiron.kernels.lowering.bufferize import Buffer
 from castiron.kernels.lowering.cursor import Cursor, Tiles, is_multiple
@@ -77,7 +77,7 @@ class Nest:
     def _transposing(self, cursor: Cursor, strip: Var, buffers: Mapping[Any, Buffer]) -> Iterator[Cursor]:
         writer, width, vector = self._writer, self._tiles.width, self._tiles.vector
         own, along = self._tiles.ranges[strip], self._tiles.ranges[self._along]
-        strides = {strip: (pitch := ceildiv(along.most, width) * width), along.lane: 1}
+        strides = {strip: (pitch := round_up(along.most, width)), along.lane: 1}
         with writer.steps("strip", own.count, own.most, width) as first:
             starts, copies = {strip: own.start + first, along.lane: along.start}, {}
             for tile, buffer in buffers.items():

@@ -1,6 +1,5 @@
 """Packs the bfloat16 operands of a Dot two to an int32 word along K: the VNNI layout, which AMX takes too."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -18,7 +17,7 @@ def word_of(writer: Writer, terms: Sequence[ir.Value]) -> ir.Value:
         if number + 1 < len(terms):
             part = writer.compute("and", part, writer.constant((1 << bits) - 1, DType.I32))
         parts.append(writer.compute("shl", part, writer.constant(number * bits, DType.I32)) if number else part)
-    return functools.reduce(functools.partial(writer.compute, "or"), parts)
+    return writer.combine("or", parts)
 
 
 def pack_operands(kernel: ir.Kernel) -> ir.Kernel:

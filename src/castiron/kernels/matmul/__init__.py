@@ -1,1 +1,1 @@
-"""Kernels for Contract nodes: matrix products and convolutions."""
+"""Matmul (GEMM), and convolution as an implicit GEMM."""

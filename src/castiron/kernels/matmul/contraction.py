@@ -1,4 +1,4 @@
-"""Sees a Contract as a batch of matrix products, by which of its axes each operand moves along."""
+"""Sees a Contract as a batched matmul, by which of its axes each operand moves along."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Contraction:
     batch: Axes  # both operands move along these
     rows: Axes  # `left` does, or neither
     columns: Axes  # `right` does
-    depth: Axes  # summed over
+    summed: Axes  # K
 
     def extents(self, group: Axes) -> Shape:
         return tuple(self.node.space[axis] for axis in group)
@@ -29,13 +29,13 @@ class Contraction:
     @property
     def sizes(self) -> tuple[Index, Index, Index, Index]:
         """B, M, N and K."""
-        b, m, n, k = (product(self.extents(group)) for group in (self.batch, self.rows, self.columns, self.depth))
+        b, m, n, k = (product(self.extents(group)) for group in (self.batch, self.rows, self.columns, self.summed))
         return b, m, n, k
 
     def position(self, b: Index, m: Index, n: Index, k: Index = 0) -> Shape:
         """In `node.space`. The first `len(node.shape)` entries are the position in the result."""
         found: dict[int, Index] = {}
-        for group, flat in ((self.batch, b), (self.rows, m), (self.columns, n), (self.depth, k)):
+        for group, flat in ((self.batch, b), (self.rows, m), (self.columns, n), (self.summed, k)):
             found |= zip(group, unflatten(flat, self.extents(group)), strict=True)
         return tuple(found.get(axis, 0) for axis in range(len(self.node.space)))
 
@@ -83,16 +83,13 @@ def memory_steps(scalar: Scalar, space: Shape, strides: Mapping[Node, Shape] | N
     return steps(best, axes(space))
 
 
-def sort_axes(node: Contract, order: Sequence[int] | None = None, depth_steps: Sequence[int] = ()) -> Contraction:
-    """`order` is that of the result's dimensions in memory. `depth_steps`, from `memory_steps`, orders the sum."""
+def sort_axes(node: Contract, order: Sequence[int] | None = None, k_steps: Sequence[int] = ()) -> Contraction:
+    """`order` is that of the result's dimensions in memory. `k_steps`, from `memory_steps`, orders the sum."""
     left, right = variables(node.left), variables(node.right)
     space = axes(node.space)
     kept = [axis for axis in order or range(len(node.shape)) if space[axis] != 0]
-    depth = [axis for axis in range(len(node.shape), len(space)) if space[axis] != 0]
-    return Contraction(
-        node,
-        tuple(axis for axis in kept if space[axis] in left and space[axis] in right),
-        tuple(axis for axis in kept if space[axis] not in right),
-        tuple(axis for axis in kept if space[axis] in right and space[axis] not in left),
-        tuple(sorted(depth, key=lambda axis: -depth_steps[axis]) if depth_steps else depth),
-    )
+    summed = [axis for axis in range(len(node.shape), len(space)) if space[axis] != 0]
+    batch = tuple(axis for axis in kept if space[axis] in left and space[axis] in right)
+    rows = tuple(axis for axis in kept if space[axis] not in right)
+    columns = tuple(axis for axis in kept if axis not in batch + rows)
+    return Contraction(node, batch, rows, columns, tuple(sorted(summed, key=lambda n: -k_steps[n] if k_steps else 0)))

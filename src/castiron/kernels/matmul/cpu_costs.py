@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from castiron.ir.dtype import DType
-from castiron.ir.index import Var
+from castiron.ir.index import Var, round_up
 from castiron.ir.kernel import AMX_K, AMX_ROWS
 from castiron.ir.target import Target
 from castiron.kernels.matmul.cpu_problem import Problem, Side
@@ -45,10 +45,6 @@ class CpuMatmulConfig:
 Priced = Iterator[tuple[float, CpuMatmulConfig]]
 
 
-def _up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
 def _step_cost(rows: int, vectors: int) -> float:
     """Of a micro-kernel, for one step of K."""
     return max(rows * vectors, 1.25 * (rows + vectors), _LATENCY) + 0.05 * rows + 0.15 * vectors
@@ -67,7 +63,7 @@ class _Search:
         self.problem, self.target, self.sizes, self.may_split, self.swap = problem, target, sizes, may_split, swap
         self.rows, self.columns = problem.sides(swap)
         self.height, self.width = sizes[self.rows.var], sizes[self.columns.var]
-        self.depth = -(-sizes[problem.term] // problem.per_word)
+        self.k_words = -(-sizes[problem.term] // problem.per_word)
         fused = "fma" in target.features if problem.dtype.is_float else problem.per_word == 4
         self.registers = target.vector_registers - 1 - (not fused)  # less those for a broadcast and for a product
 
@@ -88,7 +84,7 @@ class _Search:
             # Rows that aren't packed each take a general register.
             most = min(self.registers // vectors - 1, 12 if pack_a else 8, height)
             least = max(most - 2, 1) if isinstance(rows.var.extent, int) else most  # a guess at a size divides nothing
-            count = min(range(least, most + 1), key=lambda n: _up(height, n) / n * _step_cost(n, vectors))
+            count = min(range(least, most + 1), key=lambda n: round_up(height, n) / n * _step_cost(n, vectors))
             config = CpuMatmulConfig("outer", count, vectors * lanes, pack_a=pack_a, pack_b=pack_b)
             column_cost = _PACK_COLUMNS[columns.contiguous] if pack_b else _STREAM
             streams = 8 if few and not narrow else None  # columns that lie far apart are that many long streams
@@ -102,7 +98,7 @@ class _Search:
             across = min(self.registers // (count + 1) if count > 1 else 8, 8, self.width)
             sides = (count, self.rows), (across, self.columns)
             loads = sum(n * (side.contiguous != "k") * _GATHER for n, side in sides)
-            step = (_step_cost(count, across) + loads) / lanes * _up(self.depth, lanes) / self.depth
+            step = (_step_cost(count, across) + loads) / lanes * round_up(self.k_words, lanes) / self.k_words
             yield from self._blocks(CpuMatmulConfig("inner", count, across), step, 0.1, _STREAM, _FOLD * lanes, 2048)
 
     def amx(self) -> Priced:
@@ -110,7 +106,7 @@ class _Search:
         if "amx" in self.target.features and self.problem.packed in (DType.I8, DType.BF16):
             config = CpuMatmulConfig("amx", AMX_ROWS, AMX_ROWS, pack_a=True, pack_b=True)
             row_cost = {"k": _COPY, "across": _TRANSPOSE, None: _GATHER}[self.rows.contiguous]
-            step = _AMX_STEP * _up(self.depth, AMX_K) / self.depth
+            step = _AMX_STEP * round_up(self.k_words, AMX_K) / self.k_words
             yield from self._blocks(config, step, row_cost, _PACK_COLUMNS[self.columns.contiguous], _REVISIT, None)
 
     def _blocks(
@@ -124,29 +120,33 @@ class _Search:
         room = self.target.l2_bytes * 3 // 4 // problem.dtype.size
         room //= 2 if self.columns.panel and not config.pack_b else 1  # the next block is on its way in
 
-        def cost(mc: int, nc: int, depth: int, rounds: int, splits: int) -> float:
+        def cost(mc: int, nc: int, size_k: int, rounds: int, splits: int) -> float:
             tall, wide = min(mc, height), min(nc, width)
-            tiles = _up(tall, mr) / mr * _up(wide, min(nr, lanes)) / nr * (1.03 if wide % nr else 1)
-            task = depth * (tiles * step + (tall * row_cost + _up(wide, lanes) * column_cost) / lanes)
-            task += tall * _up(wide, lanes) / lanes * (rounds * revisit + 5 * transposes + 8 * (splits > 1)) + 200
+            tiles = round_up(tall, mr) / mr * round_up(wide, min(nr, lanes)) / nr * (1.03 if wide % nr else 1)
+            task = size_k * (tiles * step + (tall * row_cost + round_up(wide, lanes) * column_cost) / lanes)
+            task += tall * round_up(wide, lanes) / lanes * (rounds * revisit + 5 * transposes + 8 * (splits > 1)) + 200
             tasks = self.sizes[problem.batch] * splits * -(-height // mc) * -(-width // nc)
             return task * (-(-tasks // cores) + _UNEVEN * (tasks > 1)) + _FORK * ((tasks > 1) + (splits > 1))
 
-        for splits in (1, 2 * cores) if self.may_split and self.depth >= 512 * cores else (1,):
-            depth = -(-self.depth // splits)
+        for splits in (1, 2 * cores) if self.may_split and self.k_words >= 512 * cores else (1,):
+            size_k = -(-self.k_words // splits)
             for nc in self._lengths(self.columns, math.lcm(nr, lanes), 4096 if kc else 512):
                 # A panel of rows should stay in L1. For AMX that only matters if it meets a second panel of columns.
                 usual = 768 if not is_amx else 384 if nc > AMX_ROWS else 2048
-                rounds = -(-depth // (max(min(kc or min(room // nc, usual), problem.longest) // unit, 1) * unit))
+                rounds = -(-size_k // (max(min(kc or min(room // nc, usual), problem.longest) // unit, 1) * unit))
                 heights = self._lengths(self.rows, lanes if transposes and not is_amx else mr, max(4 * room // nc, 48))
-                least, mc = min(((cost(mc, nc, depth, rounds, splits), mc) for mc in heights), key=lambda x: x[0])
-                block_k = _up(-(-depth // rounds), unit)
+                least, mc = min(((cost(mc, nc, size_k, rounds, splits), mc) for mc in heights), key=lambda x: x[0])
+                block_k = round_up(-(-size_k // rounds), unit)
                 yield least, replace(config, mc=mc, nc=nc, kc=block_k, split_k=splits, swap=self.swap)
 
     def _lengths(self, side: Side, unit: int, longest: int) -> list[int]:
         """Lengths of blocks that share a side out evenly."""
         size, cores = self.sizes[side.var], self.target.processors
         least = -(-size // longest)
-        counts = {least, *(_up(least, cores) * times for times in (1, 2, 3, 4, 6, 8)), *(least << n for n in range(6))}
+        counts = {
+            least,
+            *(round_up(least, cores) * times for times in (1, 2, 3, 4, 6, 8)),
+            *(least << n for n in range(6)),
+        }
         shortest = 1 if isinstance(side.var.extent, int) else min(size, 128)  # a symbolic size may grow much larger
-        return sorted({_up(max(-(-size // count), shortest), unit) for count in counts}, reverse=True)
+        return sorted({round_up(max(-(-size // count), shortest), unit) for count in counts}, reverse=True)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from castiron.ir import kernel as ir
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index, Var, ceildiv, minimum, substitute
+from castiron.ir.index import Index, Var, ceildiv, minimum, round_up, substitute
 from castiron.ir.kernel import Scratch, Value
 from castiron.ir.scalar import Const
 from castiron.kernels.emitter import Emitter, Point
@@ -24,16 +24,16 @@ def within(var: Var, index: Index) -> Limits:
 
 
 class Packer:
-    """K is counted in words, and from `start`, where the present block of `depth` words begins."""
+    """K is counted in words, and from `start`, where the present block of `count` words begins."""
 
     def __init__(self, problem: Problem, config: CpuMatmulConfig, emitter: Emitter, lane: Var, batch: Index) -> None:
         self.problem, self.config, self.emitter, self.writer = problem, config, emitter, emitter.writer
         self.lanes, self.lane, self.batch, self.position = problem.lanes, lane, batch, problem.position
         self.rows, self.columns = problem.sides(config.swap)
-        self.k, self.is_biased = Var("word", problem.depth), problem.per_word == 4 and config.form != "amx"
+        self.k, self.is_biased = Var("word", problem.k_words), problem.per_word == 4 and config.form != "amx"
         self.spaced = (-(-config.kc // self.lanes) + 1) * self.lanes  # the K of a packed panel, with room to overrun
         self.start: Index = 0
-        self.depth: Index = 0
+        self.count: Index = 0
 
     def load(self, side: Side, at: Index, k: Index, limits: Limits | None = None) -> Value:
         """Word `k` of a row or column. Past a limit of K it is zero, whatever a prologue would make of it."""
@@ -80,7 +80,7 @@ class Packer:
         """
         problem, lanes, lane = self.problem, self.lanes, self.lane
         run = lanes if side.even else problem.run
-        with self.writer.steps("run", self.depth, self.config.kc, run) as outer:
+        with self.writer.steps("run", self.count, self.config.kc, run) as outer:
             with self.writer.steps("vector", run, run, lanes) as inner:
                 k = outer + inner
                 if run % lanes:
@@ -93,12 +93,12 @@ class Packer:
     def _load_run(self, side: Side, at: Index, number: Index, place: Index) -> Value:
         """With a variable of its own for the place within a run, the index algebra sees that it is contiguous."""
         problem = self.problem
-        outer, inner = Var("run", problem.depth // problem.run), Var("place", problem.run)
+        outer, inner = Var("run", problem.k_words // problem.run), Var("place", problem.run)
         point = Point({problem.batch: self.batch, side.var: at, outer: number, inner: place}, within(inner, place))
         position = tuple(substitute(index, {problem.term: outer * problem.run + inner}) for index in self.position)
         return self._term(side, position, point)
 
-    def _padding(self, k: Index) -> Limits:
+    def padding(self, k: Index) -> Limits:
         """AMX multiplies whole vectors of K, so what lies past its end must be zero."""
         return within(self.k, self.start + k) if self.config.form == "amx" and self.k.extent % self.lanes != 0 else {}
 
@@ -109,20 +109,20 @@ class Packer:
 
     def pack_across(self, side: Side, packed: Scratch, first: Index, count: Index, most: int, width: int) -> None:
         """Into panels of `width`, each of which has a whole number of vectors for each step of K."""
-        writer, pitch = self.writer, -(-width // self.lanes) * self.lanes
-        depth = ceildiv(self.depth, self.lanes) * self.lanes if self.config.form == "amx" else self.depth
+        writer, pitch = self.writer, round_up(width, self.lanes)
+        size_k = round_up(self.count, self.lanes) if self.config.form == "amx" else self.count
         spare = side.var.extent - first - (ceildiv(count, width) - 1) * width - pitch
         if pitch == width and side.var.extent % width == 0 and first % width == 0:
             spare = 0
         for whole, mask in ((True, writer.mask([spare])), (False, writer.mask([-1 - spare]))):
             if mask.bounds == (-1,):
                 continue
-            with writer.when(mask), writer.steps("k", depth, self.config.kc, 1) as k:
+            with writer.when(mask), writer.steps("k", size_k, self.config.kc, 1) as k:
                 with writer.steps("panel", count, most, width) as panel:
                     self.prefetch(side, first + panel, k + 16)
                     for part in range(0, pitch, self.lanes):
                         at = first + panel + part + self.lane
-                        value = self.load(side, at, k, self._padding(k) | ({} if whole else within(side.var, at)))
+                        value = self.load(side, at, k, self.padding(k) | ({} if whole else within(side.var, at)))
                         place = (panel // width * self.spaced + k) * pitch + part + self.lane
                         writer.write(packed, place, writer.declare(value, (self.lane,)))
 
@@ -150,13 +150,3 @@ class Packer:
                     if is_amx:  # other micro-kernels prefetch for themselves
                         self.prefetch(side, top + each + streams, k, far=True)
                     writer.write(packed, (row + each) * self.spaced + k + self.lane, load(at))
-
-    def transpose_rows(self, packed: Scratch, top: Index) -> None:
-        """The same for rows that aren't contiguous along K, which only AMX needs that way."""
-        writer, side, lanes, tall = self.writer, self.rows, self.lanes, self.config.mr
-        with writer.steps("k", self.depth, self.config.kc, lanes) as k, writer.steps("row", tall, tall, lanes) as row:
-            at = top + row + self.lane
-            limits = {} if side.var.extent % tall == 0 else within(side.var, at)
-            values = [self.load(side, at, k + step, limits | self._padding(k + step)) for step in range(lanes)]
-            for each, vector in enumerate(writer.transpose(values, self.lane)):
-                writer.write(packed, (row + each) * self.spaced + k + self.lane, vector)

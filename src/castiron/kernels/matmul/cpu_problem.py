@@ -56,13 +56,12 @@ class Problem:
         return (self.right, self.left) if swap else (self.left, self.right)
 
     @property
-    def depth(self) -> Index:
-        """K, in words."""
+    def k_words(self) -> Index:
         return ceildiv(self.term.extent, self.per_word)
 
     def term_of(self, word: Index, part: int) -> Index:
         """Neighbours share a word if memory has them so. Or else terms far apart do, so that each part is one load."""
-        return word * self.per_word + part if self.left.words or self.right.words else word + part * self.depth
+        return word * self.per_word + part if self.left.words or self.right.words else word + part * self.k_words
 
     @property
     def word_dtype(self) -> DType:
@@ -131,12 +130,12 @@ def _in_words(side: Side, contraction: Contraction, position: Shape, term: Var, 
 
 def _run_length(contraction: Contraction, steps: list[int], lanes: int) -> int:
     length, joined = 1, 0
-    for axis in reversed(contraction.depth):
+    for axis in reversed(contraction.summed):
         extent = contraction.node.space[axis]
         if length >= lanes or not isinstance(extent, int) or (joined and steps[axis] != length):
             break
         length, joined = length * extent, joined + 1
-    if joined == len(contraction.depth) or length < 3:
+    if joined == len(contraction.summed) or length < 3:
         return lanes
     if length % lanes:
         return length if length <= 256 else lanes
@@ -157,7 +156,7 @@ def _side(
 ) -> Side:
     node = contraction.node
     steps = [abs(step) for step in memory_steps(scalar, node.space)]
-    down = steps[contraction.depth[-1]] if contraction.depth else math.inf
+    down = steps[contraction.summed[-1]] if contraction.summed else math.inf
     across = bool(own) and steps[own[-1]] == 1 and down != 1
     side = Side(scalar, var, "across" if across else "k" if down <= 1 else None)
 

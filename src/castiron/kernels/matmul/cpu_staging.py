@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index, Var, ceildiv, estimate, maximum, minimum, product
+from castiron.ir.index import Index, Var, ceildiv, estimate, maximum, minimum, product, round_up
 from castiron.ir.kernel import Argument, MicroKernel, Register, Value
 from castiron.ir.layout import dense_strides, offset, unflatten
 from castiron.ir.target import Target
@@ -48,7 +48,7 @@ class CpuStaging(Staging[Point]):
         self.group = math.lcm(config.mr, problem.lanes) if transposes else config.mr
         if self.columns_outer or transposes or self.packs_across:
             self.group *= -(-min(_GROUP << self.columns_outer, config.mc) // self.group)
-        extents = {"m": -(-config.mc // self.group) * self.group, "k": config.kc, "n": config.nc}
+        extents = {"m": round_up(config.mc, self.group), "k": config.kc, "n": config.nc}
         lanes = {name: writer.lane(name, extents[name]) for name in ("mnk" if config.form == "inner" else "mkn")}
         self.m, self.n, self.k, self.vector = *map(lanes.__getitem__, "mnk"), writer.lane("lane", problem.lanes)
         blocks = ceildiv(rows.var.extent, config.mc), ceildiv(columns.var.extent, config.nc)
@@ -61,9 +61,9 @@ class CpuStaging(Staging[Point]):
         self.top, self.left = row * config.mc, column * config.nc
         self.height = minimum(config.mc, rows.var.extent - self.top)
         self.width = minimum(config.nc, columns.var.extent - self.left)
-        self.rounds = maximum(ceildiv(problem.depth, config.kc * config.split_k), 1)
+        self.rounds = maximum(ceildiv(problem.k_words, config.kc * config.split_k), 1)
         self.packer = Packer(problem, config, emitter, self.vector, batch)
-        self.row_pitch = -(-config.mr // problem.lanes) * problem.lanes
+        self.row_pitch = round_up(config.mr, problem.lanes)
         self.a = writer.scratch(problem.word_dtype, self.group // config.mr * self.row_pitch * self.packer.spaced)
         self.b = writer.scratch(problem.word_dtype, config.nc * self.packer.spaced)
 
@@ -110,8 +110,8 @@ class CpuStaging(Staging[Point]):
     def _start_round(self, number: Index) -> None:
         config, packer, self.round = self.config, self.packer, number
         packer.start = (self.split * self.rounds + number) * config.kc
-        packer.depth = minimum(config.kc, self.problem.depth - packer.start)
-        self.writer.limit(self.k, packer.depth)
+        packer.count = minimum(config.kc, self.problem.k_words - packer.start)
+        self.writer.limit(self.k, packer.count)
         if config.pack_b and self.columns.contiguous == "k":
             packer.pack_transposing(self.b, self.left, self.width)
         elif config.pack_b:
@@ -132,14 +132,17 @@ class CpuStaging(Staging[Point]):
             place = row * packer.spaced + self.k
         else:  # each panel meets all the columns while it is in L1, and the next takes its room
             with writer.steps("panel", count, most, tall) as panel:
-                if config.form == "amx" and self.rows.contiguous == "across":
-                    packer.transpose_rows(self.a, self.top + first + panel)
+                self._limit_rows(first + panel, tall, tall)
+                if config.form == "amx" and self.rows.contiguous == "across":  # AMX needs them transposed
+                    writer.limit(self.k, round_up(packer.count, self.problem.lanes))
+                    limits = within(self.rows.var, at := self.top + self.m) | packer.padding(self.k)
+                    left: Value = writer.stage(packer.load(self.rows, at, self.k, limits), self.m, self.k)
                 else:
                     packer.pack_rows(self.a, 0, self.top + first + panel)
-                self._limit_rows(first + panel, tall, tall)
-                yield self._step(writer.read(self.a, (row - panel) * packer.spaced + self.k, stable=False), row)
+                    left = writer.read(self.a, (row - panel) * packer.spaced + self.k, stable=False)
+                yield self._step(left, row)
             return
-        self._limit_rows(first, ceildiv(count, tall) * tall, most)
+        self._limit_rows(first, round_up(count, tall), most)
         yield self._step(writer.read(self.a, place, stable=False), row)
 
     def _step(self, left: Value, row: Index) -> Step:
@@ -161,7 +164,7 @@ class CpuStaging(Staging[Point]):
         elif config.form == "outer":
             self._prefetch_weights(row) if self.columns_outer else self._prefetch_operands()
         # A narrower last panel saves at most one of 24, beyond which it isn't worth its compile time.
-        last = -(-(size % wide) // lanes) * lanes if isinstance(size, int) else wide - lanes
+        last = round_up(size % wide, lanes) if isinstance(size, int) else wide - lanes
         last *= estimate(size) < 24 * wide
         options = {
             "micro": MicroKernel(config.mr, wide, _UNROLL, self.columns_outer, last, config.form == "amx"),

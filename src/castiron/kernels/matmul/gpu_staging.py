@@ -71,9 +71,9 @@ class GpuStaging(Staging[Point]):
             yield self._tile(writer.bind("number", tiles, turn * blocks + task))
 
     def _tile(self, number: Index) -> Point:
-        (b, *logical), (_, *sizes, depth), counts = self._logical, self._sizes, self._counts
+        (b, *logical), (_, *sizes, size_k), counts = self._logical, self._sizes, self._counts
         left, right = (
-            estimate(depth * x.extent) * y.core.dtype.size for x, y in zip(self._lanes, self._operands, strict=True)
+            estimate(size_k * x.extent) * y.core.dtype.size for x, y in zip(self._lanes, self._operands, strict=True)
         )
         tile = _tile_order(number % product(counts), *counts, left, right * len(self._nodes), self._target.llc_bytes)
         point = self._origin.inside({b: number // product(counts)} if isinstance(b, Var) else {})
@@ -90,7 +90,7 @@ class GpuStaging(Staging[Point]):
     def steps(self, tile: Point) -> Iterator[Step]:
         writer, (node, *partners), lane, config = self.writer, self._nodes, self._k, self._config
         # A block of K stays within its innermost axis, unless that is too short to fill one.
-        extents = self._contraction.extents(self._contraction.depth)
+        extents = self._contraction.extents(self._contraction.summed)
         nested = len(extents) > 1 and estimate(extents[-1]) >= config.block_k
         outer, inner = (product(extents[:-1]), extents[-1]) if nested else (1, product(extents))
         j, k, rounds = _logical("J", outer), Var("K", inner), ceildiv(tile.place(inner), config.block_k)

@@ -1,16 +1,12 @@
-"""Finds the reads and writes of a product's kernel that a GPU's copy engine (TMA) can do."""
+"""Finds the reads and writes of a matmul's kernel that can go through TMA descriptors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations
 
 from castiron.ir import kernel as ir
-from castiron.ir.index import Index, Var, coefficient, exact_quotient, leaves, nonnegative, tighten
+from castiron.ir.index import coefficient, exact_quotient, is_size, nonnegative, tighten
 from castiron.ir.matmul import Side, TmaDescriptor, TmaLoad, TmaStore
-
-
-def _is_size(index: Index) -> bool:
-    return not any(isinstance(leaf, Var) for leaf in leaves(index))
 
 
 def _descriptor(access: ir.Read | ir.Write, sides: Sequence[Side]) -> TmaDescriptor | None:
@@ -19,12 +15,12 @@ def _descriptor(access: ir.Read | ir.Write, sides: Sequence[Side]) -> TmaDescrip
         return None
     for outer, inner in permutations(sides, 2):
         pitch = coefficient(access.offset, outer.lane)
-        if not pitch or outer.lane == inner.lane or not _is_size(pitch) or not nonnegative(pitch - inner.size):
+        if not pitch or outer.lane == inner.lane or not is_size(pitch) or not nonnegative(pitch - inner.size):
             continue
         base = access.offset - pitch * (outer.start + outer.lane) - inner.start - inner.lane
         tails = {tighten(side.size - 1 - side.start - side.lane) for side in (outer, inner)} - {0}
         whole = all(exact_quotient(x * memory.dtype.size, 16) is not None for x in (base, pitch, inner.size))
-        if _is_size(base) and whole and set(mask.bounds) == tails:
+        if is_size(base) and whole and set(mask.bounds) == tails:
             return TmaDescriptor(base, pitch, outer, inner)
     return None
 
@@ -38,10 +34,10 @@ def with_tma(kernel: ir.Kernel, sides: Sequence[Side], writes: bool) -> ir.Kerne
     loads = [x.result for x in ir.statements(kernel.body) if isinstance(x, ir.Read) and len(x.result.lanes) > 1]
     writes = writes and stores == 1 and operands.issuperset(loads)
 
-    def boxed(statement: ir.Statement) -> ir.Statement:
+    def rewritten(statement: ir.Statement) -> ir.Statement:
         match statement:
             case ir.For(body=body) | ir.If(body=body):
-                return replace(statement, body=tuple(map(boxed, body)))
+                return replace(statement, body=tuple(map(rewritten, body)))
             case ir.Read(result, memory, offset, mask) if result in operands:
                 if descriptor := _descriptor(statement, sides):
                     return TmaLoad(result, memory, offset, mask, descriptor=descriptor)
@@ -50,4 +46,4 @@ def with_tma(kernel: ir.Kernel, sides: Sequence[Side], writes: bool) -> ir.Kerne
                     return TmaStore(memory, offset, value, mask, descriptor=descriptor)
         return statement
 
-    return replace(kernel, body=tuple(map(boxed, kernel.body)))
+    return replace(kernel, body=tuple(map(rewritten, kernel.body)))

@@ -27,7 +27,7 @@ from castiron.kernels.loops import standing_at
 from castiron.kernels.rows.gpu_variants import VECTOR, RowsCase
 from castiron.kernels.rows.kernel import ALONG_ROWS, Accumulators, RowKernel, combiner, neutral
 from castiron.kernels.rows.nest import Nest, Sweep, count, flatten
-from castiron.kernels.rows.online_reductions import OnlineSum, Statistics, combined, online_sums
+from castiron.kernels.rows.online_reductions import OnlineSum, Statistics, online_sums
 from castiron.kernels.rows.scan_sort import scan, sort
 from castiron.kernels.sort.gpu import GpuSorter
 from castiron.kernels.sort.merge_sort import SortConfig
@@ -237,10 +237,8 @@ class GpuRowKernel(RowKernel):
             self.visit(members, point, sums[lane])
             if self.in_order:
                 self.writer.barrier()
-        self.row_values |= {
-            m.node: combined(self.writer, combiner(m.node), [sums[n].result(m.node, n) for n in lanes])
-            for m in reductions
-        }
+        for node in (member.node for member in reductions):
+            self.row_values[node] = self.writer.combine(combiner(node), [sums[n].result(node, n) for n in lanes])
 
     def sweep_alone(self, member: Member, row: Point) -> None:
         node, lane = member.node, self.lanes[member.width]

@@ -1,8 +1,7 @@
 """Online softmax and one-pass variance: sums about a centre that is only known later, in the first sweep of a row."""
 
-import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from castiron.ir.dtype import DType
@@ -16,10 +15,6 @@ from castiron.schedule.centred import centred_sum
 from castiron.schedule.members import Member, Role
 
 
-def combined(writer: Writer, op: str, values: Iterable[Value]) -> Value:
-    return functools.reduce(functools.partial(writer.compute, op), values)
-
-
 class Statistics:
     """Of the values in a row's tiles. Each of `lanes` gives the tiles of one part of the row."""
 
@@ -27,7 +22,7 @@ class Statistics:
 
     def __init__(self, writer: Writer, node: Node, rows: Sequence[Var], lanes: Sequence[Var]) -> None:
         self.writer, self.dtype, self.rows, self.lanes = writer, node.dtype, rows, lanes
-        self.zero = writer.constant(0, node.dtype)
+        self.zero, self.one = writer.constant(0, node.dtype), writer.constant(1, node.dtype)
 
     def add(self, x: Value, real: Value, lane: Var) -> None:
         raise NotImplementedError
@@ -68,10 +63,10 @@ class _OnlineSoftmax(Statistics):
 
         def part(lane: Var, peak: Value) -> Value:
             total = writer.fold("add", self._totals[lane], lane)
-            known = do("select", self._is_finite(peak), total, writer.constant(1, self.dtype))
+            known = do("select", self._is_finite(peak), total, self.one)
             return do("mul", known, do("exp", do("sub", peak, centre)))
 
-        return combined(writer, "add", (part(lane, peak) for lane, peak in self._peaks.items()))
+        return writer.combine("add", (part(lane, peak) for lane, peak in self._peaks.items()))
 
 
 class _ShiftedSquares(Statistics):
@@ -88,7 +83,7 @@ class _ShiftedSquares(Statistics):
     def add(self, x: Value, real: Value, lane: Var) -> None:
         writer, do = self.writer, self.writer.compute
         with writer.when(writer.mask((), self._is_first)):
-            total, count = (writer.fold("add", do("select", real, y, self.zero), lane) for y in (x, self._one))
+            total, count = (writer.fold("add", do("select", real, y, self.zero), lane) for y in (x, self.one))
             mean = do("div", total, count)
             writer.assign(self._shift, do("select", self._is_finite(mean), mean, self.zero))
             writer.assign(self._is_first, writer.constant(False, DType.BOOL))
@@ -96,14 +91,10 @@ class _ShiftedSquares(Statistics):
         writer.assign(self._distances[lane], do("add", self._distances[lane], distance))
         writer.assign(self._squares[lane], do("fma", distance, distance, self._squares[lane]))
 
-    @property
-    def _one(self) -> Value:
-        return self.writer.constant(1, self.dtype)
-
     def sum_about(self, centre: Value, count: Index) -> Value:
         writer, do = self.writer, self.writer.compute
         distances, squares = (
-            combined(writer, "add", (writer.fold("add", total, lane) for lane, total in sums.items()))
+            writer.combine("add", (writer.fold("add", total, lane) for lane, total in sums.items()))
             for sums in (self._distances, self._squares)
         )
         off, many = do("sub", self._shift, centre), writer.cast(writer.number(count), self.dtype)

@@ -125,10 +125,10 @@ class _Printer:
                 rows = [code.spread(self.value(row), indices.lanes) for row in values]
                 for result, held in zip(results, lanes.transpose(code, rows), strict=True):
                     self.define(result, held)
-            case ir.AmxDot(sums, left, right, depth, columns, adds):
+            case ir.AmxDot(sums, left, right, size_k, columns, adds):
                 matrices = (f"{x.memory} + {indices.text(x.offset)}, {x.pitch}" for x in (sums, left, right))
                 arguments = ", ".join(
-                    [*matrices, indices.text(depth), str(columns), self.condition(adds).uniform or "1"]
+                    [*matrices, indices.text(size_k), str(columns), self.condition(adds).uniform or "1"]
                 )
                 code.line(f"multiply_tiles_{memory_type(sums.memory.dtype)}x16({arguments});")
             case ir.For(var, start, stop, body, stages):

@@ -10,7 +10,7 @@ INLINE void stop_tiles_i32x1(void) { __asm__ volatile("tilerelease"); }
 
 #define TILE(how, tile, p, pitch) __asm__ volatile(how " (%0,%1,4), %%tmm" #tile : : "r"(p), "r"(pitch) : "memory")
 INLINE void multiply_tiles_TxN(T *sums, i64 sums_pitch, const i32 *left, i64 left_pitch, const i32 *right,
-                               i64 right_pitch, i64 depth, int columns, int adds) {
+                               i64 right_pitch, i64 size_k, int columns, int adds) {
 #define SUMS(DO) DO(0, 0, 0); DO(2, 16, 0); if (columns > 16) { DO(1, 0, 16); DO(3, 16, 16); }
 #define AT(row, column) sums + row * sums_pitch + column
 #define LOAD(tile, row, column) TILE("tileloadd", tile, AT(row, column), sums_pitch)
@@ -19,7 +19,7 @@ INLINE void multiply_tiles_TxN(T *sums, i64 sums_pitch, const i32 *left, i64 lef
   __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,4)" : : "r"(AT(row, column)), "r"(sums_pitch) : "memory")
 #define DOT(tiles) if ((T)0.5) __asm__ volatile("tdpbf16ps " tiles); else __asm__ volatile("tdpbssd " tiles)
   if (adds) { SUMS(LOAD); } else { SUMS(ZERO); }
-  for (i64 k = 0; k < depth; k += 16) {
+  for (i64 k = 0; k < size_k; k += 16) {
     // The right operand streams by, and must not push the left one out of the first cache.
     TILE("tileloadd", 4, left + k, left_pitch);
     TILE("tileloaddt1", 6, right + k * right_pitch, right_pitch);
