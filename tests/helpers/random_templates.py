@@ -1,4 +1,4 @@
-"""Random products, convolutions, attention and experts, each with a random plan, against float64.
+"""Random matmuls, convolutions, attention and experts, each with a random plan, against float64.
 
 PYTHONPATH=tests python -m helpers.random_templates MACHINE FIRST LAST
 MACHINE is cpu, cuda, or an architecture to emulate.

@@ -1,4 +1,4 @@
-"""Library calls that only timing or a file of choices picks: attention, and products of int8 and fp8."""
+"""Library calls that only timing or a file of choices picks: attention, and matmuls of int8 and fp8."""
 
 import logging
 

@@ -145,7 +145,7 @@ def test_bad_arguments(number, change, error, message):
 
 
 @pytest.mark.parametrize("layout", ["rows", "turned", "columns"])
-def test_grouped_products_of_any_size(machine, layout):
+def test_grouped_matmuls_of_any_size(machine, layout):
     compiled = Compiled(torch._grouped_mm, machine, dynamic=True, libraries=False)
     for ends in ([8, 8, 40], [0, 8, 8, 152, 160]):
         rows, groups = torch.randint(-3, 4, (ends[-1], 88)).bfloat16(), torch.randint(-3, 4, (len(ends), 88, 24))

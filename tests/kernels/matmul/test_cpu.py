@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, through every form of the CPU's kernel."""
+"""Matmuls and convolutions, through every form of the CPU's kernel."""
 
 import functools
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Generated products, interpreted with a GPU's schedule and run on a real GPU."""
+"""Generated matmuls, interpreted with a GPU's schedule and run on a real GPU."""
 
 import pytest
 import torch
@@ -74,7 +74,7 @@ def test_gradients(machine):
 
 
 @pytest.mark.parametrize("rows", [1, 40])
-def test_products_of_one_input_are_merged(machine, rows):
+def test_matmuls_of_one_input_are_merged(machine, rows):
     def function(x, q, k, v, bias):
         parts = F.linear(x, q, bias), F.linear(x, k), F.linear(x, v, bias[:128])
         return torch.cat([part.view(rows, -1, 64).flip(-1) for part in parts], 1)
@@ -143,7 +143,7 @@ def test_precision_is_obeyed():
 
 @pytest.fixture
 def forced(monkeypatch):
-    """Makes every product take the first of its plans that a test accepts."""
+    """Makes every matmul take the first of its plans that a test accepts."""
 
     def force(accepts):
         monkeypatch.setattr(select, "default_plan", lambda site: next(p for p in plans_for(site) if accepts(p)))
@@ -189,11 +189,11 @@ def test_an_infinite_pixel_stays_within_its_windows(machine):
     assert (1, 4, 24, 24) in [buffer.shape for buffer in compiled.programs[0].buffers]
 
 
-@pytest.mark.parametrize("resident", [1, 2])
-def test_resident_tasks_copy_boxes(machine, forced, resident):
-    forced(lambda plan: plan.tiling and plan.tiling.persistent == resident)
+@pytest.mark.parametrize("persistent", [1, 2])
+def test_a_persistent_kernel_uses_tma(machine, forced, persistent):
+    forced(lambda plan: plan.tiling and plan.tiling.persistent == persistent)
     rows = 20000 if machine == "cuda" else 600
     args = whole(rows, 136), whole(328, 136), whole(328)
     compiled = check(lambda a, b, bias: (F.linear(a, b, bias).relu(), a.t() @ a), args, machine=machine, tolerance=1e-2)
-    boxes = [type(s) for kernel in likely(compiled) for s in ir.statements(kernel.body) if hasattr(s, "box")]
-    assert boxes == [TmaLoad, TmaLoad, *[TmaStore] * (resident == 1)] * 2
+    copies = [type(s) for kernel in likely(compiled) for s in ir.statements(kernel.body) if hasattr(s, "descriptor")]
+    assert copies == [TmaLoad, TmaLoad, *[TmaStore] * (persistent == 1)] * 2

@@ -67,7 +67,7 @@ def examples(name):
 
 
 @pytest.fixture
-def resident(monkeypatch):
+def persistent(monkeypatch):
     """Large matmuls take TMA where the GPU has it."""
     usual = select.default_plan
 
@@ -80,7 +80,7 @@ def resident(monkeypatch):
 
 @pytest.mark.filterwarnings("error:castiron uses")
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
-def test_every_template_assembles_and_fits(arch, resident):
+def test_every_template_assembles_and_fits(arch, persistent):
     target, kernels = named_target(arch), []
     for name in TEMPLATES:
         kernels += likely(program_of(*examples(name), arch))
@@ -121,7 +121,7 @@ def refusing(monkeypatch, refuses):
     monkeypatch.setattr(assembler, "to_cubin", lambda job, ptx, path: to_cubin(job, "?" if refuses(job) else ptx, path))
 
 
-def test_a_gpu_that_refuses_tma_gets_plain_reads(monkeypatch, resident):
+def test_a_gpu_that_refuses_tma_gets_plain_reads(monkeypatch, persistent):
     refusing(monkeypatch, lambda job: "descriptor" in job.source)
     args = torch.empty(256, 128, dtype=BF16), torch.empty(128, 128, dtype=BF16)
     with pytest.warns(RuntimeWarning, match="simpler kernel, because ptxas refused") as caught:
