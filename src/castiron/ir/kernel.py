@@ -25,6 +25,9 @@ class Register:
     dtype: DType
     lanes: tuple[Var, ...] = ()  # in the order of `Kernel.lanes`
 
+    def __hash__(self) -> int:
+        return self.number
+
     def __repr__(self) -> str:
         return f"v{self.number}"
 

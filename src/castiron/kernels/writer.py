@@ -16,6 +16,7 @@ from castiron.ir.kernel import Argument, Chosen, Kernel, Mask, Memory, Register,
 from castiron.ir.scalar import Const, const, result_dtype
 
 EVERYWHERE = Mask()
+_NAMED = frozenset({Register, Argument, k.Words, Scratch, Chosen})
 
 
 @dataclass
@@ -25,19 +26,19 @@ class _Block:
     conditional: bool = False
 
 
-def mentions(thing: Any) -> Iterator[Any]:
+def mentions(thing: Any) -> list[Any]:
     """The registers, variables, symbols and memories in a statement's fields, but not those in its body."""
-    if isinstance(thing, Expr):
-        yield from leaves(thing)
-    elif isinstance(thing, Register | Argument | Scratch | Chosen):
-        yield thing
-    elif isinstance(thing, tuple):
-        for item in thing:
-            yield from mentions(item)
-    elif not isinstance(thing, Const) and hasattr(thing, "__dataclass_fields__"):
-        for name, value in vars(thing).items():
-            if name != "body":
-                yield from mentions(value)
+    found, pending = [], [thing]
+    for item in pending:
+        if (kind := type(item)) is tuple:
+            pending += item
+        elif kind in _NAMED:
+            found.append(item)
+        elif isinstance(item, Expr):
+            found += leaves(item)
+        elif kind is not Const and hasattr(item, "__dataclass_fields__"):
+            pending += (value for name, value in vars(item).items() if name != "body")
+    return found
 
 
 def _has_exact_inverse(number: float) -> bool:
@@ -106,7 +107,7 @@ class Writer:
         self._blocks[-1].statements.append(statement)
 
     def _once(self, key: tuple[Any, ...], make: Callable[[], tuple[Any, Statement]], floor: int = 0) -> Any:
-        things = list(mentions(key))
+        things = mentions(key)
         if not self._mutable.isdisjoint(things):
             result, statement = make()
             self.append(statement)

@@ -138,6 +138,7 @@ class _Scope:
             case ir.Fold():
                 lanes = self.values(s.value)
                 require(s.lane in lanes, f"{s.value} doesn't have that lane")
+                require(not s.running or self.kernel.vector in (None, s.lane), "a CPU scans only along its SIMD lane")
                 require(not s.value.dtype.storage_only, f"there is no arithmetic in {s.value.dtype}")
                 require_combiner(s.op, s.value.dtype, (*COMBINERS, "logaddexp") if s.running else COMBINERS)
                 self.define(s.result, s.value.dtype, lanes if s.running else lanes - {s.lane})

@@ -25,10 +25,8 @@ class FlashAttention:
         first = 0 if count == 1 else writer.bind("tile", count, count - 1 - task % count) * self.config.block_m
         point = operands.at_row(task // count, first + self.row, operands.rows % staging.row_unit != 0)
         staging.begin(operands.rows - first)
-        self.queries = [
-            staging.operand(operands.load(query, point, var, lane), self.row, lane)
-            for query, var, lane in zip(node.queries, operands.along, staging.along, strict=True)
-        ]
+        queries = zip(node.queries, operands.along, staging.along, strict=True)
+        self.queries = [staging.operand(operands.load(x, point, var, d), self.row, d) for x, var, d in queries]
         self.sums = writer.declare(self._constant(0), (self.row, staging.channel))
         self.row_max = writer.declare(self._constant(node.dtype.lowest), (self.row,))
         self.row_sum = writer.declare(self._constant(0), (self.row,))

@@ -7,7 +7,7 @@ from castiron.ir.attention import Attention, with_scores
 from castiron.ir.graph import Empty
 from castiron.ir.index import Index, Var, product
 from castiron.ir.kernel import Register, Value
-from castiron.ir.layout import Shape, axes
+from castiron.ir.layout import axes
 from castiron.ir.scalar import Load, Scalar
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.loops import standing_at
@@ -21,8 +21,8 @@ class Operands:
     def __init__(self, node: Attention, emitter: Emitter) -> None:
         self.node, self.emitter, self.writer = node, emitter, emitter.writer
         self.axes, rank, shared = axes(node.space), len(node.shape), node.row_axes
-        self.column, self.key, self.channel, *self.along = self.axes[rank - 1 :]
-        moving = [(n, axis) for n, axis in enumerate(self.axes[: rank - 1]) if isinstance(axis, Var)]
+        self._row, (self.column, self.key, self.channel, *self.along) = self.axes[: rank - 1], self.axes[rank - 1 :]
+        moving = [(n, axis) for n, axis in enumerate(self._row) if isinstance(axis, Var)]
         self._rows, self._batch = ([axis for n, axis in moving if (n in shared) is kind] for kind in (True, False))
         self.rows, self.batch = (product(axis.extent for axis in group) for group in (self._rows, self._batch))
         self._products = [Empty((), node.dtype, node.device) for _ in node.queries]
@@ -70,11 +70,8 @@ class Operands:
             point = point.inside({self.column: channel}, {self.column: (self.node.width - 1 - channel,)})
         elif lanes := self.writer.lanes_of(channel):  # the one channel there is, and zeros
             value = self.writer.fold("add", self.writer.where([-channel], value), lanes[0])
-        self.emitter.finish(self._position(self.column), value, point)
+        self.emitter.finish((*self._row, self.column), value, point)
 
     def finish_statistics(self, point: Point, top: Value, total: Value) -> None:
         for column, value in enumerate((top, total) if self.node.has_statistics else ()):
-            self.emitter.finish(self._position(self.node.width + column), value, point)
-
-    def _position(self, column: Index) -> Shape:
-        return (*self.axes[: len(self.node.shape) - 1], column)
+            self.emitter.finish((*self._row, self.node.width + column), value, point)

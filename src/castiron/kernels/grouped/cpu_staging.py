@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from castiron.ir.dtype import DType
 from castiron.ir.grouped import BLOCK, e2m1, e8m0
-from castiron.ir.index import Index, Var, ceildiv, minimum
+from castiron.ir.index import Index, Var, ceildiv, estimate, minimum
 from castiron.ir.kernel import MicroKernel, Prefetch, Register, Value
 from castiron.ir.scalar import apply
 from castiron.ir.target import Target
@@ -18,6 +18,7 @@ from castiron.kernels.matmul.contraction import memory_steps
 from castiron.kernels.matmul.program import Step
 
 _CODES = 8  # in an int32
+_STREAMS = 8  # columns of an inner-product micro-kernel
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ class CpuStaging(GroupedStaging):
         self._lanes, self._words = target.vector_bytes // 4, writer.lane("word", target.vector_bytes // 4)
         self._k, self.results = writer.lane("k", node.size_k), writer.lane("result", config.nr // node.parts)
         self.columns = writer.lane("column", config.nr) if node.gate else self.results
+        self._inner_k = writer.lane("inner_k", node.size_k)
         self.vector, strips = writer.lane("lane", self._lanes), ceildiv(node.space[3], config.nr)
         # Neighbouring tasks are of different groups, so threads share out the work evenly however the rows fall.
         self.task = Var("task", strips * node.groups)
         self._group = At(writer.variable("group", node.groups, self.task % node.groups))
         self.strip = writer.variable("strip", strips, self.task // node.groups)
         self._found = writer.scratch(DType.I64, node.shape[0] + 1)
-        self._panel = writer.scratch(DType.F32, node.size_k * config.nr)
+        self._panel = writer.scratch(DType.F32, (node.size_k + self._lanes) * config.nr)
 
     def routes(self) -> Iterator[tuple[At, At, Var]]:
         writer, few, (single, whole, half), count = self.writer, self._config.unpacked, self._heights, self._find_rows()
@@ -54,7 +56,7 @@ class CpuStaging(GroupedStaging):
         with writer.when(writer.mask([count - 1, few - count])), writer.loop("single", 0, count, few) as number:
             yield route(number, single)
         with writer.when(writer.mask([count - few - 1])):
-            for start, weights in self._weights():
+            for start, weights in self._weights(self._k):
                 writer.write(self._panel, (start + self._k) * self._config.nr + self.columns, weights)
             tall = (count + half.extent - 1) // whole.extent  # the last few rows take a tile of half the height
             with writer.loop("tile", 0, tall, self.node.shape[0]) as tile:
@@ -75,30 +77,25 @@ class CpuStaging(GroupedStaging):
         return [self.writer.declare(self.writer.constant(0, DType.F32), (tile.rows, self.columns))]
 
     def steps(self, tile: Tile) -> Iterator[Step]:
-        writer, node, k = self.writer, self.node, self._k
-        row = writer.variable("start", node.shape[0] * node.size_k, tile.row.place // node.share * node.size_k)
-        for start, weights in self._weights() if tile.rows is self._heights[0] else self._packed_weights():
-            left = writer.read(self.operands.left_copy(DType.F32), row + start + k, stable=False)
-            micro = MicroKernel(*(x.extent for x in (tile.rows, self.columns)))  # type: ignore[arg-type]
+        writer, node, wide, is_single = self.writer, self.node, self._config.nr, tile.rows is self._heights[0]
+        # Weights that are contiguous along K meet a single row as inner products, with no transposing.
+        is_inner = is_single and node.scales is None and memory_steps(node.right, node.space)[-1] == 1
+        k, row = self._inner_k if is_inner else self._k, tile.row.place // node.share
+        micro = MicroKernel(estimate(tile.rows.extent), _STREAMS if is_inner else wide, unroll=1 if is_single else 4)
+        for start, weights in self._weights(k) if is_single else [(0, None)]:
+            if weights is None:
+                writer.limit(k, node.size_k)
+                weights = writer.read(self._panel, k * wide + self.columns, stable=False)
+            left = writer.read(self.operands.left_copy(DType.F32), row * node.size_k + start + k, stable=False)
             yield Step(left, [weights], (tile.rows, self.columns, k), {"micro": micro})
 
-    def _packed_weights(self) -> Iterator[tuple[Index, Value]]:
-        self.writer.limit(self._k, self.node.size_k)
-        yield 0, self.writer.read(self._panel, self._k * self._config.nr + self.columns, stable=False)
-
-    def _weights(self) -> Iterator[tuple[Index, Value]]:
-        """Inside a loop along K: where a block starts, and its weights as float32."""
-        operands, writer, node = self.operands, self.writer, self.node
-        if operands.word_memory(DType.I32):
+    def _weights(self, k: Var) -> Iterator[tuple[Index, Value]]:
+        """Inside any loop along K: where a block starts, and its weights as float32."""
+        if self.operands.word_memory(DType.I32):
             yield from self._decoded()
-            return
-        is_turned = node.scales is None and memory_steps(node.right, node.space)[-1] == 1
-        size = 4 * self._lanes if is_turned else node.size_k  # a block that is transposed is staged in L1
-        with writer.loop("block", 0, ceildiv(node.size_k, size) if is_turned else 1) as block:
-            writer.limit(self._k, minimum(size, node.size_k - block * size), most=size)
-            column, k = self.column(self.columns), At(block * size + self._k)
-            weight = writer.cast(operands.get(node.weight, group=self._group, column=column, k=k), DType.F32)
-            yield block * size, writer.stage(weight, self._k, self.columns) if is_turned else weight
+        else:
+            weights = self.operands.get(self.node.weight, group=self._group, column=self.column(self.columns), k=At(k))
+            yield 0, self.writer.cast(weights, DType.F32)
 
     def _decoded(self) -> Iterator[tuple[Index, Value]]:
         """A vector of each column's words at a time, transposed."""
@@ -109,7 +106,7 @@ class CpuStaging(GroupedStaging):
         with writer.steps("words", length, length, lanes) as start:
             writer.limit(self._words, count := minimum(lanes, length - start))
             words = operands.words(DType.I32, group, column, At(start + self._words))
-            writer.write(turned, self._words * wide + self.columns, writer.stage(words, self._words, self.columns))
+            writer.write(turned, self._words * wide + self.columns, words)
             # The group's next columns are one run of memory, as long as these are together.
             memory, ahead = operands.words_at(DType.I32, group, self.column(wide))
             for line in range(0, wide * lanes, self._target.cache_line // 4):

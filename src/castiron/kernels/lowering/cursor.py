@@ -34,14 +34,11 @@ class Tiles:
 
     def inputs(self, statements: Iterable[ir.Statement]) -> list[Any]:
         """All that the statements read, and that the tiles which are fused into them read."""
-        found = list(dict.fromkeys(x for s in statements for x in self.flow.reads[id(s)]))
-        seen = set(found)
-        for thing in found:
-            for x in self.flow.reads[id(self.fused[thing])] if thing in self.fused else ():
-                if x not in seen:
-                    seen.add(x)
-                    found.append(x)
-        return found
+        found, pending = dict[Any, None](), list(statements)
+        for s in pending:
+            pending += [self.fused[x] for x in self.flow.reads[id(s)] if x in self.fused and x not in found]
+            found |= dict.fromkeys(self.flow.reads[id(s)])
+        return list(found)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from castiron.ir import kernel as ir
 from castiron.ir.index import Index, Var, minimum, round_up
@@ -10,6 +10,12 @@ from castiron.ir.scalar import Const, identity
 from castiron.kernels.lowering.bufferize import Buffer
 from castiron.kernels.lowering.cursor import Cursor, Tiles, is_multiple
 from castiron.kernels.writer import Writer
+
+
+def is_staging(sinks: Sequence[ir.Statement]) -> bool:
+    """Whether all that they do is to copy one tile to scratch."""
+    s, *others = sinks
+    return not others and (isinstance(s, ir.Stage) or (isinstance(s, ir.Write) and isinstance(s.memory, ir.Scratch)))
 
 
 class Nest:
@@ -23,9 +29,9 @@ class Nest:
 
     def write(self, lanes: Sequence[Var], inputs: Mapping[Any, Buffer]) -> None:
         along, folded = self._along, self._folds[0].lane if self._folds else None
-        if isinstance(stage := self._sinks[0], ir.Stage) and along != lanes[-1]:
+        if is_staging(self._sinks) and along != lanes[-1]:
             for cursor in self._loops(Cursor(self._tiles, self._writer), [x for x in lanes[:-1] if x != along]):
-                self._stage_transposed(cursor, stage.result)
+                self._stage_transposed(cursor, self._tiles.ranges[lanes[-1]])
             return
         # Tiles that lie along another lane are transposed, a strip at a time.
         crossed = {x: buffer for x, buffer in inputs.items() if along in buffer.strides and x.dtype.size >= 4}
@@ -46,7 +52,7 @@ class Nest:
             for (each,) in self._vectors(cursor, 1):
                 self._visit(each, totals)
             for fold, total in totals.items():
-                self._keep(cursor, fold, self._writer.fold(fold.op, total, self._tiles.vector))
+                self._keep(cursor, fold.result, self._writer.fold(fold.op, total, self._tiles.vector))
         else:  # two chains of dependent operations overlap
             count = self._tiles.ranges[self._along].count
             for vectors in self._vectors(cursor, 2 if is_multiple(count, 2 * self._tiles.width) else 1):
@@ -56,7 +62,7 @@ class Nest:
                         self._visit(each.at(folded, step.places[folded]), totals)
                 for each, totals in chains:
                     for fold, total in totals.items():
-                        self._keep(each, fold, total)
+                        self._keep(each, fold.result, total)
 
     def _loops(self, cursor: Cursor, lanes: Sequence[Var | None]) -> Iterator[Cursor]:
         if not lanes or lanes[0] is None:
@@ -90,25 +96,30 @@ class Nest:
             with writer.steps(strip.name + "_", minimum(width, own.count - first), width, 1) as at:
                 yield replace(cursor.at(strip, own.start + first + at), buffers=copies)
 
-    def _stage_transposed(self, cursor: Cursor, tile: ir.Register) -> None:
-        writer, vector, buffer = self._writer, self._tiles.vector, self._results[tile]
-        own, width = self._tiles.ranges[buffer.contiguous], self._tiles.width
+    def _stage_transposed(self, cursor: Cursor, own: ir.Limit) -> None:
+        """Whole squares are stored, which scratch has room for."""
+        writer, vector, width, s = self._writer, self._tiles.vector, self._tiles.width, self._sinks[0]
+        assert isinstance(s, ir.Stage | ir.Write)
         with writer.steps("strip", own.count, own.most, width) as first:
             for (each,) in self._vectors(cursor, 1):
                 tails = [() if is_multiple(own.count, width) else (own.count - 1 - first - n,) for n in range(width)]
-                rows = (each.at(own.lane, own.start + first + n, tail).value(tile) for n, tail in enumerate(tails))
+                rows = (each.at(own.lane, own.start + first + n, tail).value(s.value) for n, tail in enumerate(tails))
                 for n, column in enumerate(writer.transpose(rows, vector)):
-                    corner = {own.lane: own.start + first + vector, self._along: each.places[self._along] - vector + n}
-                    writer.write(buffer.memory, buffer.offset({**each.places, **corner}), column)
+                    at = each.at(self._along, each.places[self._along] - vector + n)
+                    at = at.at(own.lane, own.start + first + vector)
+                    if isinstance(s, ir.Write):
+                        writer.write(s.memory, at.index(s.offset), column)
+                    else:
+                        self._keep(at, s.result, column)
 
     def _accumulators(self) -> dict[ir.Fold, ir.Register]:
         return {fold: self._writer.declare(_neutral(fold), [self._tiles.vector]) for fold in self._folds}
 
-    def _keep(self, cursor: Cursor, fold: ir.Fold, value: ir.Value) -> None:
-        if buffer := self._results.get(fold.result):
+    def _keep(self, cursor: Cursor, result: ir.Register, value: ir.Value) -> None:
+        if buffer := self._results.get(result):
             self._writer.write(buffer.memory, buffer.offset(cursor.places), value)
         else:
-            self._writer.append(ir.Declare(fold.result, value))
+            self._writer.append(ir.Declare(result, value))
 
     def _visit(self, cursor: Cursor, totals: Mapping[ir.Fold, ir.Register]) -> None:
         """Every read comes before the first write, since a result may take the memory of an operand."""
@@ -132,7 +143,4 @@ class Nest:
 
 
 def _neutral(fold: ir.Fold) -> Const:
-    assert not fold.running, "a CPU scans only along its SIMD lane"
-    value = identity(fold.op, fold.result.dtype)
-    assert isinstance(value, Const)
-    return value
+    return cast(Const, identity(fold.op, fold.result.dtype))

@@ -10,7 +10,7 @@ from castiron.ir.scalar import Const
 from castiron.kernels.lowering.bufferize import Buffer, Dataflow, allocate, loop_units, results
 from castiron.kernels.lowering.cursor import Tiles
 from castiron.kernels.lowering.micro_kernels import MicroKernels
-from castiron.kernels.lowering.nests import Nest
+from castiron.kernels.lowering.nests import Nest, is_staging
 from castiron.kernels.writer import Writer
 
 
@@ -51,8 +51,8 @@ class _Vectorizer:
                 self._prefetches.append(s)
             elif isinstance(s, ir.Dot):
                 self._dot(s, after)
-            elif isinstance(s, ir.Stage):
-                self._stage(s)
+            elif isinstance(s, ir.Stage) and s.value is None:
+                tiles.buffers[s.result] = self._buffer(s.result)
             elif not (isinstance(before, ir.Dot) and self._is_in_place(before, s)):
                 if not isinstance(s, ir.Fold):
                     tiles.fused |= dict.fromkeys(made, s)
@@ -77,9 +77,10 @@ class _Vectorizer:
 
     def _add(self, s: ir.Statement) -> None:
         folds = [each for each in self._pending if isinstance(each, ir.Fold)]
+        alone = any(isinstance(x, ir.Stage) for x in (s, *self._pending))
         crosses = isinstance(s, ir.Fold) and any(fold.lane != s.lane for fold in folds)
         waits = bool(folds) and not {fold.result for fold in folds}.isdisjoint(self._tiles.inputs([s]))
-        if self._pending and (crosses or waits or self._lanes(s) != self._lanes(self._pending[0])):
+        if self._pending and (alone or crosses or waits or self._lanes(s) != self._lanes(self._pending[0])):
             self._flush()
         self._pending.append(s)
 
@@ -90,15 +91,13 @@ class _Vectorizer:
     def _flush(self) -> None:
         sinks, self._pending = self._pending, []
         if sinks:
-            lanes = self._lanes(sinks[0])
-            write = next((s for s in sinks if isinstance(s, ir.Write)), None)
-            made = {x: self._buffer(x) for s in sinks for x in results(s) if x in self._flow.stored}
-            self._nest(sinks, lanes, made, (write and self._contiguous(write.offset, lanes)) or lanes[-1])
+            self._nest(sinks)
 
-    def _nest(self, sinks: Sequence[ir.Statement], lanes: Sequence[Var], made: dict[Any, Buffer], along: Var) -> None:
-        tiles, writer = self._tiles, self._writer.fragment()
+    def _nest(self, sinks: Sequence[ir.Statement]) -> None:
+        made = {x: self._buffer(x) for s in sinks for x in results(s) if x in self._flow.stored}
+        tiles, writer, lanes = self._tiles, self._writer.fragment(), self._lanes(sinks[0])
         inputs = {x: tiles.buffers[x] for x in tiles.inputs(sinks) if x in tiles.buffers}
-        Nest(tiles, writer, sinks, made, along).write(lanes, inputs)
+        Nest(tiles, writer, sinks, made, self._vector_lane(sinks, lanes)).write(lanes, inputs)
         self._out += writer.statements
         tiles.buffers |= made
         for tile in made:
@@ -110,20 +109,16 @@ class _Vectorizer:
             offset = substitute(offset, {s.var: 0 if isinstance(s.value, ir.Register) else s.value for s in binds})
         return next((lane for lane in reversed(lanes) if coefficient(offset, lane) == 1 and lane.extent != 1), None)
 
-    def _stage(self, s: ir.Stage) -> None:
-        """A tile that lies along another lane in memory is read that way, and then transposed."""
-        self._flush()
-        tiles, tile = self._tiles, s.result
-        if s.value is None:
-            tiles.buffers[tile] = self._buffer(tile)
-            return
-        tiles.fused[tile] = s
-        sources = [tiles.fused[x] for x in tiles.inputs([s]) if x in tiles.fused]
+    def _vector_lane(self, sinks: Sequence[ir.Statement], lanes: Sequence[Var]) -> Var:
+        """The one that memory is written along. A tile that is staged is read along memory, and then transposed."""
+        if not is_staging(sinks):
+            write = next((s for s in sinks if isinstance(s, ir.Write)), None)
+            return (write and self._contiguous(write.offset, lanes)) or lanes[-1]
+        sources = [self._tiles.fused[x] for x in self._tiles.inputs(sinks) if x in self._tiles.fused]
         parts = {x.lane: x.part for x in sources if isinstance(x, ir.Deinterleave)}
-        read = next((x for x in sources if isinstance(x, ir.Read) and len(x.result.lanes) == len(tile.lanes)), None)
+        read = next((x for x in sources if isinstance(x, ir.Read) and len(x.result.lanes) == len(lanes)), None)
         along = read and self._contiguous(read.offset, read.result.lanes)
-        along = parts.get(along, along) if along else tile.lanes[-1]
-        self._nest([s], tile.lanes, {tile: self._buffer(tile)}, along)
+        return parts.get(along, along) if along else lanes[-1]
 
     def _is_in_place(self, dot: ir.Dot, after: ir.Statement | None) -> bool:
         """Whether all that happens to a Dot's result is that it is assigned to its accumulator."""
@@ -146,7 +141,7 @@ class _Vectorizer:
             else:
                 copy = ir.Assign(tile, dot.total)
                 self._flow.reads[id(copy)] = [dot.total]
-                self._nest([copy], tile.lanes, {}, tile.lanes[-1])
+                self._nest([copy])
         writer, prefetches, self._prefetches = self._writer.fragment(), self._prefetches, []
         MicroKernels(tiles, writer, dot, tiles.buffers[tile], prefetches).write()
         self._out += writer.statements

@@ -54,10 +54,8 @@ class CpuStaging(Staging[Point]):
         blocks = ceildiv(rows.var.extent, config.mc), ceildiv(columns.var.extent, config.nc)
         counts = (problem.batch.extent, config.split_k, *blocks)
         self.task = Var("task", product(counts))
-        batch, self.split, row, column = (
-            0 if count == 1 else writer.bind("block", count, index)
-            for count, index in zip(counts, unflatten(self.task, counts), strict=True)
-        )
+        places = zip(counts, unflatten(self.task, counts), strict=True)
+        batch, self.split, row, column = (0 if n == 1 else writer.bind("block", n, index) for n, index in places)
         self.top, self.left = row * config.mc, column * config.nc
         self.height = minimum(config.mc, rows.var.extent - self.top)
         self.width = minimum(config.nc, columns.var.extent - self.left)

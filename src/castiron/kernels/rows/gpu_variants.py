@@ -49,11 +49,8 @@ def _size_buckets(free: Sequence[Index], longest: int) -> list[dict[Index, int]]
     """Limits for widths that aren't known: a close one for the example, and powers of four, to bound the variants."""
     widest = max(map(estimate, free))
     scales = {power_of_two(widest), *(4**n for n in range(1, 8))}
-    return [
-        {width: power_of_two(estimate(width) * scale / power_of_two(widest)) for width in free}
-        for scale in sorted(scales)
-        if scale <= longest
-    ]
+    shares = {width: estimate(width) / power_of_two(widest) for width in free}
+    return [{x: power_of_two(share * n) for x, share in shares.items()} for n in sorted(scales) if n <= longest]
 
 
 def cases(nest: Nest, target: Target) -> Iterator[RowsCase]:
