@@ -14,6 +14,7 @@ from castiron.kernels.rows.gpu_family import GpuRows
 from castiron.options import Options, parse_options
 from castiron.pass_manager import Unit, run_passes
 from castiron.plan.checks import Policy
+from castiron.targets.cpu.features import named_target as cpu_target
 from castiron.targets.cuda.features import named_target
 
 GPU = {"cpu": named_target("sm_90")}
@@ -66,6 +67,15 @@ def test_a_malformed_kernel_is_found_only_with_verification(monkeypatch):
     assert pipeline.compile_graph(graph, Options(verify=False), GPU).steps
     with pytest.raises(Malformed, match=r"after the pass build_kernels$"):
         pipeline.compile_graph(graph, Options(verify=True), GPU)
+
+
+def test_a_cpu_matmul_is_verified_and_dumped_before_and_after_its_lowering():
+    graph, seen = graph_of(lambda a, b: [a @ b], torch.randn(70, 90), torch.randn(90, 50)), []
+    targets = {"cpu": cpu_target("x86-64-v3")}
+    unit = Unit(graph, Options(verify=True), targets, on_routine=lambda x, _: seen.append(x), records=[])
+    texts = {record.name: record.text for record in run_passes(pipeline.PASSES, unit).records}
+    assert "dot" in texts["build_kernels"] and "dot" not in texts["lower_kernels"] and "fma" in texts["lower_kernels"]
+    assert seen == list(unit.routines.values())
 
 
 def test_each_pass_is_timed_in_the_log(caplog):

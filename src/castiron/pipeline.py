@@ -27,7 +27,7 @@ from castiron.passes.tile_statistics import tile_statistics
 from castiron.plan.buffer_reuse import reuse_buffers
 from castiron.plan.checks import Policy, plan_checks, unless_checked
 from castiron.plan.horizontal_fusion import fuse_horizontally
-from castiron.plan.launches import bind_kernels, build_kernels, distinct_jobs
+from castiron.plan.launches import bind_kernels, build_kernels, distinct_jobs, lower_kernels
 from castiron.plan.memory import plan_memory
 from castiron.plan.steps import compile_regions, write_steps
 from castiron.schedule.groups import fuse
@@ -88,6 +88,8 @@ PASSES: tuple[Pass, ...] = (
     Pass("tune_kernels", "tuned", lambda u: tune_kernels(u.jobs, u.targets, u.options)),
     Pass("build_kernels", "routines", lambda u: build_kernels(
         u.jobs, u.tuned, u.targets, u.options, unless_checked(u.on_routine, u.checks, u.targets))),
+    Pass("lower_kernels", "routines", lambda u: lower_kernels(
+        u.routines, u.targets, unless_checked(u.on_routine, u.checks, u.targets))),
     Pass("bind_kernels", "launches", lambda u: bind_kernels(u.steps, u.routines)),
 
     # How errors reach the caller, and where each buffer lies.

@@ -73,6 +73,9 @@ def test_a_third_kind_of_target_needs_only_a_backend(monkeypatch):
         def row_parts(self, length, rows, strided):
             return 40
 
+        def needs_lowering(self, kernel):
+            return True
+
         def lower(self, kernel):
             lowered.append(kernel := super().lower(kernel))
             return kernel

@@ -83,6 +83,9 @@ class Backend(ABC):
         matching = (x for kind, x in self.families().items() if any(isinstance(m.node, kind) for m in job.members))
         return next(matching)(job, self.target, options)
 
+    def needs_lowering(self, kernel: Kernel) -> bool:
+        return False
+
     def lower(self, kernel: Kernel) -> Kernel:
         """The Kernel-to-Kernel passes that take a family's tile program to what the printer accepts."""
         return kernel

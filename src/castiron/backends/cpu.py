@@ -85,6 +85,9 @@ class CpuBackend(Backend):
             Node: CpuRows,
         }
 
+    def needs_lowering(self, kernel: Kernel) -> bool:
+        return bool(kernel.vector)
+
     def lower(self, kernel: Kernel) -> Kernel:
         from castiron.kernels.lowering import lower_tiles  # which a warm start doesn't need
 

@@ -1,15 +1,16 @@
 """Attention, as a node whose kernel never stores the scores: flash attention, with an online softmax."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from castiron.ir.builder import Builder, bind_axes, load
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Contract, Map, Node, Template
+from castiron.ir.graph import Contract, Map, Node, Template, fields_of
 from castiron.ir.index import Index, Var, estimate, interval, product
 from castiron.ir.layout import Shape, axes
-from castiron.ir.scalar import Scalar, apply, guard, holds, position, rewrite, select
+from castiron.ir.scalar import Scalar, apply, position, rewrite, select
 
 _TINY = 1 << 14  # multiplications; so few are done as a reduction, which fuses with its neighbours; a guess
 _LEAST_ROW_AXIS = 32  # rows; a shorter axis would leave a tile of queries part empty; a guess
@@ -36,8 +37,8 @@ class Attention(Template):
     a row's range too. A kernel may round the weights to the dtype of the values.
 
     With `softmax`, the weights are the softmax of `score`, and a row whose scores are all -inf is filled with `empty`.
-    Without, the weights are the scores. If the result is two columns wider than a value, it ends with the row's largest
-    score and with the sum of exp(score - largest).
+    Without, the weights are the scores. A softmax has two more results, each one column wide: "max" is the row's
+    largest score, and "sum" is the sum of exp(score - largest).
     """
 
     length: Index
@@ -51,6 +52,7 @@ class Attention(Template):
     stop: Scalar
     softmax: bool = True
     empty: float = 0.0
+    result: Literal["values", "max", "sum"] = "values"
 
     @property
     def space(self) -> Shape:
@@ -60,9 +62,14 @@ class Attention(Template):
     def scalars(self) -> tuple[Scalar, ...]:
         return (self.score, self.value, self.start, self.stop, *self.queries, *self.keys)
 
+    @cached_property
+    def computation(self) -> object:
+        return tuple((fields_of(self) | {"shape": self.shape[:-1], "result": None}).values())
+
     @property
-    def has_statistics(self) -> bool:
-        return self.shape[-1] != self.width
+    def statistics(self) -> tuple["Attention", "Attention"]:
+        shape = (*self.shape[:-1], 1)
+        return replace(self, shape=shape, result="max"), replace(self, shape=shape, result="sum")
 
     @property
     def sees_all(self) -> bool:
@@ -113,15 +120,13 @@ class Attention(Template):
         shift = builder.map(rows, lambda row: select(load(top, row).eq(lowest), 0, load(top, row)))
         powers = builder.map(scores.shape, lambda at: apply("exp", load(scores, at) - load(shift, at[:-1])))
         total = builder.reduce("add", rows, [self.length], lambda row, key: load(powers, row + key))
+        if self.result != "values":
+            return builder.map(self.shape, lambda at: load(top if self.result == "max" else total, at[:-1]))
         sums = weighted(powers)
 
         def result(at: Shape) -> Scalar:
             divisor = load(total, at[:-1])
-            value = select(divisor.eq(0), self.empty, load(sums, at) / divisor)
-            if not self.has_statistics:
-                return value
-            statistic = select(holds(self.width - at[-1]), load(top, at[:-1]), divisor)
-            return guard(holds(self.width - 1 - at[-1]), value, statistic)
+            return select(divisor.eq(0), self.empty, load(sums, at) / divisor)
 
         return builder.map(self.shape, result)
 

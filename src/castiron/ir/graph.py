@@ -183,6 +183,11 @@ class Update(Computed):
 class Template(Computed):
     """A node with a kernel of its own design. Its scalars are that kernel's prologue, and readers its epilogue."""
 
+    @property
+    def computation(self) -> object:
+        """Equal for the nodes that are several results of one kernel. Each is also right if it is computed alone."""
+        return self
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contract(Template):

@@ -29,7 +29,7 @@ class Target:
     kind: str  # names its Backend: "cpu" or "cuda"
     arch: str  # "x86-64-v3", "x86-64-v4", "armv8-a", "sm_90" and so on
     features: frozenset[str]
-    processors: int  # threads or multiprocessors to fill; never affects whether code is right
+    processors: int  # threads or SMs to fill; never affects whether code is right
     vector_bytes: int  # one SIMD register, or the widest load of one GPU thread
     llc_bytes: int  # the last-level cache, which all processors share: a CPU's L3, a GPU's L2
     l1_bytes: int = 0  # CPU: one core's L1 data cache

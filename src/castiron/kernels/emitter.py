@@ -140,14 +140,15 @@ class Emitter:
         atomic = self.shared.simt and collides and op is not None
         self.writer.write(memory, point.place(at), value, mask, op=op, atomic=atomic, streaming=streaming)
 
-    def finish(self, position: Shape, value: Value, point: Point, *partner: Value) -> None:
-        """A template's epilogue: given its result at a position, computes the other members and stores them all."""
-        anchor, *others = (member for member in self.job.members if member.role is Role.TEMPLATE)
+    def finish(self, position: Shape, value: Value, point: Point, *more: Value, points: Index | None = None) -> None:
+        """From a template's results at a position, computes and stores the members that have so many `points`."""
+        members = [x for x in zip(self.job.members, self.job.stores, strict=True) if points in (None, x[0].points)]
+        anchor, *others = (member for member, _ in members if member.role is Role.TEMPLATE)
         flat = anchor.number(position)
         point = point.inside({})
-        point.members.update(zip((member.node for member in (anchor, *others)), (value, *partner), strict=True))
+        point.members.update(zip((member.node for member in (anchor, *others)), (value, *more), strict=True))
         stores = []
-        for member, slot in zip(self.job.members, self.job.stores, strict=True):
+        for member, slot in members:
             same_axes = (member.extents, member.order) == (anchor.extents, anchor.order)
             at = position if same_axes else member.position(flat)
             if member.role is not Role.TEMPLATE:

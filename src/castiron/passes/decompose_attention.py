@@ -6,7 +6,7 @@ from castiron.backends import backend_for
 from castiron.ir.attention import Attention
 from castiron.ir.builder import Builder, transform
 from castiron.ir.graph import Graph, Node
-from castiron.ir.index import interval
+from castiron.ir.index import interval, product
 from castiron.ir.target import Target
 
 _TINY = 1 << 12  # multiplications; a guess at how few are better fused with their neighbours
@@ -23,6 +23,6 @@ def decompose_attention(graph: Graph, targets: Mapping[str, Target]) -> Graph:
 
 
 def _has_kernel(node: Attention, target: Target) -> bool:
-    if node.length == 1 or interval(node.numel * node.length)[1] <= _TINY:
+    if node.length == 1 or interval(product(node.shape[:-1]) * node.width * node.length)[1] <= _TINY:
         return False
     return backend_for(target).has_attention_kernel(node)

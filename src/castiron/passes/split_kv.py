@@ -30,7 +30,7 @@ def split_kv(graph: Graph, targets: Mapping[str, Target]) -> Graph:
 def _chunk_size(node: Attention, target: Target) -> int | None:
     """How many keys each task takes, where a task for each tile of rows would leave most of the machine idle."""
     rows, length = estimate(product(node.shape[axis] for axis in node.row_axes)), estimate(node.length)
-    if not node.softmax or node.has_statistics or not 0 < rows <= _MOST_QUERIES:
+    if not node.softmax or not 0 < rows <= _MOST_QUERIES:
         return None
     tasks = max(estimate(product(node.shape[:-1])) // rows, 1)
     least, wanted = target.heuristics.kv_chunk, target.heuristics.kv_tasks * target.processors
@@ -44,7 +44,7 @@ def _chunk_size(node: Attention, target: Target) -> int | None:
 def _split(builder: Builder, node: Attention, chunk: int, target: Target) -> Node:
     """Attends to each chunk of the keys alone, and then rescales and combines the results, as online softmax does."""
     parts, rows, width = ceildiv(node.length, chunk), node.shape[:-1], node.width
-    shape = (parts, *rows, width + 2)
+    shape = (parts, *rows, width)
     part, *at = axes((*shape, chunk, width, *node.head_dims))
     first = part * chunk
     key = first + at[len(rows) + 1]
@@ -68,27 +68,29 @@ def _split(builder: Builder, node: Attention, chunk: int, target: Target) -> Nod
         start=node.start if node.start == position(0) else moved(node.start) - position(first),
         stop=position(chunk) if even else apply("min", moved(node.stop), position(node.length)) - position(first),
         empty=0.0,
+        result="values",
     )
-    partial = builder.add(partial)
+    values, maxima, totals = map(builder.add, (partial, *partial.statistics))
 
     per_channel = target.heuristics.kv_combines_per_channel
     each = node.shape if per_channel else rows
-    if per_channel:
-        builder.layouts[partial] = dense_strides(shape, (*range(1, len(rows) + 1), 0, len(rows) + 1))
+    for x in (values, maxima, totals) if per_channel else ():
+        builder.layouts[x] = dense_strides(x.shape, (*range(1, len(rows) + 1), 0, len(rows) + 1))
 
-    def column(at: Shape, part: Shape, number: int) -> Scalar:
-        return load(partial, (*part, *at[: len(rows)], width + number))
+    def statistic(of: Node, at: Shape, part: Shape) -> Scalar:
+        return load(of, (*part, *at[: len(rows)], 0))
 
-    top = builder.reduce("max", each, [parts], lambda at, part: column(at, part, 0))
+    top = builder.reduce("max", each, [parts], lambda at, part: statistic(maxima, at, part))
 
     def weight(at: Shape, part: Shape) -> Scalar:
         largest = load(top, at[: len(each)])
-        return apply("exp", column(at, part, 0) - select(largest.eq(node.dtype.lowest), 0, largest)) * column(
-            at, part, 1
-        )
+        shift = select(largest.eq(node.dtype.lowest), 0, largest)
+        return apply("exp", statistic(maxima, at, part) - shift) * statistic(totals, at, part)
 
     total = builder.reduce("add", each, [parts], weight)
-    sums = builder.reduce("add", node.shape, [parts], lambda at, part: weight(at, part) * load(partial, part + at))
+    if node.result != "values":
+        return builder.map(node.shape, lambda at: load(top if node.result == "max" else total, at[: len(each)]))
+    sums = builder.reduce("add", node.shape, [parts], lambda at, part: weight(at, part) * load(values, part + at))
 
     def result(at: Shape) -> Scalar:
         divisor = load(total, at[: len(each)])

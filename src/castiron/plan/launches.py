@@ -10,7 +10,6 @@ from castiron.ir.graph import Origin, Template
 from castiron.ir.index import estimate
 from castiron.ir.program import Buffer, Launch, Program, Step
 from castiron.ir.target import Target
-from castiron.kernels.family import Config, Family
 from castiron.kernels.routine import Routine
 from castiron.options import Options
 from castiron.schedule.jobs import Job
@@ -49,10 +48,6 @@ def distinct_jobs(program: Program) -> dict[RoutineKey, Launch]:
     return found
 
 
-def build_routine(family: Family[Config], config: Config, name: str) -> Routine:
-    return family.build(config, name).map_kernels(backend_for(family.target).lower)
-
-
 def build_kernels(
     jobs: Mapping[RoutineKey, Launch],
     tuned: Mapping[RoutineKey, tuple[Any, str]],
@@ -60,18 +55,35 @@ def build_kernels(
     options: Options,
     on_routine: OnRoutine,
 ) -> dict[RoutineKey, Routine]:
-    """`tuned` has the configurations that the tuner chose, each with its reason. Other jobs get their default."""
+    """`tuned` has the configurations that the tuner chose, each with its reason. Other jobs get their default.
+
+    Routines that need lowering are shown to `on_routine` after that.
+    """
     routines: dict[RoutineKey, Routine] = {}
     for key, launch in jobs.items():
-        family = backend_for(targets[launch.device]).family_of(key.job, options, key.lengths)
+        backend = backend_for(targets[launch.device])
+        family = backend.family_of(key.job, options, key.lengths)
         config, why = tuned.get(key) or (family.default(), "")
-        routine = build_routine(family, config, kernel_name(launch.origins))
+        routine = family.build(config, kernel_name(launch.origins))
         if why:
             launches = (tuple(replace(x, why=why) if x.likely else x for x in each) for each in routine.launches)
             routine = replace(routine, launches=tuple(launches))
         routines[key] = routine
-        on_routine(routine, launch.device)
+        if not any(map(backend.needs_lowering, routine.kernels)):
+            on_routine(routine, launch.device)
     return routines
+
+
+def lower_kernels(
+    routines: Mapping[RoutineKey, Routine], targets: Mapping[str, Target], on_routine: OnRoutine
+) -> dict[RoutineKey, Routine]:
+    lowered = dict(routines)
+    for key, routine in routines.items():
+        backend = backend_for(targets[key.job.device])
+        if any(map(backend.needs_lowering, routine.kernels)):
+            lowered[key] = routine.map_kernels(backend.lower)
+            on_routine(lowered[key], key.job.device)
+    return lowered
 
 
 def bind_kernels(program: Program, routines: Mapping[RoutineKey, Routine]) -> Program:

@@ -81,7 +81,8 @@ def _of_job(job: Job, value: Value) -> Work:
             flops += 2 * value(product(node.space))
         elif isinstance(node, Attention):
             kind, dtype = "attention", node.value.dtype
-            flops += 2 * value(product(node.shape[:-1]) * (node.width + sum(node.head_dims))) * _keys_seen(node, value)
+            multiplies = value(product(node.shape[:-1]) * (node.width + sum(node.head_dims))) * _keys_seen(node, value)
+            flops += 2 * multiplies * (node is next(x for x in members if isinstance(x, Attention)))  # once for all
         else:
             flops += operations(node) * value(product(node.space))
     return Work(kind, moved, flops, dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from castiron.ir.graph import Map, Node, Update
+from castiron.ir.graph import Map, Node, Template, Update
 from castiron.ir.index import Index, Var, estimate, exact_quotient, floordiv, leaves
 from castiron.ir.layout import axes
 from castiron.ir.matmul import Matmul
@@ -34,7 +34,9 @@ def _one_template(members: Sequence[Member]) -> bool:
         case [Member(node=Matmul() as first, order=order), second]:
             return first.pairs_with(second.node) and order == second.order
         case found:
-            return len(found) < 2
+            # An epilogue is at one point of all the results that it can read, so those must be numbered alike.
+            is_one = len({member.node.computation for member in found if isinstance(member.node, Template)}) < 2
+            return is_one and len({(x.points, x.order) for x in found}) == len({x.points for x in found})
 
 
 def _widths(members: Sequence[Member], target: Target) -> list[Index] | str:
@@ -51,7 +53,8 @@ def _widths(members: Sequence[Member], target: Target) -> list[Index] | str:
         return "their reductions are split across threads or thread blocks in different ways"
     widths = [width for member in members if (width := exact_quotient(member.points, rows)) is not None]
     whole_rows = any(role.needs_whole_rows for role in roles)
-    if len(widths) < len(members) or (not whole_rows and len(set(widths)) > 1):
+    loops = {member.points for member in members if member.role is Role.TEMPLATE} or widths[:1]  # one for each result
+    if len(widths) < len(members) or not (whole_rows or set(widths).issubset(loops)):
         return "they work on different numbers of elements, so no loop fits both"
     if not whole_rows:
         return widths

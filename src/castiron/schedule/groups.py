@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from castiron.ir.builder import bind_axes, defined_symbols, symbols_in
-from castiron.ir.graph import Call, Check, Computed, Node, Result, Size
+from castiron.ir.graph import Call, Check, Computed, Node, Result, Size, Template
 from castiron.ir.index import Index, Symbol, Var, estimate, recombine, substitute
 from castiron.ir.layout import offset
 from castiron.ir.target import Target
@@ -66,6 +66,7 @@ class _Grouper:
         self._private_bases = {u: base for u, base in placement.bases.items() if base in placement.private}
         self._group_of: dict[Node, Group] = {}
         self._streams: dict[tuple[Node, Index], list[Node]] = defaultdict(list)  # who reads what, in which order
+        self._first_results: dict[object, Node] = {}  # by a Template's computation
         self._settled_by: dict[Symbol, Group] = {}
         self._refusals: dict[tuple[Node, Node], str | None] = {}
 
@@ -103,11 +104,12 @@ class _Grouper:
         return group
 
     def _neighbours(self, member: Member) -> Iterator[Node]:
-        """Nodes worth fusing with, best first: producers, then other readers of the same data, then small siblings."""
+        """To fuse with: producers, then a template's other results, or readers of the same data and siblings."""
         node = member.node
         producers = [s for s in dict.fromkeys(self._dependences.sources(node)) if isinstance(s, Computed)]
         yield from sorted(producers, key=lambda source: -size_in_bytes(source))
-        if member.role is Role.TEMPLATE:
+        if isinstance(node, Template):
+            yield self._first_results.setdefault(node.computation, node)
             return
         points = estimate(member.points)
         for access in self._footprints[node].accesses:

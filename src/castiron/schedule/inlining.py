@@ -110,7 +110,8 @@ def _fuses_with_a_source(node: Map, cost: _Cost) -> bool:
 
 def _suits_a_prologue(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
     """A prologue runs many times for each element, so it only pays for padding, or for expanding small weights."""
-    if len(readers) == 1 and _is_few_queries(node, readers[0], target):
+    is_read_once = len(set(readers)) == len(readers) and len({getattr(x, "computation", x) for x in readers}) == 1
+    if is_read_once and _is_few_queries(node, readers[0], target):
         return True  # a thread block reads its queries once, which is quicker than a launch for them
     compact = sum(map(size_in_bytes, cost.sources)) < size_in_bytes(node)
     if all(isinstance(source, Input | Constant) for source in cost.sources):

@@ -18,7 +18,7 @@ from castiron.ir.target import Target
 from castiron.ir.text import show_node
 from castiron.kernels.family import Family, label
 from castiron.options import Options
-from castiron.plan.launches import RoutineKey, build_routine
+from castiron.plan.launches import RoutineKey
 from castiron.tune.site import HOPELESS, TIMED, Site
 from castiron.tune.tuner import choose
 
@@ -101,7 +101,8 @@ def _integers(nodes: list[Node]) -> dict[int, tuple[int, bool]]:
 
 def _program(family: Family[Any], config: Any) -> Program:
     """It takes every slot as an argument, so a job that works in place writes to memory of its own."""
-    job, routine, count = family.job, build_routine(family, config, "candidate"), len(family.slots)
+    job, count = family.job, len(family.slots)
+    routine = family.build(config, "candidate").map_kernels(backend_for(family.target).lower)
     buffers = tuple(Buffer(x.dtype, x.shape, x.strides, job.device) for x in (*family.slots, *routine.temporaries))
     # A kernel that fails a check carries on within bounds. Waiting to hear of that would keep it out of a CUDA graph.
     failures = tuple(replace(failure, on_gpu="ruled out") for _, failure in routine.failures)

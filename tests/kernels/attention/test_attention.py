@@ -2,7 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
+from castiron.ir.attention import Attention
 from castiron.ir.kernel import AmxDot, statements
 from castiron.targets.cpu.features import host_target, named_target
 from helpers import scheduling
@@ -143,3 +145,19 @@ def test_attention_written_by_hand_is_zero_where_data_leaves_no_keys():
     q, k = torch.randn(2, 64, 32)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         check(fn, *((q, k, torch.arange(64) < count) for count in (0, 9)), machine="cpu")
+
+
+@pytest.mark.parametrize("results", [(0, 1), (1,)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "launches"), [(70, 90, 24, 1), (3, 90, 24, 1), (70, 90, 1, 1), (1, 4000, 24, None)]
+)
+def test_one_kernel_gives_the_values_and_the_logsumexp(machine, results, queries, keys, width, launches):
+    def fn(q, k, v):
+        out, aux = flex_attention(q, k, v, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return [(out * 2, aux.lse + 1)[n] for n in results]
+
+    q, k, v = heads(1, 2, 1, queries, keys, 16)
+    compiled = check(fn, (q, k, torch.randn(1, 1, keys, width)), machine=machine, strict=True, libraries=False)
+    jobs = [request.job for launch in compiled.launches for request in launch.requests]
+    assert sum(any(isinstance(member.node, Attention) for member in job.members) for job in jobs) == 1
+    assert launches in (None, len(jobs))

@@ -65,39 +65,44 @@ class Heads:
         last = self.ctx.reduce("max", shape, [dim], lambda p: select(visible(p), position(p[dim] + 1), 0))
         return apply("max", start, first.at(at)), apply("min", stop, last.at(at))
 
-    def sums(
+    def _sums(
         self,
         along: int,
         factors: list[tuple[Value, Value]],
         values: Value,
         weight: Callable[[At], Scalar],
         softmax: bool,
-        statistics: bool = False,
-    ) -> Value:
-        """Weighted `values`, summed over the queries (2) or the keys (3), as [batch, head, position, channel].
+    ) -> Attention:
+        """Weighted `values`, summed over the queries (2) or the keys (3).
 
         Each factor is a tensor like the queries and one like the keys, and their product is a Score.
         """
         width, head_dims = values.shape[3], tuple(like_query.shape[3] for like_query, _ in factors)
-        shape = (self.pairs[0], self.key.shape[1], self.group, self.pairs[5 - along], width + 2 * statistics)
+        shape = (self.pairs[0], self.key.shape[1], self.group, self.pairs[5 - along], width)
         batch, head, member, own, _, other, channel, *ks = axes((*shape, self.pairs[along], width, *head_dims))
         at = (batch, head * self.group + member, *((own, other) if along == 3 else (other, own)))
         queries = tuple(x.at((*at[:3], k)) for (x, _), k in zip(factors, ks, strict=True))
         keys = tuple(x.at((batch, head, at[3], k)) for (_, x), k in zip(factors, ks, strict=True))
         value = values.at((batch, head if along == 3 else at[1], other, channel))
         scalars = (*((queries, keys) if along == 3 else (keys, queries)), value, weight(at), *self._range(at, along))
-        node = Attention(shape, self.dtype, self.ctx.device, self.pairs[along], width, head_dims, *scalars, softmax)
-        node = self.ctx.builder.add(node)
+        return Attention(shape, self.dtype, self.ctx.device, self.pairs[along], width, head_dims, *scalars, softmax)
+
+    def _by_heads(self, node: Attention) -> Value:
+        """As [batch, head, position, channel]."""
+        node, shape = self.ctx.builder.add(node), node.shape
         heads_inside = stride_order(self.ctx.out.strides)[-2] == 1
         self.ctx.builder.layouts[node] = dense_strides(shape, (0, 3, 1, 2, 4) if heads_inside else None)
         result = (*self.pairs[:2], *shape[3:])
         return self.ctx.map(result, lambda at: Value(node)[at[0], at[1] // self.group, at[1] % self.group, *at[2:]])
 
-    def forward(self, statistics: bool) -> Value:
+    def forward(self) -> tuple[Value, ...]:
+        """The weighted values, then each row's largest score and its sum of exp(score - largest), as one channel."""
+
         def score(at: At) -> Scalar:
             return self.score(Score(0, self.dtype), at)
 
-        return self.sums(3, [(self.query, self.key)], self.value, score, True, statistics)
+        node = self._sums(3, [(self.query, self.key)], self.value, score, True)
+        return tuple(map(self._by_heads, (node, *node.statistics)))
 
     def backward(
         self,
@@ -128,9 +133,9 @@ class Heads:
 
         factors = [(self.query, self.key), (grad, self.value)]
         return (
-            self.sums(3, factors, self.key, slope, False),
-            shared(self.sums(2, factors, self.query, slope, False), self.key),
-            shared(self.sums(2, factors[:1], grad, weight, False), self.value),
+            self._by_heads(self._sums(3, factors, self.key, slope, False)),
+            shared(self._by_heads(self._sums(2, factors, self.query, slope, False)), self.key),
+            shared(self._by_heads(self._sums(2, factors[:1], grad, weight, False)), self.value),
         )
 
 
@@ -228,7 +233,7 @@ def _is_tuned(ctx: Context, heads: Heads, given: dict[str, Any]) -> bool:
 def _both_ways(ctx: Context, heads: Heads, given: dict[str, Any]) -> Value:
     default = "library" if _vendor_is_faster(ctx, heads) else "generated"
     call = call_eager(ctx, ctx.args, ctx.kwargs, "library", pure=True)  # it has no dropout, so it may be dropped
-    ways = {"library": call[0], "generated": ctx.result(heads.forward(False).__getitem__)}
+    ways = {"library": call[0], "generated": ctx.result(heads.forward()[0].__getitem__)}
     # The label is part of the format of pinned choices.
     tensors = (f"{name}={'x'.join(map(str, x.shape))}" for name, x in given.items() if isinstance(x, Value))
     kind = ctx.name.partition("_product_")[2].partition(".")[0]
@@ -256,12 +261,12 @@ def attention(ctx: Context, *args: Any, **kwargs: Any) -> Any:
         return [_both_ways(ctx, heads, given), *[None] * (len(ctx.outs) - 1)]
     if heads is None or _vendor_is_faster(ctx, heads):
         return _leave_to_pytorch(ctx)
-    sums, width = heads.forward(statistics=is_used(ctx, 1)), heads.value.shape[3]
+    sums, row_max, row_sum = heads.forward()
 
     def logarithm(at: At) -> Scalar:
         """The logsumexp. Some variants pad it, or give it a fourth dimension."""
-        total = sums[*at[:3], width + 1]
-        value = select(total.eq(0), 0, sums[*at[:3], width] + apply("log", total))
+        total = row_sum[*at[:3], 0]
+        value = select(total.eq(0), 0, row_max[*at[:3], 0] + apply("log", total))
         return guard(holds(heads.pairs[2] - 1 - at[2]), value, const(0, value.dtype))
 
     results: list[Any] = [ctx.result(sums.__getitem__)]

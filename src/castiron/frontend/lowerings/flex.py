@@ -108,14 +108,11 @@ def flex_attention(ctx: Context, query: Value, key: Value, value: Value, *rest: 
         heads = _heads(ctx, (query, key, value), *rest)
     except _NotScalar:
         return NotImplemented
-    statistics, width = is_used(ctx, 1) or is_used(ctx, 2), value.shape[3]
-    sums = heads.forward(statistics)
-    if not statistics:
+    sums, row_max, row_sum = heads.forward()
+    if not is_used(ctx, 1) and not is_used(ctx, 2):
         return ctx.result(sums.__getitem__), None, None
-    logarithm = ctx.result(
-        lambda at: (sums[*at, width] + apply("log", sums[*at, width + 1])) / math.log(2), ctx.outs[1]
-    )
-    return ctx.result(sums.__getitem__), logarithm, ctx.result(lambda at: sums[*at, width] / math.log(2), ctx.outs[2])
+    logarithm = ctx.result(lambda at: (row_max[*at, 0] + apply("log", row_sum[*at, 0])) / math.log(2), ctx.outs[1])
+    return ctx.result(sums.__getitem__), logarithm, ctx.result(lambda at: row_max[*at, 0] / math.log(2), ctx.outs[2])
 
 
 @lowers("higher_order::flex_attention_backward")

@@ -32,11 +32,14 @@ class FlashAttention:
         self.row_sum = writer.declare(self._constant(0), (self.row,))
         self._all_keys(point)
         staging.end()
-        values = [self._normalised() if node.softmax else self.sums, self.row_max, self.row_sum]
+        results = {
+            "values": self._normalised() if node.softmax else self.sums,
+            "max": self.row_max,
+            "sum": self.row_sum,
+        }
         if not node.row_axes and self.row.extent != 1:  # the tile only repeats one row
-            values = [writer.fold("max", value, self.row) for value in values]
-        operands.finish(point, staging.channel, values[0])
-        operands.finish_statistics(point, *values[1:])
+            results = {name: writer.fold("max", value, self.row) for name, value in results.items()}
+        operands.finish(point, staging.channel, results)
         return task
 
     def _constant(self, value: float) -> Value:

@@ -21,8 +21,8 @@ class Operands:
     def __init__(self, node: Attention, emitter: Emitter) -> None:
         self.node, self.emitter, self.writer = node, emitter, emitter.writer
         self.axes, rank, shared = axes(node.space), len(node.shape), node.row_axes
-        self._row, (self.column, self.key, self.channel, *self.along) = self.axes[: rank - 1], self.axes[rank - 1 :]
-        moving = [(n, axis) for n, axis in enumerate(self._row) if isinstance(axis, Var)]
+        self.key, self.channel, *self.along = self.axes[rank:]
+        moving = [(n, axis) for n, axis in enumerate(self.axes[: rank - 1]) if isinstance(axis, Var)]
         self._rows, self._batch = ([axis for n, axis in moving if (n in shared) is kind] for kind in (True, False))
         self.rows, self.batch = (product(axis.extent for axis in group) for group in (self._rows, self._batch))
         self._products = [Empty((), node.dtype, node.device) for _ in node.queries]
@@ -65,13 +65,11 @@ class Operands:
         hidden = self.writer.constant(self.node.dtype.lowest if self.node.softmax else 0, self.node.dtype)
         return value if seen is None else self.writer.compute("select", seen, value, hidden)
 
-    def finish(self, point: Point, channel: Index, value: Value) -> None:
-        if isinstance(self.column, Var):
-            point = point.inside({self.column: channel}, {self.column: (self.node.width - 1 - channel,)})
-        elif lanes := self.writer.lanes_of(channel):  # the one channel there is, and zeros
-            value = self.writer.fold("add", self.writer.where([-channel], value), lanes[0])
-        self.emitter.finish((*self._row, self.column), value, point)
-
-    def finish_statistics(self, point: Point, top: Value, total: Value) -> None:
-        for column, value in enumerate((top, total) if self.node.has_statistics else ()):
-            self.emitter.finish((*self._row, self.node.width + column), value, point)
+    def finish(self, point: Point, channel: Index, results: dict[str, Value]) -> None:
+        if self.node.width == 1 and (lanes := self.writer.lanes_of(channel)):  # the one channel there is, and zeros
+            results["values"] = self.writer.fold("add", self.writer.where([-channel], results["values"]), lanes[0])
+        nodes = [member.node for member in self.emitter.job.members if isinstance(member.node, Attention)]
+        for shape in dict.fromkeys(node.shape for node in nodes):
+            value, *more = (results[node.result] for node in nodes if node.shape == shape)
+            at = standing_at(point, [axes(shape)[-1]], channel, (shape[-1] - 1 - channel,)) if shape[-1] != 1 else point
+            self.emitter.finish(axes(shape), value, at, *more, points=product(shape))
