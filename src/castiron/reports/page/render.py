@@ -23,7 +23,7 @@ from castiron.reports.report import KernelReport, Report
 
 _BRIDGED = 3  # lines between two of interest that are shown too
 KINDS = {
-    "product": "product",
+    "product": "matmul or convolution",
     "attention": "attention",
     "rows": "reduction, scan or sort",
     "pointwise": "pointwise",
