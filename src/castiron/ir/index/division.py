@@ -39,14 +39,16 @@ def _by_variable(index: Index) -> dict[Monomial, Index]:
 
 def _split(a: Index, b: Index) -> tuple[Index, Index]:
     """q and r with a == q*b + r, where q takes the parts that b plainly divides."""
+    if isinstance(b, int):
+        terms = terms_of(a)
+        divided = {m: c // b for m, c in terms.items() if not m or c % b == 0}
+        return from_terms(divided), from_terms({m: c % b if m in divided else c for m, c in terms.items()})
     quotient: Index = 0
     for moving, scale in _by_variable(a).items():
         whole = exact_quotient(scale, b)
         if whole is None:
             whole = total(exact_quotient(from_terms({m: c}), b) or 0 for m, c in terms_of(scale).items())
         quotient = quotient + whole * product(moving)
-    if isinstance(b, int) and (constant := terms_of(a).get((), 0)) % b:
-        quotient = quotient + constant // b
     return quotient, a - quotient * b
 
 
@@ -198,7 +200,7 @@ def _join_digits(index: Index) -> Index:
 
 def weight(index: Index) -> int:
     """How many divisions, remainders, minima and maxima it takes to write out."""
-    return sum(1 for _ in calls(index))
+    return len(calls(index))
 
 
 def tighten(condition: Index) -> Index:

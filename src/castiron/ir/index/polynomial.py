@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TypeAlias
 
@@ -34,6 +34,11 @@ class Expr:
     @cached_property
     def varies(self) -> bool:
         return any(isinstance(leaf, Var) for leaf in self.leaves)
+
+    @cached_property
+    def calls(self) -> tuple[Call, ...]:
+        outermost = (atom for monomial, _ in ordered_terms(self) for atom in monomial if isinstance(atom, Call))
+        return tuple(call for atom in outermost for call in (atom, *calls(atom.a), *calls(atom.b)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.key == other.key
@@ -68,10 +73,10 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        return self + -other if isinstance(other, int) else _difference(self.terms, other.terms)
 
     def __rsub__(self, other: Index) -> Index:
-        return -self + other
+        return _difference(terms_of(other), self.terms)
 
     def __floordiv__(self, other: Index) -> Index:
         return _divide("//", self, other)
@@ -157,12 +162,21 @@ def _divide(op: str, a: Index, b: Index) -> Index:
     return FUNCTIONS[op](a, b)
 
 
+def _difference(a: Terms, b: Terms) -> Index:
+    terms = dict(a)
+    for monomial, factor in b.items():
+        terms[monomial] = terms.get(monomial, 0) - factor
+    return from_terms(terms)
+
+
 def key_of(index: Index) -> str:
     return str(index) if isinstance(index, int) else index.key
 
 
 def from_terms(terms: Terms) -> Index:
-    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    """It keeps the dict, which must not change later."""
+    if 0 in terms.values():
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
     if not terms:
         return 0
     if len(terms) == 1:
@@ -194,14 +208,9 @@ def is_size(index: Index) -> bool:
     return isinstance(index, int) or not index.varies
 
 
-def calls(index: Index) -> Iterator[Call]:
+def calls(index: Index) -> tuple[Call, ...]:
     """Every division, remainder, minimum and maximum inside, outermost first."""
-    for monomial, _ in ordered_terms(index):
-        for atom in monomial:
-            if isinstance(atom, Call):
-                yield atom
-                yield from calls(atom.a)
-                yield from calls(atom.b)
+    return () if isinstance(index, int) else index.calls
 
 
 def total(indices: Iterable[Index]) -> Index:

@@ -150,7 +150,7 @@ def _from_least(atom: Atom) -> Index:
 
 def below(index: Index, end: Index) -> bool:
     """True only if 0 <= index < end always holds."""
-    return nonnegative(index) and nonnegative(end - 1 - index)
+    return nonnegative(index) and (interval(index)[1] < interval(end)[0] or nonnegative(end - 1 - index))
 
 
 def minimum(a: Index, b: Index) -> Index:
