@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from castiron.ir.dtype import DType
@@ -71,8 +72,11 @@ class Backend(ABC):
     # Code generation.
 
     @abstractmethod
-    def families(self) -> Mapping[type[Node], type[Family[Any]]]:
-        """The kernel family for each class of node. The first entry that matches a member of a job counts."""
+    def families(self) -> Mapping[type[Node], str]:
+        """The kernel family for each class of node. The first entry that matches a member of a job counts.
+
+        They are given as "module:class", so that a compile imports only those that it uses.
+        """
 
     def family_of(self, job: Job, options: Options, lengths: Sequence[int] = ()) -> Family[Any]:
         """With `lengths`, for a multi-tensor launch of a flat job."""
@@ -81,7 +85,8 @@ class Backend(ABC):
 
             return MultiTensor(job, self.target, options, lengths)
         matching = (x for kind, x in self.families().items() if any(isinstance(m.node, kind) for m in job.members))
-        return next(matching)(job, self.target, options)
+        family: type[Family[Any]] = resolve_name(next(matching))
+        return family(job, self.target, options)
 
     def needs_lowering(self, kernel: Kernel) -> bool:
         return False

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import TYPE_CHECKING, Any
 
 from castiron.backends.base import Backend
 from castiron.ir.attention import Attention
@@ -19,9 +18,6 @@ from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
 from castiron.targets.cpu import printer, toolchain
 from castiron.targets.cpu.features import host_target
-
-if TYPE_CHECKING:
-    from castiron.kernels.family import Family
 
 _SERIAL_ROWS = 1024  # the most that one task adds in turn, which bounds the rounding error
 # The rest are guesses.
@@ -67,22 +63,15 @@ class CpuBackend(Backend):
         enough = minimum(ceildiv(length, _LEAST_BLOCK), max(_LEAST_TASKS, 2 * self.target.processors))
         return maximum(enough, maximum(ceildiv(length, _SERIAL_ROWS), 1))
 
-    def families(self) -> Mapping[type[Node], type[Family[Any]]]:
-        from castiron.kernels.attention.family import CpuAttention
-        from castiron.kernels.grouped.cpu import CpuGrouped
-        from castiron.kernels.jagged.family import CpuJagged
-        from castiron.kernels.matmul.cpu import CpuMatmul
-        from castiron.kernels.rows.cpu_family import CpuRows
-        from castiron.kernels.sort.family import CpuLongSort
-
+    def families(self) -> Mapping[type[Node], str]:
         return {
-            Contract: CpuMatmul,
-            Attention: CpuAttention,
-            Grouped: CpuGrouped,
-            LongSort: CpuLongSort,
-            Search: CpuJagged,
-            Segments: CpuJagged,
-            Node: CpuRows,
+            Contract: "castiron.kernels.matmul.cpu:CpuMatmul",
+            Attention: "castiron.kernels.attention.family:CpuAttention",
+            Grouped: "castiron.kernels.grouped.cpu:CpuGrouped",
+            LongSort: "castiron.kernels.sort.family:CpuLongSort",
+            Search: "castiron.kernels.jagged.family:CpuJagged",
+            Segments: "castiron.kernels.jagged.family:CpuJagged",
+            Node: "castiron.kernels.rows.cpu_family:CpuRows",
         }
 
     def needs_lowering(self, kernel: Kernel) -> bool:

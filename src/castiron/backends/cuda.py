@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import TYPE_CHECKING, Any
 
 from castiron.backends.base import FEW_PARTS, Backend
 from castiron.ir.attention import Attention
@@ -15,9 +14,6 @@ from castiron.ir.jagged import LongSort, Search, Segments
 from castiron.ir.kernel import Kernel
 from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
-
-if TYPE_CHECKING:
-    from castiron.kernels.family import Family
 
 _WIDEST_HEAD = 256  # channels whose accumulators fit in a thread block's registers
 # The rest are guesses.
@@ -74,22 +70,15 @@ class CudaBackend(Backend):
             wanted = _COLUMN_TILES_PER_SM * processors // maximum(ceildiv(columns, _COLUMN_TILE), 1)
         return maximum(minimum(ceildiv(length, _LEAST_BLOCK), wanted), 1)
 
-    def families(self) -> Mapping[type[Node], type[Family[Any]]]:
-        from castiron.kernels.attention.family import GpuAttention
-        from castiron.kernels.grouped.gpu import GpuGrouped
-        from castiron.kernels.jagged.family import GpuJagged
-        from castiron.kernels.matmul.gpu import GpuMatmul
-        from castiron.kernels.rows.gpu_family import GpuRows
-        from castiron.kernels.sort.family import GpuLongSort
-
+    def families(self) -> Mapping[type[Node], str]:
         return {
-            Contract: GpuMatmul,
-            Attention: GpuAttention,
-            Grouped: GpuGrouped,
-            LongSort: GpuLongSort,
-            Search: GpuJagged,
-            Segments: GpuJagged,
-            Node: GpuRows,
+            Contract: "castiron.kernels.matmul.gpu:GpuMatmul",
+            Attention: "castiron.kernels.attention.family:GpuAttention",
+            Grouped: "castiron.kernels.grouped.gpu:GpuGrouped",
+            LongSort: "castiron.kernels.sort.family:GpuLongSort",
+            Search: "castiron.kernels.jagged.family:GpuJagged",
+            Segments: "castiron.kernels.jagged.family:GpuJagged",
+            Node: "castiron.kernels.rows.gpu_family:GpuRows",
         }
 
     def print_kernel(self, kernel: Kernel) -> str:
