@@ -38,8 +38,13 @@ def seconds(run: Callable, device: str, calls: int = 1) -> float:
 
 def alternate(runs: dict[str, Callable], device: str, rounds: int = 9, round_seconds: float = 0.1) -> dict[str, float]:
     """The median time of each, over rounds that take turns, so that a noisy machine slows them alike."""
-    calls = {key: math.ceil(round_seconds / seconds(run, device, 2)) for key, run in runs.items()}
-    timed = [{key: seconds(run, device, calls[key]) for key, run in runs.items()} for _ in range(rounds)]
+
+    def turn(run: Callable, calls: int) -> float:
+        run()  # they share weights, and `freeze` packs them again after a peer has taken a writable pointer to one
+        return seconds(run, device, calls)
+
+    calls = {key: math.ceil(round_seconds / turn(run, 2)) for key, run in runs.items()}
+    timed = [{key: turn(run, calls[key]) for key, run in runs.items()} for _ in range(rounds)]
     return {key: statistics.median(times[key] for times in timed) for key in runs}
 
 
