@@ -77,7 +77,7 @@ def test_a_third_kind_of_target_needs_only_a_backend(monkeypatch):
             return True
 
         def lower(self, kernel):
-            lowered.append(kernel := super().lower(kernel))
+            lowered.append(kernel := replace(kernel, name="lowered"))
             return kernel
 
     monkeypatch.setitem(BACKENDS, "third", Third)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Set
 
 from castiron.backends.base import FEW_PARTS, Backend
-from castiron.ir.attention import Attention
+from castiron.ir.attention import WIDEST_GPU_HEAD, Attention
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Node
 from castiron.ir.grouped import Grouped
@@ -15,8 +15,7 @@ from castiron.ir.kernel import Kernel
 from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
 
-_WIDEST_HEAD = 256  # channels whose accumulators fit in a thread block's registers
-# The rest are guesses.
+# These are guesses.
 _WIDEST_FAST_HEAD = 128  # channels; beyond, the tiles must shrink so far that two plain matmuls are faster
 _LEAST_PART = 4096  # elements for a thread block
 _LEAST_PARTS, _LEAST_STRIDED_PARTS = 8, 4  # a row of no more isn't worth a second launch
@@ -45,7 +44,7 @@ class CudaBackend(Backend):
 
     def has_attention_kernel(self, node: Attention) -> bool:
         return node.dtype is DType.F32 and all(
-            interval(size)[1] <= _WIDEST_HEAD for size in (node.width, *node.head_dims)
+            interval(size)[1] <= WIDEST_GPU_HEAD for size in (node.width, *node.head_dims)
         )
 
     def fused_attention_pays(self, dtypes: Set[DType], widths: Sequence[Index]) -> bool:

@@ -12,6 +12,7 @@ from castiron.ir.index import Index, Var, estimate, interval, product
 from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Scalar, apply, position, rewrite, select
 
+WIDEST_GPU_HEAD = 256  # channels whose accumulators fit in a thread block's registers
 _TINY = 1 << 14  # multiplications; so few are done as a reduction, which fuses with its neighbours; a guess
 _LEAST_ROW_AXIS = 32  # rows; a shorter axis would leave a tile of queries part empty; a guess
 

@@ -74,14 +74,19 @@ def build_kernels(
     return routines
 
 
+def lower_routine(routine: Routine, target: Target) -> Routine:
+    backend = backend_for(target)
+    return routine.map_kernels(lambda kernel: backend.lower(kernel) if backend.needs_lowering(kernel) else kernel)
+
+
 def lower_kernels(
     routines: Mapping[RoutineKey, Routine], targets: Mapping[str, Target], on_routine: OnRoutine
 ) -> dict[RoutineKey, Routine]:
     lowered = dict(routines)
     for key, routine in routines.items():
-        backend = backend_for(targets[key.job.device])
-        if any(map(backend.needs_lowering, routine.kernels)):
-            lowered[key] = routine.map_kernels(backend.lower)
+        target = targets[key.job.device]
+        if any(map(backend_for(target).needs_lowering, routine.kernels)):
+            lowered[key] = lower_routine(routine, target)
             on_routine(lowered[key], key.job.device)
     return lowered
 

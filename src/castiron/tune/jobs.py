@@ -18,7 +18,7 @@ from castiron.ir.target import Target
 from castiron.ir.text import show_node
 from castiron.kernels.family import Family, label
 from castiron.options import Options
-from castiron.plan.launches import RoutineKey
+from castiron.plan.launches import RoutineKey, lower_routine
 from castiron.tune.site import HOPELESS, TIMED, Site
 from castiron.tune.tuner import choose
 
@@ -44,7 +44,7 @@ def site_of(key: RoutineKey, target: Target, options: Options) -> Site[Any] | No
     costs = dict(sorted(((config, family.cost(config)) for config in family.configs()), key=lambda each: each[1]))
     if len(costs) < 2:
         return None
-    default, nodes = family.default(), _with_sources(member.node for member in key.job.members)
+    default, nodes = family.default(), _reachable(member.node for member in key.job.members)
 
     def shortlist() -> list[Any]:
         """What is fastest at one size says little about a kernel that must serve them all."""
@@ -61,10 +61,13 @@ def site_of(key: RoutineKey, target: Target, options: Options) -> Site[Any] | No
     return Site(name, key.job.device, target, costs, default, "the default", shortlist, program, label, integers)
 
 
-def _with_sources(roots: Iterable[Node]) -> list[Node]:
-    found = list(dict.fromkeys(roots))
+def _reachable(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they load, breadth first."""
+    found = list(seen := dict.fromkeys(roots))
     for node in found:
-        found += [source for source in dict.fromkeys(getattr(node, "loaded", ())) if source not in found]
+        new = dict.fromkeys(source for source in getattr(node, "loaded", ()) if source not in seen)
+        seen |= new
+        found += new
     return found
 
 
@@ -95,14 +98,14 @@ def _integers(nodes: list[Node]) -> dict[int, tuple[int, bool]]:
     found = {argument: (_ANY_INTEGER, False) for node, argument in inputs.items() if node.dtype.size > 1}
     for index, size, ascends in sorted(uses, key=lambda use: -estimate(use[1])):
         loads = (part.node for part in walk(index) if isinstance(part, Load)) if isinstance(index, Scalar) else ()
-        found |= {inputs[node]: (estimate(size), ascends) for node in _with_sources(loads) if node in inputs}
+        found |= {inputs[node]: (estimate(size), ascends) for node in _reachable(loads) if node in inputs}
     return found
 
 
 def _program(family: Family[Any], config: Any) -> Program:
     """It takes every slot as an argument, so a job that works in place writes to memory of its own."""
     job, count = family.job, len(family.slots)
-    routine = family.build(config, "candidate").map_kernels(backend_for(family.target).lower)
+    routine = lower_routine(family.build(config, "candidate"), family.target)
     buffers = tuple(Buffer(x.dtype, x.shape, x.strides, job.device) for x in (*family.slots, *routine.temporaries))
     # A kernel that fails a check carries on within bounds. Waiting to hear of that would keep it out of a CUDA graph.
     failures = tuple(replace(failure, on_gpu="ruled out") for _, failure in routine.failures)

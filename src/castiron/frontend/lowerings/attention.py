@@ -10,7 +10,7 @@ from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, InvalidArguments, Meta, Operand, Value, element
-from castiron.ir.attention import Attention, AttentionCandidates, Score, mentions
+from castiron.ir.attention import WIDEST_GPU_HEAD, Attention, AttentionCandidates, Score, mentions
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, estimate
 from castiron.ir.layout import Shape, axes, dense_strides, stride_order
@@ -192,7 +192,7 @@ def _leave_to_pytorch(ctx: Context) -> Any:
 
 
 def _fits_registers(heads: Heads) -> bool:
-    return all(isinstance(x.shape[3], int) and x.shape[3] <= 256 for x in (heads.key, heads.value))
+    return all(isinstance(x.shape[3], int) and x.shape[3] <= WIDEST_GPU_HEAD for x in (heads.key, heads.value))
 
 
 def _against_generating(ctx: Context, heads: Heads) -> str | None:

@@ -6,4 +6,4 @@ from castiron.kernels.lowering.words import pack_operands
 
 
 def lower_tiles(kernel: Kernel) -> Kernel:
-    return vectorize(pack_operands(kernel)) if kernel.vector else kernel
+    return vectorize(pack_operands(kernel))
