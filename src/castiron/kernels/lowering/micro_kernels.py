@@ -101,7 +101,8 @@ class MicroKernels:
         writer, dot = self._writer, self._dot
         value = writer.cast(value, dot.result.dtype)
         if dot.accumulates.bounds != (-1,):
-            total = self._origin.at(self._m, row[1]).at(self._n, column[1], None).value(dot.total)
+            at = int(self._tiles.buffers.get(dot.total) is not self._result)  # in place, no clamped index stays live
+            total = self._origin.at(self._m, row[at]).at(self._n, column[at], None).value(dot.total)
             is_zero = isinstance(total, Const) and total.value == 0
             value = value if is_zero else writer.compute("add", value, writer.where(dot.accumulates, total))
         writer.write(self._result.memory, self._result.offset({self._m: row[0], self._n: column[0]}), value)

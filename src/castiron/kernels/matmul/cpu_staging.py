@@ -66,44 +66,34 @@ class CpuStaging(Staging[Point]):
         self.b = writer.scratch(problem.word_dtype, config.nc * self.packer.spaced)
 
     def output_tiles(self) -> Iterator[Point]:
-        """Where K fits in one block, each group of rows is a tile, and is finished while it is still in L1."""
+        """Each group of rows, once for each block of K. The last finishes it while it is still in the cache."""
         places = {self.problem.batch: self.packer.batch, self.rows.var: self.top + self.m}
         point = Point({**places, self.columns.var: self.left + self.n})  # type: ignore[dict-item]
         self.writer.limit(self.n, self.width)
-        if self.rounds == 1:
-            self._start_round(0)
-        for rows in self._groups() if self.rounds == 1 else [(0, self.height, self.m.extent)]:
-            self.tile = rows
-            self._limit_rows(*self.tile)
-            yield point
-
-    def accumulators(self, tile: Point) -> list[Register]:
-        return [self.writer.stage(self.problem.sum_dtype, self.m, self.n)]
-
-    def steps(self, tile: Point) -> Iterator[Step]:
-        if self.rounds == 1:
-            yield from self._group_steps(*self.tile)
-            return
+        self._limit_rows(0, self.height, self.m.extent)
+        self.across_rounds = None if self.rounds == 1 else self.writer.stage(self.problem.sum_dtype, self.m, self.n)
         with self.writer.loop("round", 0, self.rounds) as number:
             self._start_round(number)
-            for group in self._groups():
-                yield from self._group_steps(*group)
+            with self.writer.steps("group", self.height, self.config.mc, self.group) as first:
+                self.tile = first, minimum(self.group, self.height - first), self.group
+                self._limit_rows(*self.tile)
+                yield point
+
+    def accumulators(self, tile: Point) -> list[Register]:
+        return [self.across_rounds or self.writer.stage(self.problem.sum_dtype, self.m, self.n)]
 
     def epilogue(self, tile: Point, totals: Sequence[Value]) -> None:
         self._limit_rows(*self.tile)
         point = tile.inside({}, {x: (x.extent - 1 - tile.places[x],) for x in (self.rows.var, self.columns.var)})
-        if self.config.split_k == 1:
-            finish(self.problem, self.emitter, totals[0], point)
-        else:
-            place = partial_sum(self.problem, self.config, self.emitter, point, self.split)
-            self.writer.write(*place, totals[0], self.emitter.mask(point))
+        with self.writer.when(self.writer.mask([self.round + 1 - self.rounds])):
+            if self.config.split_k == 1:
+                finish(self.problem, self.emitter, totals[0], point)
+            else:
+                place = partial_sum(self.problem, self.config, self.emitter, point, self.split)
+                self.writer.write(*place, totals[0], self.emitter.mask(point))
 
     def _limit_rows(self, first: Index, count: Index, most: Index) -> None:
         self.writer.limit(self.m, count, first, most)
-
-    def _groups(self) -> Iterator[tuple[Index, Index, Index]]:
-        with self.writer.steps("group", self.height, self.config.mc, self.group) as first:
-            yield first, minimum(self.group, self.height - first), self.group
 
     def _start_round(self, number: Index) -> None:
         config, packer, self.round = self.config, self.packer, number
@@ -115,10 +105,10 @@ class CpuStaging(Staging[Point]):
         elif config.pack_b:
             packer.pack_across(self.columns, self.b, self.left, self.width, config.nc, config.nr)
 
-    def _group_steps(self, first: Index, count: Index, most: Index) -> Iterator[Step]:
+    def steps(self, tile: Point) -> Iterator[Step]:
+        first, count, most = self.tile
         writer, config, packer, tall, row = self.writer, self.config, self.packer, self.config.mr, self.m - first
         if not config.pack_a:
-            self._limit_rows(first, count, most)
             yield self._step(packer.load(self.rows, self.top + self.m, self.k), row)
             return
         if self.packs_across:
