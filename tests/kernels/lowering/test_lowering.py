@@ -120,3 +120,26 @@ def test_a_tile_keeps_its_value_when_what_it_came_from_changes(rows):
         run_kernel(each, [x, *found], [rows])
         assert torch.equal(found[0], (x * x - x).T)
         assert torch.equal(found[1], torch.cat([(x * x).sum(0), (-x).amax(1)]))
+
+
+def test_amx_starts_the_scores_from_a_zeroed_register(monkeypatch):
+    (launch,) = run("bfloat16 attention", AMX, monkeypatch).launches
+    dots = [s for s in ir.statements(launch.variants[0].kernel.body) if isinstance(s, ir.AmxDot)]
+    assert {dot.adds for dot in dots} == {ir.Mask((-1,)), ir.Mask()}
+
+
+@pytest.mark.parametrize(("use", "buffers"), [("last", 1), ("again", 2), ("in a loop", 2), ("under a Limit", 2)])
+def test_a_tile_takes_the_scratch_of_an_operand_only_at_its_last_use(use, buffers):
+    writer = Writer()
+    source, result = (ir.Argument(slot, DType.F32) for slot in range(2))
+    m, n = writer.lane("m", 4), writer.lane("n", 16)
+    first = writer.stage(writer.read(source, m * 16 + n), m, n)
+    with writer.loop("turn", 0, 2 if use == "in a loop" else 1):
+        if use == "under a Limit":
+            writer.limit(m, 4)
+        second = writer.stage(writer.compute("neg", first), m, n)
+        writer.write(result, m * 16 + n, writer.compute("mul", second, first if use == "again" else second))
+    kernel = lower_tiles(writer.finish("chain", Var("task", 1), vector=writer.lane("lane", 8)))
+    x, found = small(4, 16), torch.zeros(4, 16)
+    run_kernel(kernel, [x, found], [])
+    assert torch.equal(found, -x * x if use == "again" else x * x) and len(kernel.scratch) == buffers

@@ -85,6 +85,10 @@ class Dataflow:
             for x in self.reads[id(s)]:
                 self.sinks[x] |= sinks
 
+    def dies_in(self, tile: object, sinks: Sequence[ir.Statement]) -> bool:
+        """Whether it is never assigned, and the last use of it in the text is one of these."""
+        return tile not in self._changes and id(self._order[max(self.sinks[tile])]) in map(id, sinks)
+
     def _needs_storing(self, s: ir.Statement, position: int, sinks: set[int]) -> bool:
         made = results(s)[0]
         if isinstance(s, ir.Dot | ir.Fold | ir.Stage) or made in self._changes:

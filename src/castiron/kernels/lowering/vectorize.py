@@ -6,7 +6,7 @@ from typing import Any
 
 from castiron.ir import kernel as ir
 from castiron.ir.index import Index, Var, coefficient, estimate, leaves, substitute
-from castiron.ir.scalar import Const
+from castiron.ir.scalar import const
 from castiron.kernels.lowering.bufferize import Buffer, Dataflow, allocate, loop_units, results
 from castiron.kernels.lowering.cursor import Tiles
 from castiron.kernels.lowering.micro_kernels import MicroKernels
@@ -30,17 +30,19 @@ class _Vectorizer:
         self._out: list[ir.Statement] = []
         self._pending: list[ir.Statement] = []  # sinks that will share a nest
         self._prefetches: list[ir.Prefetch] = []
+        self._recent: set[ir.Register] = set()  # stored in this block, under the Limits that still hold
 
     def block(self, body: Sequence[ir.Statement]) -> tuple[ir.Statement, ...]:
         tiles, flow = self._tiles, self._flow
         outer, self._out = (self._out, dict(tiles.ranges)), []
         for before, s, after in zip((None, *body), body, (*body[1:], None), strict=False):
             made, reads = results(s), flow.reads[id(s)]
-            if isinstance(s, ir.Limit):
+            if isinstance(s, ir.Limit | ir.For | ir.If):
                 self._flush()
+                self._recent.clear()
+            if isinstance(s, ir.Limit):
                 tiles.ranges[s.lane] = s
             elif isinstance(s, ir.For | ir.If):
-                self._flush()
                 self._out.append(replace(s, body=self.block(s.body)))
             elif flow.tiled.isdisjoint((*made, *reads)):
                 is_pure = isinstance(s, ir.Compute | ir.Number | ir.Test | ir.Bind | ir.Barrier)
@@ -94,9 +96,13 @@ class _Vectorizer:
             self._nest(sinks)
 
     def _nest(self, sinks: Sequence[ir.Statement]) -> None:
-        made = {x: self._buffer(x) for s in sinks for x in results(s) if x in self._flow.stored}
         tiles, writer, lanes = self._tiles, self._writer.fragment(), self._lanes(sinks[0])
         inputs = {x: tiles.buffers[x] for x in tiles.inputs(sinks) if x in tiles.buffers}
+        # A result takes the memory of an operand that dies here, so that a chain of tiles stays in L1.
+        free = {(x.dtype, x.lanes): inputs[x] for x in inputs if x in self._recent and self._flow.dies_in(x, sinks)}
+        stored = (x for s in sinks for x in results(s) if x in self._flow.stored)
+        made = {x: free.pop(like) if (like := (x.dtype, x.lanes)) in free else self._buffer(x) for x in stored}
+        self._recent.update(made)
         Nest(tiles, writer, sinks, made, self._vector_lane(sinks, lanes)).write(lanes, inputs)
         self._out += writer.statements
         tiles.buffers |= made
@@ -134,9 +140,10 @@ class _Vectorizer:
             tile = after.register
         else:
             tiles.buffers[tile] = self._buffer(tile)
+            self._recent.add(tile)
         if dot.micro and dot.micro.amx and dot.total != tile:  # AMX adds to what its result's memory holds
             start = tiles.fused.get(dot.total)
-            if isinstance(start, ir.Declare) and start.value == Const(0, tile.dtype):
+            if isinstance(start, ir.Declare) and start.value == const(0, tile.dtype):
                 dot = replace(dot, accumulates=ir.Mask((-1,)))
             else:
                 copy = ir.Assign(tile, dot.total)
