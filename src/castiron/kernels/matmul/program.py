@@ -32,7 +32,7 @@ class Staging(ABC, Generic[Tile]):
 
     @abstractmethod
     def output_tiles(self) -> Iterator[Tile]:
-        """Each inside its loop."""
+        """Each inside its loop. A tile may come again for more of K, with the same accumulators."""
 
     @abstractmethod
     def accumulators(self, tile: Tile) -> list[Register]: ...
