@@ -13,6 +13,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.index import Symbol, Var, maximum, minimum
 from castiron.ir.scalar import const
 from castiron.targets.cpu.features import host_target
+from castiron.targets.cpu.peephole import redundant_selects
 from helpers.cpu_machines import MACHINES, Job, Machine, every_machine, torch_dtype
 
 SIZE = Symbol("int")  # a name that C keeps for itself
@@ -179,3 +180,40 @@ def test_nothing_past_the_end_is_touched(dtype):
     assert values.tolist() == list(range(64))
     assert draft.buffers[1][machine.lanes - 1] == 63
     assert not draft.buffers[2][: machine.lanes].any()
+
+
+def padding(lanes, dtype):
+    """Selects around one masked read, and those among them that change nothing."""
+    draft = Draft(lanes)
+    row, column, other = TASK - 1, draft.lane + TASK - 2, 1 - TASK
+    source = draft.memory(dtype, torch.arange(256) + 1)
+    read = draft.add(ir.Read, dtype, source, draft.lane + TASK, ir.Mask((row, column)))
+    in_row, in_column, elsewhere = (draft.add(ir.Test, DType.BOOL, ir.Mask((x,))) for x in (row, column, other))
+    flagged = draft.add(ir.Test, DType.BOOL, ir.Mask((row,), elsewhere))
+    inside, narrower = (draft.add(ir.Compute, DType.BOOL, "and", (in_row, x)) for x in (in_column, elsewhere))
+    zero, minus_zero, one = (draft.add(ir.Compute, dtype, "cast", (const(x, DType.F32),)) for x in (0, -0.0, 1))
+    wide = draft.add(ir.Compute, DType.F64, "cast", (read,))
+
+    def select(*operands):
+        draft.keep(result := draft.add(ir.Compute, operands[1].dtype, "select", operands))
+        return result
+
+    idle = {
+        select(inside, read, zero),
+        select(inside, wide, const(0, DType.F64)),
+        rows := select(in_row, read, zero),
+        select(in_column, rows, zero),
+    }
+    for test in (elsewhere, narrower, flagged):
+        select(test, read, zero)
+    for operands in ((read, minus_zero), (read, one), (zero, read), (wide, const(-0.0, DType.F64))):
+        select(inside, *operands)
+    return draft, idle
+
+
+@every_machine
+def test_a_select_is_dropped_only_where_a_masked_read_has_made_it(machine):
+    cases = [padding(4, dtype) for dtype in (DType.F32, DType.BF16)]
+    for draft, idle in cases:
+        assert set(redundant_selects(draft.job().kernel)) == idle
+    check(machine, [draft for draft, _ in cases])
