@@ -13,7 +13,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.index import Symbol, Var, maximum, minimum
 from castiron.ir.scalar import const
 from castiron.targets.cpu.features import host_target
-from castiron.targets.cpu.peephole import redundant_selects
+from castiron.targets.cpu.peephole import without_redundant_selects
 from helpers.cpu_machines import MACHINES, Job, Machine, every_machine, torch_dtype
 
 SIZE = Symbol("int")  # a name that C keeps for itself
@@ -215,5 +215,23 @@ def padding(lanes, dtype):
 def test_a_select_is_dropped_only_where_a_masked_read_has_made_it(machine):
     cases = [padding(4, dtype) for dtype in (DType.F32, DType.BF16)]
     for draft, idle in cases:
-        assert set(redundant_selects(draft.job().kernel)) == idle
+        assert {x.result for x in without_redundant_selects(draft.body) if x not in draft.body} == idle
     check(machine, [draft for draft, _ in cases])
+
+
+@every_machine
+def test_copies_of_a_body_share_registers_but_not_their_masks(machine):
+    drafts = []
+    for masked_first in (True, False):
+        draft = Draft(4)
+        source, inside = draft.memory(DType.F32, torch.arange(256) + 1), ir.Mask((draft.lane - 2,))
+        read, test, result = (draft.register(dtype) for dtype in (DType.F32, DType.BOOL, DType.F32))
+        masked = (ir.Read(read, source, draft.lane, inside),)
+        whole = (ir.Read(read, source, draft.lane),)
+        constant = (ir.Declare(read, const(7, DType.F32)),)
+        for start in (masked, whole, constant) if masked_first else (whole, constant, masked):
+            select = ir.Compute(result, "select", (test, read, const(0, DType.F32)))
+            write = ir.Write(draft.memory(DType.F32), TASK * 4 + draft.lane, result)
+            draft.body.append(ir.If(ir.Mask((SIZE,)), (*start, ir.Test(test, inside), select, write)))
+        drafts.append(draft)
+    check(machine, drafts)

@@ -10,7 +10,7 @@ from castiron.ir.scalar import Const
 from castiron.ir.target import Target
 from castiron.targets.cpu import access, lanes
 from castiron.targets.cpu.indices import Condition, Indices
-from castiron.targets.cpu.peephole import redundant_selects
+from castiron.targets.cpu.peephole import without_redundant_selects
 from castiron.targets.cpu.support import with_support
 from castiron.targets.cpu.values import Code, Held, literal, memory_type
 
@@ -40,7 +40,6 @@ class _Printer:
         self.places = {argument: number for number, argument in enumerate(kernel.arguments)}
         self.registers: dict[ir.Register, Held] = {}
         self.counters: dict[ir.Value, str] = {}  # int64 registers that are this expression plus the lane
-        self.redundant = redundant_selects(kernel)
 
     def lines(self) -> list[str]:
         kernel, code, indices = self.kernel, self.code, self.indices
@@ -56,7 +55,7 @@ class _Printer:
         has_tiles = any(isinstance(statement, ir.AmxDot) for statement in ir.statements(kernel.body))
         if has_tiles:
             code.line("start_tiles_i32x1();")
-        self.block(f"for (i64 {task} = begin; {task} < end; {task}++)", kernel.body)
+        self.block(f"for (i64 {task} = begin; {task} < end; {task}++)", without_redundant_selects(kernel.body))
         if has_tiles:
             code.line("stop_tiles_i32x1();")
         if any(isinstance(statement, ir.Write) and statement.streaming for statement in ir.statements(kernel.body)):
@@ -93,8 +92,6 @@ class _Printer:
     def statement(self, statement: ir.Statement) -> None:
         code, indices = self.code, self.indices
         match statement:
-            case ir.Compute(result) if result in self.redundant:
-                self.define(result, self.value(self.redundant[result]))
             case ir.Compute(result):
                 self.define(result, self.compute(statement))
             case ir.Number(result, index):
