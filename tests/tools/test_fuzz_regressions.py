@@ -30,11 +30,21 @@ CASES = {
         """,
         ((2, 2, 2), (3, 3, 3)),
     ),
+    "a guard that holds past the end of a row": Case(
+        """
+        x0 = data([a, b], 'int8', 87)
+        x1 = data([a], 'int64', 67)
+        v0 = x0.index_select(0, (x1 * 37 % x0.shape[0]))
+        v1 = torch.cat([v0.flatten(), v0.flatten()])
+        return [v1]
+        """,
+        ((3, 9, 3), (2, 9, 3)),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_regression(name, device):
-    tally, stages = collections.Counter(), ["graph", "cuda", "compiled"] if device == "cpu" else ["compiled"]
+    tally, stages = collections.Counter(), ["graph", "cpu", "cuda", "compiled"] if device == "cpu" else ["compiled"]
     assert check(CASES[name], stages, device, tally) is None
     assert list(tally) == stages

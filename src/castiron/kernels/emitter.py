@@ -13,7 +13,7 @@ from typing import Any
 from castiron.ir.builder import bind_axes
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Computed, Empty, Input, Map, Node, Update
-from castiron.ir.index import Atom, Index, Var, leaves, maximum, nonnegative, recombine, substitute
+from castiron.ir.index import Atom, Index, Var, below, leaves, maximum, nonnegative, recombine, substitute
 from castiron.ir.kernel import Argument, Mask, Memory, Register, Value
 from castiron.ir.layout import Shape, dense_strides, offset
 from castiron.ir.program import Failure, Variant
@@ -94,20 +94,22 @@ class Emitter:
         key = (node, position, point.bounds, point.flag)
         if key not in point._loaded:
             if isinstance(node, Input):
-                at = offset(position, node.strides)
-                found: Value | None = self.read(self.argument(node.argument), at, point, reuse=self.reuse(node))
+                at, in_range = offset(position, node.strides), all(map(below, position, node.shape))
+                found = self.read(self.argument(node.argument), at, point, in_range, reuse=self.reuse(node))
             elif isinstance(node, Empty):
                 found = self.writer.constant(0, node.dtype)
+            elif (recalled := self.recall(node, position, point)) is not None:
+                found = recalled
             else:
-                found = self.recall(node, position, point)
-            if found is None:
                 assert isinstance(node, Map)
                 found = self.scalar(node, node.body, position, point)
             point._loaded[key] = found
         return point._loaded[key]
 
-    def read(self, memory: Memory, at: Index, point: Point, stable: bool = True, reuse: bool | None = None) -> Value:
-        return self.writer.read(memory, point.place(at), self.mask(point, leaves(at)), stable=stable, reuse=reuse)
+    def read(self, memory: Memory, at: Index, point: Point, in_range: bool = False, **how: Any) -> Value:
+        """Past their limits, guards can hold for any offset. That is harmless only if it is always `in_range`."""
+        guarding = self._guard_limits(point) if not in_range and (point.bounds or point.flag) else ()
+        return self.writer.read(memory, point.place(at), self.mask(point, {*leaves(at), *guarding}), **how)
 
     def written(self, node: Computed, position: Shape, point: Point) -> Point:
         """The point, where a member writes anything."""
@@ -129,9 +131,7 @@ class Emitter:
     def write(
         self, member: Member, memory: Memory, at: Index, value: Value, point: Point, streaming: bool = False
     ) -> None:
-        node = member.node
-        op = node.op if isinstance(node, Update) else None
-        collides = isinstance(node, Update) and node.may_collide
+        op, collides = (node.op, node.may_collide) if isinstance(node := member.node, Update) else (None, False)
         mask = self.mask(point)
         if collides:  # every point writes, even those that differ in nothing that the address mentions
             present = self.writer.lanes_of(point.place(at), mask)
@@ -245,8 +245,10 @@ class Emitter:
         if (frame.node, failure) not in self.shared.failures:
             self.shared.failures.append((frame.node, failure))
         point = self._flagged(frame.point, self.writer.compute("not", valid))
-        # Leaving out limits along lanes that the check doesn't have lets it move out of their loops.
+        self.writer.fail(self.shared.failures.index((frame.node, failure)), self.mask(point, self._guard_limits(point)))
+
+    def _guard_limits(self, point: Point) -> list[Var]:
+        """Leaving out the limits along lanes that no guard has lets a statement move out of their loops."""
         ours = set(self.writer.lanes_of(point.flag, *map(point.place, point.bounds)))
         theirs = {var: self.writer.lanes_of(bounds) for var, bounds in point.limits.items()}
-        relevant = [var for var, lanes in theirs.items() if not lanes or ours.intersection(lanes)]
-        self.writer.fail(self.shared.failures.index((frame.node, failure)), self.mask(point, relevant))
+        return [var for var, lanes in theirs.items() if not lanes or ours.intersection(lanes)]
