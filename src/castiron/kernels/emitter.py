@@ -108,7 +108,7 @@ class Emitter:
 
     def read(self, memory: Memory, at: Index, point: Point, in_range: bool = False, **how: Any) -> Value:
         """Past their limits, guards can hold for any offset. That is harmless only if it is always `in_range`."""
-        guarding = self._guard_limits(point) if not in_range and (point.bounds or point.flag) else ()
+        guarding = self._guard_limits(point) if not in_range and (point.bounds or type(point.flag) is Register) else ()
         return self.writer.read(memory, point.place(at), self.mask(point, {*leaves(at), *guarding}), **how)
 
     def written(self, node: Computed, position: Shape, point: Point) -> Point:
