@@ -40,6 +40,24 @@ CASES = {
         """,
         ((3, 9, 3), (2, 9, 3)),
     ),
+    "a read of at most one element, and there is none": Case(
+        """
+        x0 = data([1, 1], 'float32', 0)
+        v0 = x0[(x0 > 9)]
+        v1 = v0[..., None].expand(*v0.shape, 2).clone()
+        return [v1]
+        """
+    ),
+    "a read of at most one row, and there is none": Case(
+        """
+        x0 = data([1], 'float32', 0)
+        x1 = data([1, 40], 'float32', 0)
+        v0 = x1[(x0 > 9)]
+        v1 = v0[:, None].expand(v0.shape[0], 3, 40).sum((0, 1))
+        v2 = v0[:, :1].expand(v0.shape[0], 5).exp()
+        return [v1, v2]
+        """
+    ),
 }
 
 

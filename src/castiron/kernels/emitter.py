@@ -13,7 +13,7 @@ from typing import Any
 from castiron.ir.builder import bind_axes
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Computed, Empty, Input, Map, Node, Update
-from castiron.ir.index import Atom, Index, Var, below, leaves, maximum, nonnegative, recombine, substitute
+from castiron.ir.index import Atom, Index, Var, below, is_size, leaves, maximum, nonnegative, recombine, substitute
 from castiron.ir.kernel import Argument, Mask, Memory, Register, Value
 from castiron.ir.layout import Shape, dense_strides, offset
 from castiron.ir.program import Failure, Variant
@@ -42,6 +42,10 @@ class Point:
     def inside(self, places: Mapping[Atom, Index], limits: Mapping[Var, tuple[Index, ...]] | None = None) -> Point:
         """A point of an inner loop."""
         return Point({**self.places, **places}, {**self.limits, **(limits or {})}, self.bounds, self.flag)
+
+    def unless_empty(self, sizes: Iterable[Index]) -> Point:
+        """A read or a check that no loop varies is hoisted out of them, and must not happen if they are empty."""
+        return replace(self, bounds=(*self.bounds, *(size - 1 for size in sizes if not nonnegative(size - 1))))
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,9 @@ class Emitter:
         if key not in point._loaded:
             if isinstance(node, Input):
                 at, in_range = offset(position, node.strides), all(map(below, position, node.shape))
-                found = self.read(self.argument(node.argument), at, point, in_range, reuse=self.reuse(node))
+                dims = (dim for dim in zip(node.shape, position, node.strides, strict=True) if not below(0, dim[0]))
+                guarded = point.unless_empty(size for size, i, stride in dims if is_size(point.place(i * stride)))
+                found = self.read(self.argument(node.argument), at, guarded, in_range, reuse=self.reuse(node))
             elif isinstance(node, Empty):
                 found = self.writer.constant(0, node.dtype)
             elif (recalled := self.recall(node, position, point)) is not None:
@@ -187,9 +193,7 @@ class Emitter:
             value = self._choose(scalar, frame)
         else:
             assert isinstance(scalar, Ensure)
-            # A check that is the same at every point leaves its loops, and must then pass if they are empty.
-            some = (size - 1 for size in frame.node.shape if not nonnegative(size - 1))
-            checked = replace(frame, point=replace(point, bounds=(*point.bounds, *some)))
+            checked = replace(frame, point=point.unless_empty(frame.node.shape))
             self._check(self._emit(scalar.condition, frame), Failure("value", scalar.message), checked)
             value = self._emit(scalar.value, frame)
         frame.values[scalar] = value

@@ -106,9 +106,9 @@ class Writer:
     def append(self, statement: Statement) -> None:
         self._blocks[-1].statements.append(statement)
 
-    def _once(self, key: tuple[Any, ...], make: Callable[[], tuple[Any, Statement]], floor: int = 0) -> Any:
+    def _once(self, key: Any, make: Callable[[], tuple[Any, Statement]], floor: int, stable: bool = True) -> Any:
         things = mentions(key)
-        if not self._mutable.isdisjoint(things):
+        if not stable or not self._mutable.isdisjoint(things):
             result, statement = make()
             self.append(statement)
             return result
@@ -195,11 +195,7 @@ class Writer:
             result = self.register(memory.dtype, self.lanes_of(offset, mask))
             return result, k.Read(result, memory, offset, mask, reuse)
 
-        if stable:
-            return self._once(("Read", memory, offset, mask), make, self._inside_conditions())
-        result, statement = make()
-        self.append(statement)
-        return result
+        return self._once(("Read", memory, offset, mask), make, self._inside_conditions(), stable)
 
     def write(self, memory: Memory, offset: Index, value: Value, mask: Mask = EVERYWHERE, **how: Any) -> None:
         if mask.bounds != (-1,):
