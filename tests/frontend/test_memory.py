@@ -88,6 +88,25 @@ def test_operators_that_tracing_gives_other_strides_than_their_kernels(agrees):
     agrees(fn, (torch.randn(3, 3).t(), torch.randn(4, 2, 6).permute(1, 0, 2)[..., ::2], torch.tensor([2, 0, 1])))
 
 
+@pytest.mark.parametrize("strides", [(1, 1, 1, 1), (1, 3, 1, 3), (3, 1, 1, 9)])
+def test_strides_along_dimensions_of_size_one_order_a_result_as_in_eager(strides):
+    def fn(x, y, at):
+        return x[:, at], x[:, at[0]], x.logical_and(y), x.logaddexp(y), x // y, x.add(y, alpha=2)
+
+    x, y = torch.rand(3).as_strided((1, 1, 3, 1), strides), torch.rand(4).as_strided((2, 2, 1, 1), (2, 1, 2, 2)) + 1
+    args = x, y, torch.zeros(3, 2, dtype=torch.int64)
+    for got, want in zip(torch.compile(fn, backend="castiron")(*args), fn(*args), strict=True):
+        torch.testing.assert_close(got.squeeze(), want.squeeze(), check_stride=True)
+
+
+def test_a_dimension_of_size_one_may_stand_outside_a_size_from_data():
+    def fn(x, at):
+        return x[x > 0].repeat(1, 3, 1)[:, at]
+
+    args = torch.randn(9), torch.tensor([2, 0])
+    torch.testing.assert_close(torch.compile(fn, backend="castiron", fullgraph=True)(*args), fn(*args))
+
+
 def test_a_write_leaves_the_strides_as_they_were(agrees):
     def fn(x):
         spaced = x.new_empty_strided(x.shape, (20, 3)).fill_(2).add_(x)

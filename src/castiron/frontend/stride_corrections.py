@@ -5,13 +5,14 @@ run once for real, and its result is given the dimension order that the kernel c
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from castiron.compat.operators import find_operator
-from castiron.compat.symbolic import hint
+from castiron.compat.symbolic import has_example, hint
 from castiron.compat.tracing import autograd_is_running, run_on_dummies, run_untraced
 from castiron.frontend.dtype_corrections import with_dtype_corrections
 from castiron.frontend.lowerings.decompositions import multilabel_margin_loss, multilabel_margin_loss_backward
@@ -42,6 +43,15 @@ def _is_permuted(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and (order := _order(x)) != sorted(order)
 
 
+def _is_reordered(x: Any) -> bool:
+    """The stride of a dimension of size one moves no element, but can decide the order of a result."""
+    if not isinstance(x, torch.Tensor) or not all(map(has_example, (*x.shape, *x.stride()))):
+        return _is_permuted(x)
+    shape, strides = [hint(size) or 1 for size in x.shape], [hint(stride) or 0 for stride in x.stride()]
+    spans = [*map(operator.mul, shape, strides), 1]
+    return _is_permuted(x) or any(hint(size) == 1 and strides[d] != spans[d + 1] for d, size in enumerate(x.shape))
+
+
 def _like(result: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
     if not _is_permuted(real):
         return result
@@ -51,7 +61,7 @@ def _like(result: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
 
 
 def _corrected(op: Any, *args: Any, **kwargs: Any) -> Any:
-    if not any(map(_is_permuted, flatten(args))):
+    if not any(map(_is_reordered, flatten(args))):
         return NotImplemented
     if op is torch.ops.aten.index.Tensor and any(index is not None and index.itemsize == 1 for index in args[1]):
         return NotImplemented  # a mask, so the shape comes from data
@@ -63,7 +73,7 @@ def _corrected(op: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if _orders(real) == _orders(run_untraced(op, args, kwargs)):
         return NotImplemented
-    plain = map_leaves(lambda x: x.clone(memory_format=torch.contiguous_format) if _is_permuted(x) else x, args)
+    plain = map_leaves(lambda x: x.clone(memory_format=torch.contiguous_format) if _is_reordered(x) else x, args)
     reals = flatten(real)
     return map_leaves(lambda result: _like(result, next(reals)), op(*plain, **kwargs))
 
