@@ -14,7 +14,7 @@ import torch
 from torch.testing import assert_close
 
 import castiron
-from castiron.compat import autograd
+from castiron.compat import autograd, dynamo
 from castiron.jit import background_build
 
 
@@ -158,6 +158,33 @@ def test_assumptions_about_sizes_are_checked_and_guarded(traces):
         fast = afresh(head, dynamic=True)
         assert [len(fast(torch.ones(size))) for size in sizes] == [min(size, 4) for size in sizes]
     assert len(traces) <= 2
+
+
+def test_a_guard_with_two_alternatives_does_not_cancel_the_others(traces):
+    def fn(x, y):
+        return (x * 2)[2:], y.unflatten(0, (-1, 3)) * 2  # it guards that y has 3 elements, or a multiple of 3
+
+    for sizes in ((2, 24), (9, 6), (2, 6), (12, 24)):
+        x, y = map(torch.randn, sizes)
+        assert_close(afresh(fn, dynamic=True)(x, y), fn(x, y))
+    assert len(traces) <= 2
+
+
+def test_a_guard_is_kept_when_one_of_its_sizes_is_later_fixed():
+    kept, hits = [], []
+
+    def backend(gm, inputs):
+        if not kept:
+            n, m = (size for size in inputs if isinstance(size, torch.SymInt))
+            assert n % m == 1 and int(m) == 3
+            kept.append(dynamo.assumptions(inputs))
+        hits.append(dynamo.assume(kept[0], inputs))
+        return gm.forward
+
+    for sizes in ((7, 3), (10, 3), (8, 3), (9, 4)):
+        torch.compiler.reset()
+        torch.compile(lambda x, y: x.sum() + y.sum(), backend=backend, dynamic=True)(*map(torch.ones, sizes))
+    assert hits == [True, True, False, False]
 
 
 def test_a_custom_operator_may_have_changed(traces):

@@ -8,12 +8,13 @@ from typing import Any
 import torch._dynamo
 from torch._dynamo.aot_compile_types import SerializableCallable as SerializableCallable
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource, TensorProperty, TensorPropertySource
+from torch._dynamo.source import GlobalStateSource, LocalSource, TensorProperty, TensorPropertySource
 from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from castiron.compat.symbolic import expression
 from castiron.compat.workarounds import Workaround
 
 
@@ -114,8 +115,12 @@ def assumptions(example_inputs: Sequence[Any]) -> str | None:
     if not (sizes := _sizes(example_inputs)):
         return None
     env = sizes[0].node.shape_env
-    text: str | None = env.produce_guards_expression(placeholders=sizes, guards=env.get_pruned_guards(sizes))
-    return text
+    # Not `get_pruned_guards`, which drops a guard once one of its symbols is fixed or found to equal another.
+    symbols = set(map(expression, sizes))
+    guards = [guard for guard in env.guards if env.replace(guard.expr).free_symbols <= symbols]
+    # Nor `produce_guards_expression`, which leaves out the brackets, so that one `or` cancels the guards around it.
+    sources = [LocalSource(f"t{n}") for n in range(len(sizes))]
+    return " and ".join(f"({text})" for text in env.produce_guards(sizes, sources, guards=guards))
 
 
 def assume(text: str | None, example_inputs: Sequence[Any]) -> bool:
