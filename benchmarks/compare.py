@@ -9,6 +9,8 @@ first-named mode of each compiler, since its modes share a cache). Timed rounds 
 contenders and the median is kept, so the ratios hold on a noisy machine. On a GPU, `kernels` is the
 time that the device itself was busy, and `copy_share` is by it. Far below the call's time, the host is the limit.
 `error` is the largest relative L2 distance from eager, and `peak` the memory that a training step takes.
+
+With --baseline, castiron's modes are compared with another commit's, and with no peer.
 """
 
 import argparse
@@ -23,10 +25,16 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import baseline
 import measure
 import results
 import selection
 from contenders import applies, contender_runner, runner
+
+
+def wait_until_alone(lock: int) -> None:
+    fcntl.flock(lock, fcntl.LOCK_UN)
+    fcntl.flock(lock, fcntl.LOCK_EX)
 
 
 def compare(name: str, contenders: list[str], options: argparse.Namespace, scratch: Path, lock: int) -> list[dict]:
@@ -34,6 +42,10 @@ def compare(name: str, contenders: list[str], options: argparse.Namespace, scrat
     job = selection.build(name, device, options.dynamic)
     if job is None:
         return []
+    if options.baseline:
+        sys.path.append(str(scratch.parent))
+        rows = baseline.compare(job, contenders, device, scratch, lambda: wait_until_alone(lock))
+        return [selection.label(name, key) | row for key, row in rows.items()]
     runs, rows = {"eager": runner(job)}, {"eager": {}}
     expected = measure.vectors(runs["eager"](), bool(job.wrt))
     if cold:
@@ -53,8 +65,7 @@ def compare(name: str, contenders: list[str], options: argparse.Namespace, scrat
             {"first": first} if cold else {}
         )
     if not options.untimed:
-        fcntl.flock(lock, fcntl.LOCK_UN)
-        fcntl.flock(lock, fcntl.LOCK_EX)  # each is timed alone
+        wait_until_alone(lock)
         for key, time in measure.alternate(runs, device).items():
             rows[key]["time"] = time
         rows["eager"]["copy_bandwidth"] = bandwidth = measure.copy_bandwidth(device)
@@ -108,9 +119,14 @@ def main() -> int:
         help="keep Inductor's cache and the ONNX files in this folder between runs; compile times aren't taken",
     )
     parser.add_argument("--untimed", action="store_true", help="only compile and check, as to fill that folder")
+    parser.add_argument("--baseline", type=Path, help="compare with the castiron of this checkout instead")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     names, contenders = selection.chosen(parser, options)
+    if options.baseline and not (options.baseline / "src/castiron").is_dir():
+        parser.error(f"{options.baseline} has no src/castiron")
+    if options.baseline and (options.untimed or not all(x.startswith("castiron") for x in contenders)):
+        parser.error("--baseline times castiron's modes alone: name them, as in --with castiron, and drop --untimed")
     if options.child:
         faulthandler.dump_traceback_later(options.limit, exit=True)
         folder, lock = Path(options.child[0]), int(options.child[1])
@@ -125,7 +141,11 @@ def main() -> int:
         print("".join(f"{results.describe(row)}\n" for row in rows), flush=True)
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
+        if options.baseline:
+            baseline.install(options.baseline, Path(scratch))
         list(pool.map(one, [name for name in names if name not in done]))
+    if options.baseline:
+        print(baseline.summary(kept.rows))
     return any("unfinished" in row for row in kept.rows)
 
 

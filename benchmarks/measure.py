@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import random
 import statistics
 import sys
 import time
@@ -36,16 +37,26 @@ def seconds(run: Callable, device: str, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def turn(run: Callable, device: str, calls: int) -> float:
+    run()  # contenders share weights, and `freeze` packs them again after a peer has taken a writable pointer to one
+    return seconds(run, device, calls)
+
+
 def alternate(runs: dict[str, Callable], device: str, rounds: int = 9, round_seconds: float = 0.1) -> dict[str, float]:
     """The median time of each, over rounds that take turns, so that a noisy machine slows them alike."""
-
-    def turn(run: Callable, calls: int) -> float:
-        run()  # they share weights, and `freeze` packs them again after a peer has taken a writable pointer to one
-        return seconds(run, device, calls)
-
-    calls = {key: math.ceil(round_seconds / turn(run, 2)) for key, run in runs.items()}
-    timed = [{key: turn(run, calls[key]) for key, run in runs.items()} for _ in range(rounds)]
+    calls = {key: math.ceil(round_seconds / turn(run, device, 2)) for key, run in runs.items()}
+    timed = [{key: turn(run, device, calls[key]) for key, run in runs.items()} for _ in range(rounds)]
     return {key: statistics.median(times[key] for times in timed) for key in runs}
+
+
+def paired(run: Callable, other: Callable, device: str) -> tuple[float, float]:
+    """The median time of `run`, and the median of its ratios to `other`, over short pairs of turns in random order."""
+    calls, pairs = math.ceil(0.01 / turn(run, device, 2)), []
+    deadline = time.monotonic() + 2
+    while len(pairs) < 15 or time.monotonic() < deadline:
+        times = {each: turn(each, device, calls) for each in random.sample([run, other], 2)}
+        pairs.append((times[run], times[run] / times[other]))
+    return statistics.median(took for took, _ in pairs), statistics.median(ratio for _, ratio in pairs)
 
 
 def gpu_profile(run: Callable, calls: int) -> torch.profiler.profile:

@@ -130,6 +130,8 @@ def describe(row: dict) -> str:
         ("peak", "{:.0f} MB", 1e-6),
         ("trace", "{:.1f} s", 1),
         ("first", "{:.1f} s", 1),
+        ("over_baseline", "{:.3f}", 1),
+        ("first_over_baseline", "{:.2f}", 1),
         ("error", "{:.0e}", 1),
         ("breaks", "{}", 1),
     ):

@@ -1,9 +1,12 @@
 """compare.py and survey.py record what they measure, and carry on past a workload that crashes or hangs."""
 
+import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -27,6 +30,11 @@ def crashes_while_timed(device):
 @workload("trial")
 def hangs(device):
     time.sleep(1000)
+"""
+DOUBLE_THE_RESULTS = """
+def compile_captured(*args, right=compile_captured):
+    compiled = right(*args)
+    return lambda *inputs: [2 * x for x in compiled(*inputs)]
 """
 
 
@@ -56,6 +64,24 @@ def test_compare_records_its_run_and_resumes_it(run):
     assert run("compare.py", "--commit abc --resume tiny_mlp")[2] == rows
     refused, _, kept = run("compare.py", "--commit def --resume tiny_mlp")
     assert b"its commit is abc, not def" in refused.stderr and kept == rows
+
+
+def test_compare_runs_the_baselines_own_code(run, tmp_path):
+    package = shutil.copytree(BENCHMARKS.parent / "src/castiron", tmp_path / "old/src/castiron")
+    with open(package / "jit/compile.py", "a") as source:
+        source.write(DOUBLE_THE_RESULTS)
+    done, _, rows = run("compare.py", "--baseline old tiny_mlp")
+    ours = rows["tiny_mlp", "castiron"]
+    assert ours["error"] < 1e-5 and ours["baseline_error"] == pytest.approx(1)
+    assert ours["over_baseline"] > 0 and ours["first_over_baseline"] > 0
+    assert b"castiron over the baseline, in 1 workloads" in done.stdout
+
+
+def test_paired_times_ignore_a_machine_that_drifts(script, monkeypatch):
+    measure, turns = script("measure"), itertools.count()
+    monkeypatch.setattr(measure, "turn", lambda run, device, calls: run() * (1 + (next(turns) + 1) // 2))
+    monkeypatch.setattr(measure, "time", types.SimpleNamespace(monotonic=itertools.count(step=60).__next__))
+    assert measure.paired(lambda: 3, lambda: 2, "cpu") == (27, 1.5)
 
 
 def test_survey_goes_on_after_a_worker_crashes_in_its_turn(run):
