@@ -45,9 +45,7 @@ def compare(job: Job, contenders: list[str], device: str, scratch: Path, alone: 
                 os.environ[f"{tool}_CACHE_DIR"] = str(scratch / package / tool)
             importlib.import_module(f"{package}.jit.backend")
             runs[contender, package] = run = runner(job, **COMPILERS[contender] | {"backend": package})
-            first[package] = measure.seconds(run, device)
-            measure.seconds(run, device, 3 if device == "cuda" else 1)  # CUDA graphs are recorded on a later call
-            errors[package] = measure.error(measure.vectors(run(), bool(job.wrt)), expected)
+            first[package], errors[package] = measure.warm_up(run, device, expected, bool(job.wrt))
         rows[contender] = {"first": first[OURS], "first_over_baseline": first[OURS] / first[THEIRS]}
         rows[contender] |= {"error": errors[OURS], "baseline_error": errors[THEIRS]}
     alone()

@@ -54,9 +54,7 @@ def compare(name: str, contenders: list[str], options: argparse.Namespace, scrat
     for contender in (contender for contender in contenders if applies(contender, job, device)):
         run, breaks = contender_runner(contender, job, (options.peer_cache or scratch) / "onnx"), measure.graph_breaks()
         try:
-            first = measure.seconds(run, device)
-            measure.seconds(run, device, 3 if device == "cuda" else 1)  # CUDA graphs are recorded on a later call
-            error = measure.error(measure.vectors(run(), bool(job.wrt)), expected)
+            first, error = measure.warm_up(run, device, expected, bool(job.wrt))
         except Exception as failure:
             rows[contender] = {"failed": " ".join(str(failure).split())[:200]}
             continue

@@ -116,5 +116,12 @@ def error(got: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(got, expected, strict=True)]).max())
 
 
+def warm_up(run: Callable, device: str, expected: list[torch.Tensor], training: bool) -> tuple[float, float]:
+    """The seconds of the first call, and the error of a call once it is warm."""
+    first = seconds(run, device)
+    seconds(run, device, 3 if device == "cuda" else 1)  # CUDA graphs are recorded on a later call
+    return first, error(vectors(run(), training), expected)
+
+
 def graph_breaks() -> int:
     return sum(torch._dynamo.utils.counters["graph_break"].values())
