@@ -125,6 +125,17 @@ def test_arithmetic_that_changes_nothing_still_gives_new_memory(agrees):
     agrees(lambda x: (x + 0, x / 1, x.clone(), x * torch.ones(()), torch.cat([x]), x**1, x + 0), (torch.randn(3, 5),))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_empty_broadcast_tensor_can_be_updated(dynamic):
+    def fn(x):
+        wide = x.expand(3, 3, 0)
+        rows = wide.slice_scatter(wide[::2] + 1, step=2)
+        return rows, wide.select_scatter(x, 0, 1), wide.diagonal_scatter(x.t())
+
+    x = torch.empty(3, 0)
+    torch.testing.assert_close(torch.compile(fn, backend="castiron", dynamic=dynamic, fullgraph=True)(x), fn(x))
+
+
 def test_updating_a_broadcast_tensor_changes_only_the_rows_named(agrees):
     def fn(row, at, new):
         wide = row.expand(5, -1)

@@ -87,6 +87,8 @@ def _unbroadcast(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """PyTorch 2.11 says that a write into a copy of a broadcast tensor leaves it broadcast."""
     if not any(hint(stride) == 0 and hint(size) != 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
         return NotImplemented
+    if 0 in map(hint, x.shape):  # its clone would be broadcast too
+        return NotImplemented
     return op(x.clone(), *args, **kwargs)
 
 
