@@ -25,28 +25,41 @@ from castiron.frontend.lower import lower_graph
 from castiron.jit.machine import target_for
 from castiron.kernels.matmul.gpu_costs import MODEL
 from castiron.options import Options
+from castiron.passes.assign_layouts import assign_layouts
 from castiron.passes.matmul.analysis import matmuls_in, readers_in
 from castiron.passes.matmul.costs import expected_time, plans_for, total_cost
 from castiron.passes.matmul.dual import pair_of
 from castiron.passes.matmul.select import shortlist, site_of
 from castiron.passes.pad_channels import pad_channels
-from castiron.passes.propagate_layouts import propagate_layouts
 from castiron.pipeline import write_program
 from castiron.targets.cuda.features import named_target
 from castiron.tune.search import measure
 
-# By their kind. A matmul has M, N and K. A convolution, which ends in a scale, a shift and a ReLU, has
-# images, their side, channels in and out, the filter's side and the stride.
+# By their kind. A matmul has M, N and K. A convolution has images, their side, channels in and out, the filter's side,
+# the stride and perhaps groups.
+_RESNET = "128x56x64x64x3x1 128x28x128x128x3x1 128x14x256x256x3x1 128x7x512x512x3x1 128x28x256x256x3x2"
+_NARROWING = "128x56x256x64x1x1 128x28x512x128x1x1 128x14x1024x256x1x1 128x7x2048x512x1x1 64x56x144x24x1x1"
+_WIDENING = "128x56x64x256x1x1 128x28x128x512x1x1 128x14x256x1024x1x1 128x7x512x2048x1x1 64x112x16x96x1x1"
+_GROUPED = "64x56x128x128x3x1x32 64x14x512x512x3x1x32 64x28x128x128x3x1x8 16x32x768x768x3x1x16"
+_LARGE = "16x64x256x256x3x1 16x16x1024x1024x3x1 64x112x32x64x3x1"
+_STEMS = "128x224x3x64x7x2 128x224x3x32x3x2 64x224x3x64x3x1"
 FITTED = {
     "batched": "128x128x128 256x64x1024 512x512x64",
     "batched input": "1x64x1024",
     "conv": "1x28x128x128x3x1 4x64x320x320x3x1 8x56x64x64x3x1 32x7x512x512x3x1 32x7x2048x512x1x1 32x14x256x256x3x1"
     " 32x14x1024x256x1x1 32x28x128x128x3x1 32x28x512x128x1x1 32x56x64x64x3x1 32x56x128x128x3x2"
-    " 32x56x256x64x1x1 32x224x3x64x7x2 64x14x512x512x3x1",
+    " 32x56x256x64x1x1 32x224x3x64x7x2 64x14x512x512x3x1 128x112x32x16x1x1 128x112x16x96x1x1 128x56x24x144x1x1"
+    f" 128x56x96x24x1x1 128x14x96x576x1x1 128x14x384x64x1x1 128x224x3x32x3x2 16x16x2048x512x3x1 {_GROUPED}",
+    "conv input": f"{_LARGE} {_GROUPED} 128x56x64x256x1x1 64x28x240x40x1x1",
+    "conv input residual": _NARROWING,
+    "conv input statistics": f"{_RESNET} {_WIDENING}",
+    "conv statistics": f"{_RESNET} {_NARROWING} {_WIDENING} {_STEMS} {_LARGE} 128x56x256x512x1x2 64x14x112x672x1x1",
+    "conv weight": f"{_RESNET} {_NARROWING} {_STEMS} {_LARGE} {_GROUPED} 128x56x64x256x1x1 64x112x16x96x1x1",
     "conv residual": "32x7x512x2048x1x1 32x14x256x1024x1x1 32x28x128x512x1x1 32x56x64x256x1x1",
     "fp8": "16x4096x4096 512x4096x2048 2048x2048x8192 4096x8192x4096",
     "gated": "1x8192x2048 4x14336x4096 8x11008x4096 32x8192x2048 128x14336x4096 512x8192x2048 4096x5632x2048",
-    "gelu": "16x3072x768 128x3072x768 1576x3072x768 2048x8192x2048 4096x3072x768 8192x3072x768 16384x4096x1024",
+    "gelu": "16x3072x768 128x3072x768 1576x3072x768 2048x8192x2048 4096x3072x768 8192x3072x768 16384x4096x1024"
+    " 200704x384x96 50176x768x192 12544x1536x384",
     "input": "1x3072x768 32x32x1048576 64x64x262144 2048x1024x1024 8192x768x3072",
     "int8": "16x4096x4096 512x8192x2048 2048x11008x4096 4096x4096x4096",
     "int8 weights": "8x4096x4096 64x8192x2048",
@@ -54,7 +67,8 @@ FITTED = {
     " 48x6144x4096 64x2048x8192 128x768x768 256x4096x1024 512x1024x4096 1024x1024x1024 2048x4096x4096"
     " 4096x768x768 4096x2304x768 8192x2304x768",
     "plain": "1x3072x2048 1x4096x11008 1x5120x2880 1x32000x4096 1x50304x2880",
-    "residual": "8x4096x11008 16x2048x8192 128x4096x4096 1024x1024x4096 2048x2048x2048 4096x768x3072 8192x768x768",
+    "residual": "8x4096x11008 16x2048x8192 128x4096x4096 1024x1024x4096 2048x2048x2048 4096x768x3072 8192x768x768"
+    " 200704x96x384 50176x192x768 12544x384x1536",
     "weight": "128x256x65536 768x768x8192 768x3072x8192",
 }
 LEFT_OUT = {
@@ -71,6 +85,11 @@ LEFT_OUT = {
     "fp8": "64x8192x3072 3072x3072x3072",
     "conv": "16x40x192x192x3x1 2x32x640x640x3x1 8x80x96x96x3x2 24x20x768x192x1x1 1x112x64x128x3x1",
     "conv residual": "16x40x96x384x1x1",
+    "conv input": "32x40x192x96x3x1",
+    "conv input residual": "48x35x320x80x1x1",
+    "conv input statistics": "48x17x160x640x1x1 32x40x96x96x3x1",
+    "conv statistics": "48x35x80x320x1x1 96x17x768x192x1x1 32x40x160x160x3x1",
+    "conv weight": "48x35x288x64x1x1 32x40x160x160x3x1",
 }
 EIGHT_BITS = {"int8": [torch.int8] * 2, "fp8": [torch.float8_e4m3fn] * 2, "int8 weights": [torch.bfloat16, torch.int8]}
 KINDS = {
@@ -97,14 +116,31 @@ def _matmul(kind, device, m, n, k):
     return KINDS[kind], [torch.empty(x, dtype=dtype, device=device) for x, dtype in zip(sizes, dtypes, strict=True)]
 
 
-def _convolution(kind, device, batch, side, inputs, outputs, taps, stride):
-    def function(x, weight, more, scale, shift):
-        y = (F.conv2d(x, weight, None, stride, taps // 2).float() * scale + shift).bfloat16()
-        return (y + more if kind == "conv residual" else y).relu()
+def _convolution(kind, device, batch, side, inputs, outputs, taps, stride, groups=1):
+    """With the epilogue of a batch norm and a ReLU: in inference, in a training step's forward, or in its backward."""
+    geometry = [stride] * 2, [taps // 2] * 2, [1, 1], False, [0, 0], groups
 
-    sizes = (batch, inputs, side, side), (outputs, inputs, taps, taps), (batch, outputs, *[side // stride] * 2)
+    def forward(x, weight, y, more, other, scale, shift):
+        result = torch.convolution(x, weight, None, *geometry)
+        if kind == "conv statistics":
+            return result, *torch.var_mean(result.float(), (0, 2, 3))
+        result = (result.float() * scale + shift).bfloat16()
+        return (result + y if kind == "conv residual" else result).relu()
+
+    def backward(x, weight, y, more, other, scale, shift):
+        wanted = [kind != "conv weight", kind == "conv weight", False]
+        result = torch.ops.aten.convolution_backward(y, x, weight, None, *geometry, wanted)[wanted.index(True)]
+        if kind in ("conv input", "conv weight"):
+            return result
+        mask = other if kind == "conv input residual" else x.float() * scale + shift
+        result = torch.where(mask > 0, result + more if kind == "conv input residual" else result, 0)
+        return result, result.float().sum((0, 2, 3)), (result.float() * (x.float() - shift)).sum((0, 2, 3))
+
+    image, is_backward = (batch, inputs, side, side), "input" in kind or "weight" in kind
+    sizes = image, (outputs, inputs // groups, taps, taps), (batch, outputs, *[side // stride] * 2), image, image
     tensors = [torch.empty(x, dtype=torch.bfloat16, device=device, memory_format=torch.channels_last) for x in sizes]
-    return function, [*tensors, *(torch.empty(outputs, 1, 1, device=device) for _ in range(2))]
+    factors = (torch.empty(inputs if is_backward else outputs, 1, 1, device=device) for _ in range(2))
+    return backward if is_backward else forward, [*tensors, *factors]
 
 
 def shapes_of(table):
@@ -115,7 +151,7 @@ def matmul_of(shape, device, target):
     kind, sizes = shape.rsplit(" ", 1)
     function, args = (_matmul if kind in KINDS else _convolution)(kind, device, *map(int, sizes.split("x")))
     graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, Options(), {device: target})
-    graph = propagate_layouts(pad_channels(graph, {device: target}))
+    graph = assign_layouts(pad_channels(graph, {device: target}))
     matmul, *partner = matmuls_in(graph, Options(), {device: target})
     return graph, pair_of(matmul, *partner, readers_in(graph)) if partner else matmul
 

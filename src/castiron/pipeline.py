@@ -8,6 +8,7 @@ from castiron.ir.program import Program
 from castiron.ir.target import Target
 from castiron.options import Options
 from castiron.pass_manager import Pass, Unit, run_passes
+from castiron.passes.assign_layouts import assign_layouts
 from castiron.passes.batch_read_backs import batch_read_backs
 from castiron.passes.decompose_attention import decompose_attention
 from castiron.passes.hoist_constants import hoist_constants
@@ -17,7 +18,6 @@ from castiron.passes.pad_channels import pad_channels
 from castiron.passes.prepack_scales import prepack_scales
 from castiron.passes.prepack_weights import prepack_weights
 from castiron.passes.prepare_sorts_and_scans import prepare_sorts_and_scans
-from castiron.passes.propagate_layouts import propagate_layouts
 from castiron.passes.recognise_attention import recognise_attention
 from castiron.passes.select_attention import select_attention
 from castiron.passes.simplify import simplify
@@ -58,7 +58,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("decompose_attention", "graph", lambda u: decompose_attention(u.graph, u.targets)),
     Pass("split_kv", "graph", lambda u: split_kv(u.graph, u.targets)),
     Pass("pad_channels", "graph", lambda u: pad_channels(u.graph, u.targets)),
-    Pass("propagate_layouts", "graph", lambda u: propagate_layouts(u.graph)),
+    Pass("assign_layouts", "graph", lambda u: assign_layouts(u.graph)),
     Pass("lay_out_operands", "graph", lambda u: lay_out_operands(u.graph, u.targets)),
     Pass("select_matmuls", "graph", lambda u: select_matmuls(
         u.graph, u.options, u.targets, lambda trial: write_program(trial, _untuned(u.options), u.targets))),

@@ -12,6 +12,7 @@ from castiron.ir.program import Launch
 from castiron.jit.code import Code
 from castiron.jit.machine import target_for
 from castiron.jit.partition import partition
+from castiron.jit.saved_layouts import SavedLayouts, with_free_outputs
 from castiron.options import Options
 from castiron.pipeline import compile_graph
 from castiron.targets.cuda.features import named_target
@@ -26,16 +27,23 @@ class Compiled:
         self.run = torch.compile(fn, backend=self._backend, dynamic=dynamic, fullgraph=True)
 
     def _backend(self, gm, inputs):
-        return through_autograd(gm, inputs, self._compile, partition, decompositions=stride_corrections())
+        return through_autograd(gm, inputs, self._compile, self._partition, decompositions=stride_corrections())
+
+    def _partition(self, joint, inputs, **settings):
+        forward, backward = partition(joint, inputs, **settings)
+        self.saved = SavedLayouts(backward, settings["num_fwd_outputs"])
+        return forward, backward
 
     def _compile(self, gm, inputs, role):
         targets = {
             "cpu": named_target("sm_90", processors=4) if self.machine == "interpreted-gpu" else target_for("cpu")
         }
         targets |= {"cuda:0": target_for("cuda:0")} if self.machine == "cuda" else {}
-        program = compile_graph(
-            lower_graph(gm, inputs, self.options, targets), self.options, targets, checks=self.checks
-        )
+        saved = self.saved.free_results(gm) if role == "forward" else {}
+        graph = with_free_outputs(lower_graph(gm, inputs, self.options, targets), saved)
+        program = compile_graph(graph, self.options, targets, checks=self.checks)
+        if saved:
+            self.saved.adopt(gm, program)
         self.programs.append(program)
         executable = (
             None

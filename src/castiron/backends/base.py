@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Node
+from castiron.ir.graph import Node, Template
 from castiron.ir.index import Index
 from castiron.ir.kernel import Kernel
 from castiron.ir.target import Target
@@ -68,6 +68,10 @@ class Backend(ABC):
         Enough to fill the machine, while the partial results stay small beside the data. With `whole_rows`, the kernel
         may also reduce along the rows, so its tasks can't share out the columns.
         """
+
+    def epilogue_parts(self, length: Index, template: Template) -> Index:
+        """The same, where the reduction is in the epilogue of a template that has a `summed_width`."""
+        return self.column_parts(length, template.summed_width, False)
 
     # Code generation.
 

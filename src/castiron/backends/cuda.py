@@ -6,13 +6,16 @@ from collections.abc import Callable, Mapping, Sequence, Set
 
 from castiron.backends.base import FEW_PARTS, Backend
 from castiron.ir.attention import WIDEST_GPU_HEAD, Attention
+from castiron.ir.convolution import Depthwise
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Contract, Node
+from castiron.ir.graph import Contract, Node, Template
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, ceildiv, estimate, interval, maximum, minimum
 from castiron.ir.jagged import LongSort, Search, Segments
 from castiron.ir.kernel import Kernel
+from castiron.ir.matmul import Matmul
 from castiron.ir.target import Target
+from castiron.kernels.gpu_parts import COLUMN_BLOCKS_PER_SM, column_tile
 from castiron.targets.binary import Binary, Store
 
 # These are guesses.
@@ -21,7 +24,8 @@ _LEAST_PART = 4096  # elements for a thread block
 _LEAST_PARTS, _LEAST_STRIDED_PARTS = 8, 4  # a row of no more isn't worth a second launch
 _BLOCKS_PER_SM = 4  # to hide the latency of memory
 _LEAST_BLOCK = 8  # rows of a reduction down columns
-_COLUMN_TILE, _COLUMN_TILES_PER_SM = 256, 5  # where blocks share out the columns too
+_EPILOGUE_PARTS_PER_SM = 8  # enough thread blocks that the last wave is a small share
+_DEPTHWISE_TILE = 128  # pixels
 _COLUMNS_PER_SM = 4096  # where each block has whole rows: the accumulators of all that are resident
 
 
@@ -66,11 +70,22 @@ class CudaBackend(Backend):
         if whole_rows:
             wanted = minimum(maximum(_COLUMNS_PER_SM // maximum(columns, 1), 1), _BLOCKS_PER_SM) * processors
         else:
-            wanted = _COLUMN_TILES_PER_SM * processors // maximum(ceildiv(columns, _COLUMN_TILE), 1)
+            tile = column_tile(estimate(length), estimate(columns), self.target)
+            wanted = COLUMN_BLOCKS_PER_SM * processors // maximum(ceildiv(columns, tile), 1)
         return maximum(minimum(ceildiv(length, _LEAST_BLOCK), wanted), 1)
+
+    def epilogue_parts(self, length: Index, template: Template) -> Index:
+        tiling = template.tiling if isinstance(template, Matmul) else None
+        if tiling and tiling.persistent:
+            across = -(-estimate(template.summed_width) // tiling.block_n)
+            return max(tiling.persistent * self.target.processors // across, 1)
+        tiles = max(-(-estimate(length) // (tiling.block_m if tiling else _DEPTHWISE_TILE)), 1)
+        turns = -(-tiles // (_EPILOGUE_PARTS_PER_SM * self.target.processors))
+        return -(-tiles // turns)
 
     def families(self) -> Mapping[type[Node], str]:
         return {
+            Depthwise: "castiron.kernels.depthwise.family:GpuDepthwise",
             Contract: "castiron.kernels.matmul.gpu:GpuMatmul",
             Attention: "castiron.kernels.attention.family:GpuAttention",
             Grouped: "castiron.kernels.grouped.gpu:GpuGrouped",

@@ -1,5 +1,6 @@
 """AOTAutograd's joint forward and backward graph: its node tags, and how to split it in two."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,14 @@ def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.dtype == b.dtype and all(
         statically_known_true(n <= 1) or statically_known_true(x == y) for n, x, y in dims
     )
+
+
+def is_contiguous(value: Any) -> bool:
+    """Whether it is a tensor that surely is. Asking a fake tensor itself may add a guard."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        return False
+    dims = enumerate(zip(value.shape, value.stride(), strict=True))
+    return all(statically_known_true((n <= 1) | (step == math.prod(value.shape[dim + 1 :]))) for dim, (n, step) in dims)
 
 
 def is_tangent(node: Node) -> bool:

@@ -188,6 +188,15 @@ class Template(Computed):
         """Equal for the nodes that are several results of one kernel. Each is also right if it is computed alone."""
         return self
 
+    @property
+    def column_axis(self) -> int | None:
+        """If the epilogue may also sum its values over all axes but one, that one."""
+        return None
+
+    @property
+    def summed_width(self) -> Index:
+        return 0 if self.column_axis is None else self.shape[self.column_axis]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contract(Template):
@@ -300,6 +309,7 @@ class Graph:
     effects: tuple[Node, ...] = ()  # computed although nothing reads them
     layouts: Mapping[Node, Shape] = field(default_factory=dict)  # preferred strides; only their order counts
     origins: Mapping[Node, Origin] = field(default_factory=dict)
+    free_outputs: frozenset[int] = frozenset()  # those that may get other strides, each with its one Window
 
 
 def fields_of(node: Node) -> dict[str, Any]:

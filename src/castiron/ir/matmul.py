@@ -1,4 +1,4 @@
-"""Matmuls and convolutions with their schedules, and the TMA loads and stores of their tiles."""
+"""Matmuls with their schedules, and the TMA loads and stores of their tiles."""
 
 from dataclasses import dataclass, field
 
@@ -29,22 +29,15 @@ class Matmul(Contract):
     exact: bool = True
     tiling: MatmulConfig | None = None
     paired: bool = False
+    columns: int | None = None  # the axis that is all of N, where the epilogue may sum down the columns
+
+    @property
+    def column_axis(self) -> int | None:
+        return self.columns
 
     def pairs_with(self, other: Node) -> bool:
         same = ("shape", "extents", "left", "exact", "tiling", "paired")
         return self.paired and isinstance(other, Matmul) and all(getattr(self, x) == getattr(other, x) for x in same)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Convolution(Contract):
-    """A Contract that a library can also compute. `left` loads the image and `right` the filters, each from one node.
-
-    Its shape is [batch, group, channel of the group, *sizes]. The other fields have an entry for each of the sizes.
-    """
-
-    strides: tuple[int, ...]
-    paddings: tuple[int, ...]
-    dilations: tuple[int, ...]
 
 
 @dataclass(frozen=True)

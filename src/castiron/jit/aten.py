@@ -1,7 +1,7 @@
 """Compiles one ATen graph."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Container, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from castiron.jit.background_build import BackgroundBuilds
 from castiron.jit.code import Code
 from castiron.jit.machine import devices_of, target_for
 from castiron.jit.opaque_arguments import Passthrough
+from castiron.jit.saved_layouts import with_free_outputs
 from castiron.options import Options
 from castiron.pass_manager import PassRecord, Unit, run_passes
 from castiron.pipeline import PASSES
@@ -33,12 +34,16 @@ def compile_aten(
     weights: Set[int] = frozenset(),
     set_stage: Callable[[str], None] = lambda stage: None,
     is_backward: bool = False,
+    saved: Container[int] = (),
 ) -> Code:
-    """`weights` are the arguments that may be treated as constants. `set_stage` is called as each stage begins."""
+    """`weights` are the arguments that may be treated as constants, and `saved` the results that may have any layout.
+
+    `set_stage` is called as each stage begins.
+    """
     boundary = boundary_of(gm)
     options = replace(options, freeze=options.freeze and bool(weights) and boundary is None)
     with tracing_lock(), _without_objects(gm) as passthrough:
-        graph = lower_graph(gm, example_inputs, options, lowering_targets(gm))
+        graph = with_free_outputs(lower_graph(gm, example_inputs, options, lowering_targets(gm)), saved)
     targets = {device: target_for(device) for device in sorted({"cpu", *devices_of(graph)})}
     builds = BackgroundBuilds(open_store())
     checks = Policy(early=not is_backward, traps=True)  # a backward's checks repeat those that its forward passed

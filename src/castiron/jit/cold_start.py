@@ -35,6 +35,7 @@ from castiron.jit.failure import explaining_failures
 from castiron.jit.graph_cache import CacheEntry
 from castiron.jit.partition import partition
 from castiron.jit.progress import progress
+from castiron.jit.saved_layouts import SavedLayouts
 from castiron.options import Options
 from castiron.targets.binary import Store
 from castiron.targets.cpu.fenv import ieee_arithmetic
@@ -90,6 +91,7 @@ class ColdCompile:
         self.watch, self.cache_entry, self.spent = watch, cache_entry, spent
         self.set_stage: Callable[[str], None]
         self.first: tuple[Runner, AotWrapper]
+        self.saved_layouts: SavedLayouts
         self.has_backward = False
         self.is_nonlinear = False
         self.default_dtype = torch.get_default_dtype()
@@ -135,9 +137,10 @@ class ColdCompile:
             if not self.options.eager_random:
                 functionalize_random(joint)
             self.set_stage("choosing what the backward recomputes")
-            partitioner = partition(joint, *args, **kwargs)
+            forward, backward = partition(joint, *args, **kwargs)
+            self.saved_layouts = SavedLayouts(backward, kwargs["num_fwd_outputs"])
             self.set_stage(_TRACING)
-            return partitioner
+            return forward, backward
 
     def _runner(self, gm: GraphModule, inputs: Sequence[Any], role: str) -> Runner:
         if role == "backward":
@@ -169,10 +172,12 @@ class ColdCompile:
                 overlap_collectives(gm)
                 frozen = self.options.freeze and role == "inference"
                 weights = weight_arguments(self.gm, self.inputs, gm) if frozen else frozenset()
-                compile_one = partial(
-                    compile_aten, gm, inputs, weights=weights, set_stage=set_stage, is_backward=role == "backward"
-                )
+                saved = self.saved_layouts.free_results(gm) if role == "forward" else {}
+                settings = {"set_stage": set_stage, "is_backward": role == "backward", "saved": saved}
+                compile_one = partial(compile_aten, gm, inputs, weights=weights, **settings)
                 code = compile_for_sizes(gm, self.options, compile_one, set_stage)
+                if saved:
+                    self.saved_layouts.adopt(gm, code.program)
                 code = replace(code, autograd_adapter=autograd_adapter(gm, role, self.is_nonlinear))
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))
             _log(role, gm, code, time.perf_counter() - start)

@@ -14,7 +14,7 @@ from castiron.compat import joint as tags
 from castiron.frontend.rewriting import insert_before
 from castiron.jit import recompute_costs
 from castiron.jit.joint_passes import prepare_for_partition
-from castiron.jit.min_cut import UNCUTTABLE, FlowNetwork
+from castiron.schedule.min_cut import UNCUTTABLE, FlowNetwork
 
 aten = torch.ops.aten
 

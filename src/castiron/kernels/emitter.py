@@ -49,6 +49,14 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Epilogue:
+    """The members' values at one point, and for each that is stored its slot, position and guards."""
+
+    values: Mapping[Node, Value]
+    stores: Sequence[tuple[Member, int, Shape, Point]]
+
+
+@dataclass(frozen=True)
 class _Frame:
     """One node, being computed at one position under one guard."""
 
@@ -148,6 +156,12 @@ class Emitter:
 
     def finish(self, position: Shape, value: Value, point: Point, *more: Value, points: Index | None = None) -> None:
         """From a template's results at a position, computes and stores the members that have so many `points`."""
+        self.store(self.epilogue(position, value, point, *more, points=points))
+
+    def epilogue(
+        self, position: Shape, value: Value, point: Point, *more: Value, points: Index | None = None
+    ) -> Epilogue:
+        """The first half of `finish`. A reduction down columns gets the value that it is to add."""
         members = [x for x in zip(self.job.members, self.job.stores, strict=True) if points in (None, x[0].points)]
         anchor, *others = (member for member, _ in members if member.role is Role.TEMPLATE)
         flat = anchor.number(position)
@@ -159,13 +173,17 @@ class Emitter:
             at = position if same_axes else member.position(flat)
             if member.role is not Role.TEMPLATE:
                 point.members[member.node] = self.body(member.node, at, point)
-            if slot is not None:
+            if slot is not None and member.role is not Role.COLUMNS:
                 stores.append((member, slot, *self.destination(member.node, at, point)))
+        return Epilogue(point.members, stores)
+
+    def store(self, *epilogues: Epilogue) -> None:
         if self.job.in_place:
             self.writer.barrier()
-        for member, slot, where, guarded in stores:
-            at_slot = offset(where, self.job.slots[slot].strides)
-            self.write(member, self.argument(slot), at_slot, point.members[member.node], guarded)
+        for epilogue in epilogues:
+            for member, slot, where, guarded in epilogue.stores:
+                at = offset(where, self.job.slots[slot].strides)
+                self.write(member, self.argument(slot), at, epilogue.values[member.node], guarded)
 
     def _emit(self, scalar: Scalar, frame: _Frame) -> Value:
         if isinstance(scalar, Const):

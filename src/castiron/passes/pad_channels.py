@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from castiron.backends import wants
 from castiron.ir.builder import Builder, bind_axes, transform, with_sources
+from castiron.ir.convolution import Convolution
 from castiron.ir.graph import Graph, Node
 from castiron.ir.layout import axes
 from castiron.ir.layout_constraint import LayoutConstraint
-from castiron.ir.matmul import Convolution
 from castiron.ir.scalar import guard, holds, rewrite
 from castiron.ir.target import Target
 
@@ -19,7 +19,7 @@ from castiron.ir.target import Target
 def _wanted(node: Node, targets: Mapping[str, Target]) -> int | None:
     if not isinstance(node, Convolution) or not wants("pad_channels", targets[node.device]) or node.shape[1] != 1:
         return None
-    count = node.extents[-1]
+    count = node.extents[-1] if node.computes == "output" and node.left.dtype.size == 2 else 1
     if not isinstance(count, int) or count == 1 or [type(source) for source in node.sources] != [LayoutConstraint] * 2:
         return None
     padded = 4 if count <= 4 else count + -count % 8  # loads of 8 or 16 bytes, in 16-bit floats

@@ -12,9 +12,10 @@ from castiron.ir.builder import Builder, bind_axes, load, transform
 from castiron.ir.graph import Graph, Map, Node, Reduce, Scan, Sort
 from castiron.ir.index import Index, ceildiv, estimate, minimum, nonnegative, product
 from castiron.ir.layout import Shape, axes, dense_strides, offset
-from castiron.ir.scalar import Load, Scalar, apply, guard, holds, identity, position, rewrite, select, walk
+from castiron.ir.scalar import Load, Scalar, apply, guard, holds, identity, position, rewrite, select
 from castiron.ir.target import Target
-from castiron.schedule.centred import centred_sum
+from castiron.passes.split_reductions import SHORT_RUN, innermost_run
+from castiron.schedule.centred import centred_sum, statistics_in_centre
 from castiron.schedule.layouts import preferred_strides, reading_order
 
 _LONG = 32768  # elements; an estimate of how many one thread block normalises in the time of a second launch
@@ -103,16 +104,8 @@ class _Tiles:
 
 def _paired_statistics(nodes: Collection[Reduce]) -> set[Node]:
     """Those of these reductions that wait for a centre, and those of the same rows from which it comes."""
-    found: set[Node] = set()
-    for node in nodes:
-        centred = centred_sum(node)
-        sources = [part.node for part in walk(centred.centre) if isinstance(part, Load)] if centred else []
-        for source in sources:
-            if isinstance(source, Map):
-                sources += [each for each in source.sources if each not in sources]
-            elif isinstance(source, Reduce) and (source.shape, source.extents) == (node.shape, node.extents):
-                found |= {node, source} if source in nodes else set()
-    return found
+    pairs = ((node, source) for node in nodes for source in statistics_in_centre(node) if source in nodes)
+    return {node for pair in pairs for node in pair}
 
 
 def _long_statistics(graph: Graph, targets: Mapping[str, Target]) -> dict[Node, tuple[int, ...]]:
@@ -135,7 +128,7 @@ def _long_statistics(graph: Graph, targets: Mapping[str, Target]) -> dict[Node, 
             and node.numel * length not in busy
         )
         is_split = estimate(backend_for(target).row_parts(length, node.numel, False)) > 1
-        is_along = [axis for axis in order if node.space[axis] != 1][-1] >= len(node.shape)
+        is_along = innermost_run(node, order) > SHORT_RUN  # or else they are summed down columns
         if is_along and (is_few or is_split) and nonnegative(length - 1):
             found[node] = order
     return found

@@ -17,11 +17,12 @@ from castiron.interpret.program import run_program
 from castiron.ir.builder import symbols_in
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Binding, Computed, Input, Map, Node, Reduce, Update
-from castiron.ir.index import Symbol
+from castiron.ir.index import Symbol, product
+from castiron.ir.layout import axes
 from castiron.ir.operators import Host, Region
-from castiron.ir.partial import Partial
+from castiron.ir.partial import Moments, Partial
 from castiron.ir.program import Buffer, Invoke, Launch, Program, Step, View
-from castiron.ir.scalar import Apply, Load, Scalar, walk
+from castiron.ir.scalar import Apply, Load, Scalar, position, walk
 from castiron.ir.target import Target
 from castiron.plan.requests import Request
 from castiron.reports.tolerance import allowance, mismatch
@@ -61,11 +62,23 @@ def _reference_values(
             whole = Reduce(node.shape[1:], node.dtype, node.device, node.extents, node.op, node.body)
             run.step(whole, None)
             run.values[node] = run.values[whole]
+            if isinstance(node, Moments):
+                mean = Load(whole, axes(whole.shape)) / position(product(node.extents)).to(node.dtype)
+                run.step(squares := replace(whole, body=(node.body - mean) * (node.body - mean)), None)
+                run.values[node] = torch.stack([run.values[whole], run.values[squares]])
         elif isinstance(node, Input):
             run.values[node] = slots[node.argument]
         else:
             run.step(node, None)
     return run.values
+
+
+def _finished(node: Partial, parts: Tensor) -> Tensor:
+    if not isinstance(node, Moments):
+        return fold(node.op, parts, 0)[0]
+    counts, sums, squares = parts.chunk(3)
+    gaps = sums / counts.clamp(min=1) - sums.sum(0) / counts.sum(0)
+    return torch.stack([sums.sum(0), (squares + counts * gaps * gaps).sum(0)])
 
 
 def _is_ill_conditioned(job: Job) -> bool:
@@ -113,7 +126,7 @@ class Snapshot:
             for slot, member in dict(zip(job.stores, job.members, strict=True)).items():
                 if slot is not None:
                     node = member.node
-                    found = fold(node.op, results[slot], 0)[0] if isinstance(node, Partial) else results[slot]
+                    found = _finished(node, results[slot]) if isinstance(node, Partial) else results[slot]
                     if wrong := mismatch(found, [baseline[node]], exact[node], max(map(allowance, dtypes), default=0)):
                         return Suspect(self, wrong, not _is_ill_conditioned(job))
         return None

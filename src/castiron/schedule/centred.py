@@ -11,7 +11,7 @@ from castiron.ir.builder import in_place_of
 from castiron.ir.graph import Map, Node, Reduce
 from castiron.ir.index import Atom, Index, Var
 from castiron.ir.layout import axes
-from castiron.ir.scalar import Apply, Load, Scalar, rewrite
+from castiron.ir.scalar import Apply, Load, Scalar, rewrite, walk
 
 
 @dataclass(frozen=True)
@@ -42,3 +42,12 @@ def centred_sum(node: Node) -> Centred | None:
     first_column: dict[Atom, Index] = {axis: 0 for axis in axes(node.space)[len(node.shape) :] if isinstance(axis, Var)}
     is_same = rewrite(centre, first_column) == centre
     return Centred("exp" if top.op == "exp" else "square", value, centre) if is_same else None
+
+
+def statistics_in_centre(node: Reduce) -> list[Reduce]:
+    """The reductions of the same rows from which the node's centre comes, if it has one."""
+    centred = centred_sum(node)
+    sources = [part.node for part in walk(centred.centre) if isinstance(part, Load)] if centred else []
+    for source in sources:
+        sources += [each for each in source.sources if each not in sources] if isinstance(source, Map) else []
+    return [x for x in sources if isinstance(x, Reduce) and (x.shape, x.extents) == (node.shape, node.extents)]

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from castiron.ir.graph import Map, Node, Template, Update
-from castiron.ir.index import Index, Var, estimate, exact_quotient, floordiv, leaves
+from castiron.ir.index import Index, Var, estimate, exact_quotient, floordiv, leaves, product
 from castiron.ir.layout import axes
 from castiron.ir.matmul import Matmul
-from castiron.ir.partial import Partial
+from castiron.ir.partial import Moments, Partial
 from castiron.ir.target import Target
 from castiron.schedule.footprints import Access, Footprints, plain_position
 from castiron.schedule.layouts import steps
@@ -39,21 +39,33 @@ def _one_template(members: Sequence[Member]) -> bool:
             return is_one and len({(x.points, x.order) for x in found}) == len({x.points for x in found})
 
 
+def _sums_in_epilogue(members: Sequence[Member], partials: Sequence[Partial]) -> bool:
+    """Whether the only reductions are down the columns of a template that can do those."""
+    if any(member.role not in (Role.MAP, Role.TEMPLATE, Role.COLUMNS) for member in members):
+        return False
+    node, order = next((x.node, x.order) for x in members if isinstance(x.node, Template))
+    is_innermost = [axis for axis in order if node.shape[axis] != 1][-1:] == [node.column_axis]
+    return is_innermost and all(not x.batch and product(x.shape[1:]) == node.summed_width for x in partials)
+
+
 def _widths(members: Sequence[Member], target: Target) -> list[Index] | str:
     roles = {member.role for member in members} - {Role.MAP}
     rows = rows_of(members)
     if not _one_template(members):
         return "each has its own matmul or attention, and a kernel holds only one"
-    if len(roles) > 1 and Role.TEMPLATE in roles:
+    partials = [member.node for member in members if isinstance(member.node, Partial)]
+    if len(roles) > 1 and Role.TEMPLATE in roles and not _sums_in_epilogue(members, partials):
         return "a matmul or attention works tile by tile, and a reduction, scan or sort needs whole rows"
     if other := next((member for member in members if member.rows not in (None, rows)), None):
         return f"they work on different rows: {rows} in one, and {other.rows} in the other"
-    parts = {member.node.shape[0] for member in members if isinstance(member.node, Partial)}
-    if len(parts) > 1 or (len(roles) > 1 and Role.SPLIT in roles):
+    parts, whole_rows = {node.parts for node in partials}, any(role.needs_whole_rows for role in roles)
+    needs_registers = any(node.batch or isinstance(node, Moments) for node in partials)
+    is_mixed = (len(roles) > 1 and Role.SPLIT in roles) or (whole_rows and needs_registers)
+    if len(parts) > 1 or len({node.batch_size for node in partials}) > 1 or is_mixed:
         return "their reductions are split across threads or thread blocks in different ways"
     widths = [width for member in members if (width := exact_quotient(member.points, rows)) is not None]
-    whole_rows = any(role.needs_whole_rows for role in roles)
-    loops = {member.points for member in members if member.role is Role.TEMPLATE} or widths[:1]  # one for each result
+    results = {exact_quotient(member.points, rows) for member in members if member.role is Role.TEMPLATE}
+    loops = results or set(widths[:1])
     if len(widths) < len(members) or not (whole_rows or set(widths).issubset(loops)):
         return "they work on different numbers of elements, so no loop fits both"
     if not whole_rows:

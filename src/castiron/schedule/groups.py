@@ -24,6 +24,7 @@ _MOST_ACCESSES = 96
 _NEARBY = 48  # nodes; work from further away would keep its results alive for long
 _LEAST_SHARED = 4  # sharing a read is worth a fusion if it has at least one element for every so many points
 _LAUNCH_BOUND = 1 << 21  # points; siblings of no more are fused just to save a launch
+_MUCH_LARGER = 4  # times the points of a group; loops so large don't leave their memory's order to fuse with it
 _READERS_TRIED, _SIBLINGS_TRIED = 4, 3  # the latest ones, which keeps fusion linear in the graph's size
 
 
@@ -171,8 +172,9 @@ class _Grouper:
 
         def candidates() -> Iterator[list[Member]]:
             yield a + b
-            yield from (a + moved for moved in reorderings(b, a, self._footprints))
-            yield from (moved + b for moved in reorderings(a, b, self._footprints))
+            for kept, moving in ((a, b), (b, a)):
+                if _MUCH_LARGER * max(estimate(member.points) for member in kept) > estimate(moving[0].points):
+                    yield from (kept + moved for moved in reorderings(moving, kept, self._footprints))
 
         for members in candidates():
             members.sort(key=lambda member: self._numbers[member.node])

@@ -127,7 +127,13 @@ def _worth_a_launch(node: Map, cost: _Cost, readers: int, target: Target) -> boo
     return cost.work * readers > (0 if _fuses_with_a_source(node, cost) else most)
 
 
-def _worth_materialising(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
+def _read_anyway(reader: Computed, inlined: Mapping[Node, _Cost]) -> set[Node]:
+    return {each for x in reader.loaded for each in (inlined[x].sources if x in inlined else (x,))}
+
+
+def _worth_materialising(
+    node: Map, cost: _Cost, readers: list[Computed], inlined: Mapping[Node, _Cost], target: Target
+) -> bool:
     if cost.operations > _MOST_OPERATIONS or cost.loads > _MOST_LOADS:
         return True
     if any(isinstance(reader, Template) for reader in readers):
@@ -146,8 +152,12 @@ def _worth_materialising(node: Map, cost: _Cost, readers: list[Computed], target
         return cost.work > 0 if follows else _worth_a_launch(node, cost, len(readers), target)
     if _is_reduced_from_cache(node, cost, readers, target):
         return True
-    bytes_read = sum(source.dtype.size for source in cost.sources if _SMALL_SOURCE * estimate(source.numel) > numel)
-    return cost.work > _MOST_WORK or cost.loads > _MOST_RELOADS or bytes_read > node.dtype.size
+    # A reader that waits for sums over the value runs in a later kernel, and what that loads anyway is free.
+    is_summed = [isinstance(reader, Reduce) for reader in readers] == [False] + [True] * max(len(readers) - 1, 1)
+    extra = cost.sources - _read_anyway(readers[0], inlined) if is_summed else cost.sources
+    bytes_read = sum(source.dtype.size for source in extra if _SMALL_SOURCE * estimate(source.numel) > numel)
+    loads = cost.loads - is_summed * sum(_SMALL_SOURCE * estimate(x.numel) <= numel for x in cost.sources)
+    return cost.work > _MOST_WORK * (1 + is_summed) or loads > _MOST_RELOADS or bytes_read > node.dtype.size
 
 
 def _is_unwieldy(footprint: Footprint) -> bool:
@@ -168,7 +178,7 @@ def maps_to_materialise(graph: Graph, required: Container[Node], targets: Mappin
         if isinstance(node, Map):
             cost = _cost(node, inlined)
             if node in required or (
-                not node.is_view and _worth_materialising(node, cost, readers[node], targets[node.device])
+                not node.is_view and _worth_materialising(node, cost, readers[node], inlined, targets[node.device])
             ):
                 materialised.add(node)
             else:

@@ -30,8 +30,11 @@ def reading_order(node: Computed, strides: Mapping[Node, Shape]) -> tuple[int, .
             at = offset([0 if isinstance(i, Scalar) else i for i in part.position], strides[part.node])
             weight = (len(leaves(at).intersection(space)), estimate(part.node.numel) * part.dtype.size)
             best = max(best, (weight, at), key=lambda pair: pair[0])
-    found = steps(best[1], space)
-    # An axis that the load doesn't move along keeps its place, and the others are sorted around it.
+    return order_by_steps(steps(best[1], space))
+
+
+def order_by_steps(found: Sequence[int]) -> tuple[int, ...]:
+    """An axis with a step of zero keeps its place, and the others are sorted around it, longest step first."""
     moving = iter(sorted((axis for axis, step in enumerate(found) if step), key=lambda axis: -found[axis]))
     return tuple(next(moving) if step else axis for axis, step in enumerate(found))
 

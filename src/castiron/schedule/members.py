@@ -112,18 +112,17 @@ def first_member(node: Computed, strides: Mapping[Node, Shape], target: Target, 
     order = reading_order(node, strides)
 
     def rows_first(role: Role, row_axes: Sequence[int]) -> Member:
-        ordered = tuple(sorted(order, key=lambda axis: axis not in row_axes))
+        batch = node.batch if isinstance(node, Partial) else ()
+        ordered = tuple(sorted(order, key=lambda axis: (axis not in batch, axis not in row_axes)))
         return Member(node, role, ordered, product(node.space[axis] for axis in row_axes))
 
     if isinstance(node, Reduce):
         return rows_first(Role.REDUCE, range(len(node.shape)))
     if isinstance(node, Partial):
         kept = len(node.shape) - 1
-        return (
-            rows_first(Role.COLUMNS, range(kept, len(order)))
-            if node.by_columns
-            else rows_first(Role.SPLIT, range(kept))
-        )
+        if node.by_columns:
+            return rows_first(Role.COLUMNS, (*node.batch, *range(kept, len(order))))
+        return rows_first(Role.SPLIT, range(kept))
     if isinstance(node, Scan | Sort):
         return rows_first(Role.SCAN if isinstance(node, Scan) else Role.SORT, range(len(order) - 1))
     assert isinstance(node, Update)

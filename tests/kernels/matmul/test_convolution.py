@@ -18,6 +18,11 @@ PLAIN = {
     "grouped": (F.conv2d, (1, 12, 8, 8), (18, 4, 3, 3), {"padding": 1, "groups": 3}),
     "depthwise": (F.conv2d, (2, 10, 9, 9), (20, 1, 3, 3), {"padding": 1, "groups": 10, "stride": 2}),
     "wide depthwise": (F.conv2d, (1, 16, 9, 9), (16, 1, 7, 7), {"padding": 3, "groups": 16}),
+    "strided depthwise": (F.conv2d, (3, 24, 11, 10), (24, 1, 5, 5), {"padding": 2, "groups": 24, "stride": 2}),
+    "long depthwise": (F.conv1d, (2, 8, 601), (8, 1, 4), {"padding": 3, "groups": 8, "dilation": 2}),
+    "depthwise volume": (F.conv3d, (1, 8, 4, 5, 6), (8, 1, 3, 1, 3), {"padding": (1, 0, 1), "groups": 8}),
+    "strided": (F.conv2d, (2, 16, 10, 9), (24, 16, 3, 3), {"padding": 1, "stride": 2}),
+    "patches": (F.conv2d, (2, 16, 9, 8), (24, 16, 2, 2), {"stride": 2}),
     "3d": (F.conv3d, (1, 3, 5, 6, 7), (9, 3, 2, 3, 3), {"padding": 1}),
     "transposed": (
         F.conv_transpose2d,
@@ -62,13 +67,16 @@ def test_one_compile_serves_all_image_sizes(machine):
     assert len(check(model, *images, machine=machine, dynamic=True, libraries=False).programs) == 1
 
 
-@pytest.mark.parametrize("name", ["1d", "grouped", "3d", "transposed"])
-def test_gradients(device, name):
-    convolve, image, filters, settings = PLAIN[name]
-    x, weight = torch.randn(image), torch.randn(filters)
-    bias = torch.randn(convolve(x, weight, **settings).shape[1])
-    args = tuple(tensor.requires_grad_() for tensor in (x, weight, bias))
-    check(lambda *args: convolve(*args, **settings).tanh(), args, machine=device, strict=True, tolerance=1e-3)
+@pytest.mark.parametrize("libraries", [False, True])
+@pytest.mark.parametrize("name", PLAIN)
+def test_gradients_are_generated_or_the_librarys(machine, name, libraries, monkeypatch):
+    if libraries:  # which would otherwise lose at these sizes
+        monkeypatch.setattr("castiron.passes.matmul.costs._SMALL", 0)
+    convolve, image, filters, geometry = PLAIN[name]
+    args = torch.randn(image, requires_grad=True), torch.randn(filters, requires_grad=True)
+    settings = {"machine": machine, "strict": True, "tolerance": 1e-3, "libraries": libraries}
+    compiled = check(lambda *args: convolve(*args, **geometry).tanh(), args, **settings)
+    assert libraries or not calls(compiled)
 
 
 def test_only_the_input_and_the_weights_are_copied(machine):

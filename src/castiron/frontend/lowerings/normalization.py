@@ -77,9 +77,12 @@ def _affine(value: Scalar, at: At, weight: Value | None, bias: Value | None = No
     return value if bias is None else value + bias.at(at).to(value.dtype)
 
 
+def _centred(x: Value, mean: Value | None) -> Body:
+    return x.wide if mean is None else lambda at: x.wide(at) - mean.at(at).to(x.dtype.widened)
+
+
 def _standardised(x: Value, mean: Value | None, scale: Value) -> Body:
-    wide = x.dtype.widened
-    return lambda at: (x.wide(at) if mean is None else x.wide(at) - mean.at(at).to(wide)) * scale.at(at).to(wide)
+    return lambda at: _centred(x, mean)(at) * scale.at(at).to(x.dtype.widened)
 
 
 def _norm_backward(
@@ -100,9 +103,11 @@ def _norm_backward(
     return ctx.map(x.shape, body)
 
 
-def _affine_backward(ctx: Context, grad: Value, standard: Body, dims: Sequence[int]) -> tuple[Value, Value]:
+def _affine_backward(ctx: Context, grad: Value, factor: Body, dims: Sequence[int]) -> tuple[Value, Value]:
+    """The sums of the gradient times a factor, and of the gradient alone."""
+
     def weight_term(at: At) -> Scalar:
-        value = standard(at)
+        value = factor(at)
         return grad.at(at).to(value.dtype) * value
 
     return ctx.reduce("add", grad.shape, dims, weight_term), ctx.reduce("add", grad.shape, dims, grad.wide)
@@ -178,8 +183,24 @@ def group_norm_backward(ctx: Context, grad: Value, x: Value, mean: Any, scale: A
     grad, x = (_grouped(ctx, value, rest[3]) for value in (grad, x))
     mean, scale = _in_shape(ctx, (*x.shape[:2], *[1] * (x.ndim - 2)), mean, scale)
     (weight,) = _in_shape(ctx, (*x.shape[1:3], *[1] * (x.ndim - 3)), weight)
-    affine_grads = _affine_backward(ctx, grad, _standardised(x, mean, scale), [0, *range(3, x.ndim)])
-    return _as_results(ctx, _norm_backward(ctx, grad, x, mean, scale, weight, range(2, x.ndim)), *affine_grads)
+    wide, dims = x.dtype.widened, range(2, x.ndim)
+    # One pass over the pixels gives two sums for each channel of each image, and all else follows from those.
+    products, sums = _affine_backward(ctx, grad, _centred(x, mean), dims[1:])
+    standard = ctx.map(sums.shape, lambda at: products[at] * scale.at(at).to(wide))
+    count = count_of(x.shape, dims, wide)
+
+    def over_group(value: Value) -> Value:
+        total = ctx.reduce("add", value.shape, [2], lambda at: _affine(value[at].to(wide), at, weight))
+        return ctx.map(total.shape, lambda at: total[at] / count)
+
+    level, slope = over_group(sums), over_group(standard)
+
+    def body(at: At) -> Scalar:
+        value = _affine(grad.at(at).to(wide), at, weight) - level.at(at)
+        return ((value - _standardised(x, mean, scale)(at) * slope.at(at)) * scale.at(at).to(wide)).to(x.dtype)
+
+    affine_grads = (ctx.reduce("add", each.shape, [0], each.at) for each in (standard, sums))
+    return _as_results(ctx, ctx.map(x.shape, body), *affine_grads)
 
 
 # Over the batch.
@@ -238,15 +259,16 @@ def batch_norm_backward(ctx: Context, grad: Value, x: Value, weight: Any, *rest:
     weight, mean, scale = _by_channel(ctx, x, weight, *(rest[2:4] if training else rest[:2]))
     wide, dims = x.dtype.widened, [0, *range(2, x.ndim)]
     scale = scale if training else _running_scale(ctx, scale, eps, wide)
-    standard = _standardised(x, mean, scale)
-    weight_grad, bias_grad = _affine_backward(ctx, grad, standard, dims)
+    centred = _centred(x, mean)
+    products, bias_grad = _affine_backward(ctx, grad, centred, dims)
+    weight_grad = ctx.map(products.shape, lambda at: products[at] * scale.at(at).to(wide))
     gain = ctx.map(scale.shape, lambda at: _affine(scale[at].to(wide), at, weight))
     count = count_of(x.shape, dims, wide)
     level = ctx.map(bias_grad.shape, lambda at: bias_grad[at].to(wide) / count)
-    slope = ctx.map(weight_grad.shape, lambda at: weight_grad[at] / count)
+    slope = ctx.map(weight_grad.shape, lambda at: weight_grad[at] * scale.at(at).to(wide) / count)
 
     def body(at: At) -> Scalar:
         value = grad.at(at).to(wide)
-        return ((value - level.at(at) - standard(at) * slope.at(at) if training else value) * gain.at(at)).to(x.dtype)
+        return ((value - level.at(at) - centred(at) * slope.at(at) if training else value) * gain.at(at)).to(x.dtype)
 
     return _as_results(ctx, ctx.map(x.shape, body), weight_grad, bias_grad)

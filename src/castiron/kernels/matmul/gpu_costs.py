@@ -24,7 +24,10 @@ class Problem:
     is_matrix: bool = False  # each operand is simply a matrix in memory
     paired: bool = False  # a dual matmul: `n` counts both halves, and each takes half of a tile's columns
     result_bytes: float = 2  # what the epilogue moves for each result
-    window_reuse: float = 1.0  # how often the left operand repeats each element of its memory
+    convolution: str = ""  # what it `computes`, if it is one
+    window_reuse: float = 1.0  # how often the operand that is an image repeats each element of its memory
+    idle: int = 1  # only one product in so many counts, in the input gradient of a strided convolution
+    column_sums: int = 0  # in the epilogue
 
     @property
     def operations(self) -> float:
@@ -32,7 +35,8 @@ class Problem:
 
     @property
     def bytes(self) -> float:
-        operands = (self.m / self.window_reuse + self.n / self.expansion) * self.k * self.dtype.size
+        left, right = (1, self.window_reuse) if self.convolution == "weight gradient" else (self.window_reuse, 1)
+        operands = (self.m / left + self.n / right / self.expansion) * self.k * self.dtype.size
         return self.batch * (operands + self.m * self.n * self.result_bytes)
 
 
@@ -69,6 +73,7 @@ class Model:
     library_memory_rate: float = 34100.0
     library_k: float = 295.0  # a K so long goes at half the rate
     library_split: float = 1.06  # for split-K, each time that K doubles
+    column_sum_rate: float = 60000.0  # results, for each sum down the columns
     convolution_launch: float = 5.93
     convolution_rate: float = 6.6e6
     convolution_width: float = 30.7  # so many channels go at half the rate
@@ -101,6 +106,16 @@ _TENSOR_TILINGS = (
     MatmulConfig(16, 32, 128, 4, 5),
     MatmulConfig(16, 32, 256, 4, 5),
     MatmulConfig(16, 16, 256, 2, 5),
+)
+# An image has many pixels and often few channels.
+_CONVOLUTION_TILINGS = (
+    MatmulConfig(256, 128, 64, 8, 3),
+    MatmulConfig(256, 64, 64, 8, 3),
+    MatmulConfig(128, 32, 64, 4, 3),
+    MatmulConfig(128, 16, 64, 4, 3),
+    MatmulConfig(64, 128, 64, 8, 3),
+    MatmulConfig(64, 64, 64, 4, 2),
+    MatmulConfig(64, 32, 64, 4, 3),
 )
 _PERSISTENT_TILINGS = (
     MatmulConfig(128, 256, 64, 8, 3, 1),
@@ -160,9 +175,10 @@ def tilings(problem: Problem, target: Target) -> Iterator[MatmulConfig]:
     """Those that fit the GPU, and keep it busy."""
     size, tensor = problem.dtype.size, on_tensor_cores(problem)
     persistent = "tma" in target.features and _has_spare_registers(problem) and problem.is_matrix and size <= 2
-    for base in (*_TENSOR_TILINGS, *(_PERSISTENT_TILINGS if persistent else ())) if tensor else _SCALAR_TILINGS:
+    more = _PERSISTENT_TILINGS * persistent + _CONVOLUTION_TILINGS * bool(problem.convolution)
+    for base in _TENSOR_TILINGS + more if tensor else _SCALAR_TILINGS:
         block_k = base.block_k * 2 // size if tensor else base.block_k
-        while block_k > 32 and (block_k >= 2 * problem.k or (not problem.aligned and block_k * size > 64)):
+        while block_k > (16 if problem.convolution and size == 2 else 32) and (block_k >= 2 * problem.k or (not problem.aligned and block_k * size > 64)):
             block_k //= 2
         tiling = replace(base, block_k=block_k, stages=min(base.stages, max(-(-problem.k // block_k), 2)))
         if _fits(problem, tiling, target) and not _is_wasteful(problem, tiling):
@@ -203,6 +219,7 @@ def _wave(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, 
         1 / model.store_rate
         + problem.epilogue_ops / model.work_rate
         + max(problem.result_bytes - 2, 0) / model.side_rate
+        + problem.column_sums / model.column_sum_rate
     )
     busy = (0 if tiling.persistent == 1 else model.start) + loop + area * epilogue * (1 + (blocks - 1) * model.crowding)
     return _overlapped(busy, memory_time(moved, target, model))
@@ -245,7 +262,7 @@ def library_time(problem: Problem, target: Target, model: Model = MODEL) -> floa
     if problem.k > 2048 and problem.batch * problem.m * problem.n <= 1 << 20:
         launch += model.library_split * math.log2(problem.k / 2048)
     rate = _rate(problem, target, peak, model) * target.processors / (1 + model.library_k / max(problem.k, 1))
-    compute = problem.operations / rate * (1 if problem.aligned else _UNALIGNED_LIBRARY)
+    compute = problem.operations / problem.idle / rate * (1 if problem.aligned else _UNALIGNED_LIBRARY)
     return launch + _overlapped(compute, problem.bytes / (model.library_memory_rate * target.processors))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from castiron.ir.builder import bind_axes
-from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract
 from castiron.ir.index import Atom, Index, Var, ceildiv, estimate, leaves, minimum, product, substitute, tighten
 from castiron.ir.kernel import Mask, Register, Value
@@ -12,9 +11,10 @@ from castiron.ir.layout import Shape
 from castiron.ir.matmul import Matmul, MatmulConfig, Side
 from castiron.ir.scalar import Guard, Holds
 from castiron.ir.target import Target
+from castiron.kernels.column_sums import ColumnSums, partials_of
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.matmul.contraction import Contraction, memory_steps, sort_axes
-from castiron.kernels.matmul.operands import Operand, dot_dtype, operands_of
+from castiron.kernels.matmul.operands import Operand, dot_dtype, load_operand, operands_of
 from castiron.kernels.matmul.program import Staging, Step
 from castiron.kernels.writer import Writer
 from castiron.schedule.members import Member
@@ -53,36 +53,58 @@ class GpuStaging(Staging[Point]):
         self._contraction = contraction_of(anchors[0])
         self._nodes = [self._contraction.node, *(contraction_of(anchor).node for anchor in anchors[1:])]
         self._operands = operands_of(self._nodes[0])
-        extents = config.block_m, config.block_k, config.block_n // len(anchors)
-        m, self._k, n = map(self.writer.lane, "mkn", extents)
+        self._parts = next((self._origin.place(node.parts) for node in partials_of(emitter)), 0)
+        # A thread has a few rows of a tensor core's tile, so sums down columns need few shuffles if it is transposed.
+        extents = {"m": config.block_m, "k": config.block_k, "n": config.block_n // len(anchors)}
+        lanes = {name: self.writer.lane(name, extents[name]) for name in ("mkn" if self._parts == 0 else "nkm")}
+        m, self._k, n = (lanes[name] for name in "mkn")
         self._lanes, self._logical = (m, n), tuple(map(_logical, "BMN", self._contraction.sizes))
         self.sides: list[Side] = []  # where the lanes stand, for TMA descriptors
         batch, rows, columns, _ = self._sizes = tuple(map(self._origin.place, self._contraction.sizes))
         self._counts = ceildiv(rows, m.extent), ceildiv(columns, n.extent)
         self._tiles, self._blocks = batch * product(self._counts), config.persistent * target.processors
-        self.task = Var("task", minimum(self._tiles, self._blocks) if config.persistent else self._tiles)
+        self._sums: ColumnSums | None = None
+        tasks = minimum(self._tiles, self._blocks) if config.persistent else self._tiles
+        self.task = Var("task", self._parts * self._counts[1] if self._parts != 0 else tasks)
 
     def output_tiles(self) -> Iterator[Point]:
         writer, task, tiles, blocks = self.writer, self.task, self._tiles, self._blocks
+        if self._parts != 0:
+            yield from self._tiles_of_a_part()
+            return
         if task.extent == tiles:
             yield self._tile(task)
             return
         with writer.loop("turn", 0, ceildiv(tiles - task, blocks), ceildiv(tiles, blocks)) as turn:  # persistent
             yield self._tile(writer.bind("number", tiles, turn * blocks + task))
 
+    def _tiles_of_a_part(self) -> Iterator[Point]:
+        """Where the epilogue sums down columns, a block keeps to its columns, and takes turns with others at the rows."""
+        (down, across), parts = self._counts, self._parts
+        part, columns = self.task // across, self._along(1, self._origin, self.task % across)
+        self._sums = ColumnSums(self._emitter, *self._lanes, folds_tiles=True)
+        turns = 1 if parts == down else ceildiv(down - part, parts)
+        with self.writer.loop("turn", 0, turns, ceildiv(down, parts)) as turn:
+            yield self._along(0, columns, turn * parts + part)
+        self._sums.store_columns(part, self._logical[2], columns)
+
     def _tile(self, number: Index) -> Point:
-        (b, *logical), (_, *sizes, size_k), counts = self._logical, self._sizes, self._counts
+        b, size_k, counts = self._logical[0], self._sizes[3], self._counts
         left, right = (
             estimate(size_k * x.extent) * y.core.dtype.size for x, y in zip(self._lanes, self._operands, strict=True)
         )
         tile = _tile_order(number % product(counts), *counts, left, right * len(self._nodes), self._target.llc_bytes)
         point = self._origin.inside({b: number // product(counts)} if isinstance(b, Var) else {})
-        for var, size, lane, count, which in zip(logical, sizes, self._lanes, counts, tile, strict=True):
-            if isinstance(var, Var):
-                start = 0 if count == 1 else self.writer.bind("tile", count, which) * lane.extent
-                point = point.inside({var: start + lane}, {var: (size - 1 - start - lane,)})
-                self.sides.append(Side(lane, start, size))
-        return point
+        return self._along(1, self._along(0, point, tile[0]), tile[1])
+
+    def _along(self, side: int, point: Point, which: Index) -> Point:
+        """The point at a tile of the rows, for side 0, or of the columns."""
+        var, size, lane, count = self._logical[1 + side], self._sizes[1 + side], self._lanes[side], self._counts[side]
+        if not isinstance(var, Var):
+            return point
+        start = 0 if count == 1 else self.writer.bind("tile", count, which) * lane.extent
+        self.sides.append(Side(lane, start, size))
+        return point.inside({var: start + lane}, {var: (size - 1 - start - lane,)})
 
     def accumulators(self, tile: Point) -> list[Register]:
         return [self.writer.declare(self.writer.constant(0, node.dtype), self._lanes) for node in self._nodes]
@@ -102,7 +124,7 @@ class GpuStaging(Staging[Point]):
                 here = tile.inside({k: start + lane} | ({j: step // rounds} if isinstance(j, Var) else {}))
                 here = replace(here, bounds=(inner - 1 - k,))
                 operands = (node, self._operands[0]), (node, right), *((x, operands_of(x)[1]) for x in partners)
-                values, scales = zip(*(_load(self._emitter, *x, position, here, lane) for x in operands), strict=True)
+                values, scales = zip(*(load_operand(self._emitter, *x, position, here, lane) for x in operands), strict=True)
                 dtype = dot_dtype(values[0].dtype, values[1].dtype, node.dtype)
                 assert dtype is not None, "an integer matmul that no Dot takes is a Reduce"
                 left, *rights = (writer.cast(value, dtype) if dtype is node.dtype else value for value in values)
@@ -115,7 +137,11 @@ class GpuStaging(Staging[Point]):
             if not isinstance(var, Var):  # the tile only repeats one row or column
                 totals = [self.writer.fold("max", total, lane) for total in totals]
         position = self._contraction.position(*self._logical)[: len(self._nodes[0].shape)]
-        self._emitter.finish(position, totals[0], tile, *totals[1:])
+        epilogue = self._emitter.epilogue(position, totals[0], tile, *totals[1:])
+        self._emitter.store(epilogue)
+        if self._sums:
+            rows = [var for var in self._logical[1:2] if isinstance(var, Var)]
+            self._sums.add(epilogue.values, self.writer.test(self._emitter.mask(tile, rows)))
 
 
 def _pieces(
@@ -132,17 +158,3 @@ def _pieces(
         operand = replace(operand, core=core.otherwise)
         passed.append(-1 - bound)
     yield operand, writer.mask(passed)
-
-
-def _load(
-    emitter: Emitter, node: Contract, operand: Operand, position: Shape, point: Point, k_lane: Var
-) -> tuple[Value, Value | None]:
-    """A tile that is zero outside the operand's bounds, and a scale that is the same along the tile's K."""
-    writer, axes = emitter.writer, bind_axes(node.space, position)
-    point = replace(point, bounds=(*point.bounds, *(substitute(bound, axes) for bound in operand.bounds)))
-    value = emitter.scalar(node, operand.core, position, point)
-    scale = None if operand.scale is None else emitter.scalar(node, operand.scale, position, point)
-    zeroed = operand.is_load
-    if scale is not None and k_lane in writer.lanes_of(scale):
-        value, scale, zeroed = writer.compute("mul", writer.cast(value, DType.F32), scale), None, False
-    return value if zeroed else writer.where(emitter.mask(point, ()), value), scale

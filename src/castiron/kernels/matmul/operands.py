@@ -1,11 +1,15 @@
 """Takes a Contract's operand apart, to find what a GPU's tensor cores can be given straight from memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from castiron.ir.builder import bind_axes
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Input
-from castiron.ir.index import Index
+from castiron.ir.index import Index, Var, substitute
+from castiron.ir.kernel import Value
+from castiron.ir.layout import Shape
 from castiron.ir.scalar import Apply, Const, Guard, Holds, Load, Scalar
+from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.matmul.contraction import inlined
 
 _FP8 = {DType.F8E4M3, DType.F8E5M2}
@@ -82,3 +86,17 @@ def dot_dtype(left: DType, right: DType, total: DType) -> DType | None:
     if total is DType.I32 and left is right is DType.I8:
         return left
     return total if total.is_float else None
+
+
+def load_operand(
+    emitter: Emitter, node: Contract, operand: Operand, position: Shape, point: Point, k_lane: Var
+) -> tuple[Value, Value | None]:
+    """A tile that is zero outside the operand's bounds, and a scale that is the same along the tile's K."""
+    writer, axes = emitter.writer, bind_axes(node.space, position)
+    point = replace(point, bounds=(*point.bounds, *(substitute(bound, axes) for bound in operand.bounds)))
+    value = emitter.scalar(node, operand.core, position, point)
+    scale = None if operand.scale is None else emitter.scalar(node, operand.scale, position, point)
+    zeroed = operand.is_load
+    if scale is not None and k_lane in writer.lanes_of(scale):
+        value, scale, zeroed = writer.compute("mul", writer.cast(value, DType.F32), scale), None, False
+    return value if zeroed else writer.where(emitter.mask(point, ()), value), scale

@@ -21,6 +21,7 @@ from castiron.ir.index import (
 from castiron.ir.kernel import Memory, Value
 from castiron.ir.program import Variant
 from castiron.ir.target import Target
+from castiron.kernels.column_sums import ColumnSums
 from castiron.kernels.emitter import Emitter, Point
 from castiron.kernels.gpu_parts import power_of_two, reading_first
 from castiron.kernels.loops import standing_at
@@ -78,7 +79,7 @@ class GpuRowKernel(RowKernel):
         self.parts: Index = 1
         self.part_size: Index = 0
         self.held: dict[Index, list[tuple[Point, Var | None]]] = {}
-        self.column_sums: Accumulators | None = None
+        self.column_sums: ColumnSums | None = None
         self.online: dict[Node, tuple[OnlineSum, Statistics]] = {}
 
         def lane(name: str, extent: int) -> Var | None:
@@ -98,7 +99,8 @@ class GpuRowKernel(RowKernel):
 
     def build(self) -> Variant:
         nest, tile = self.nest, self.config.rows
-        rows, columns = self.origin.place(count(nest.rows)), self.origin.place(count(nest.widest))
+        inner = nest.rows[len(nest.batch) :]
+        batch, rows, columns = (self.origin.place(count(loops)) for loops in (nest.batch, inner, nest.widest))
         if parts := self.nest.parts_of(Role.SPLIT):
             self.parts = self.origin.place(parts)
             self.part_size = ceildiv(columns, self.parts * self.config.columns) * self.config.columns
@@ -106,13 +108,15 @@ class GpuRowKernel(RowKernel):
             self.part_size = self._tile(next(iter(nest.columns)))
             self.parts = ceildiv(columns, self.part_size)
         blocks = self._blocks()
-        task = Var("task", blocks * self.parts)
+        task = Var("task", batch * blocks * self.parts)
         self.block, self.part = (0, 0) if task.extent == 1 else (task // self.parts, task % self.parts)
+        if nest.batch:
+            self.origin, self.block = standing_at(self.origin, nest.batch, self.block // blocks), self.block % blocks
 
         def run_tile(number: Index) -> None:
             self.held = {}
             row = number * tile + (self.row_lane or 0)
-            self.run_rows(standing_at(self.origin, nest.rows, row, (rows - 1 - row,)))
+            self.run_rows(standing_at(self.origin, inner, row, (rows - 1 - row,)))
 
         if sums := self.nest.with_role(Role.COLUMNS):
             self._start_columns(sums)
@@ -137,28 +141,28 @@ class GpuRowKernel(RowKernel):
     def _start_columns(self, sums: Sequence[Member]) -> None:
         widths = {member.width for member in sums}
         if len(widths) == 1 and self._is_held(sums[0].width):
-            lanes = [lane for lane in (self.row_lane, self.lanes[sums[0].width]) if lane]
-            self.column_sums = Accumulators(self.writer, sums, lanes)
+            self.column_sums = ColumnSums(self.emitter, self.row_lane, self.lanes[sums[0].width])
             return
         for member in sums:
             for point in self._body_tiles(member.width, self.origin, 0, self._length(member.width)):
                 self.store(member, neutral(member.node), point)
         self.writer.barrier()
 
+    def add_tile_to_columns(self, member: Member, value: Value, point: Point) -> None:
+        if self.column_sums is None:
+            return super().add_tile_to_columns(member, value, point)
+        return self.column_sums.add({member.node: value}, self.writer.test(self.emitter.mask(point, self.nest.rows)))
+
     def add_to_column(self, member: Member, value: Value, point: Point) -> None:
-        if self.column_sums:
-            self.column_sums.add(member.node, value)
-            return
         if self.row_lane:
             value = self.writer.fold(combiner(member.node), value, self.row_lane)
         columns = self.nest.columns[member.width]
         super().add_to_column(member, value, Point(point.places, {loop: point.limits[loop] for loop in columns}))
 
     def _finish_columns(self, sums: Sequence[Member]) -> None:
-        for member in sums if self.column_sums else ():
-            assert self.column_sums
-            for point in self._body_tiles(member.width, self.origin, 0, self._length(member.width)):
-                self.store(member, self.column_sums.result(member.node, self.row_lane), point)
+        if self.column_sums:
+            for point in self._body_tiles(sums[0].width, self.origin, 0, self._length(sums[0].width)):
+                self.column_sums.store(self.block, self.nest.positions, point)
 
     def _length(self, width: Index) -> Index:
         """How many columns are left from the task's first, up to as many as it may have."""

@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import product
 
-from castiron.ir.index import estimate, exact_quotient
+from castiron.ir.index import estimate, exact_quotient, leaves
 from castiron.ir.program import Variant
 from castiron.ir.target import Target
 from castiron.kernels.costs import kernel_time, work
 from castiron.kernels.emitter import Point
 from castiron.kernels.family import Family, variations
-from castiron.kernels.gpu_parts import power_of_two
+from castiron.kernels.gpu_parts import column_tile, power_of_two
 from castiron.kernels.rows.gpu import GpuRowKernel, GpuRowsConfig, longest
 from castiron.kernels.rows.gpu_variants import SMALL, VECTOR, RowsCase, cases, large_reads, longest_held_row
 from castiron.kernels.rows.kernel import ALONG_ROWS
@@ -29,6 +29,7 @@ from castiron.schedule.members import Role
 _LEAST_TILE = 256  # points; sharing fewer among thread blocks takes longer than it saves
 _LONG = 4096  # columns; the masked end of so long a row costs little, and it takes several tiles
 _PEEL_FROM = 1024  # columns; in smaller tiles the code for the two ends costs more than wide loads gain
+_BROADCAST = 16  # times fewer bytes than the largest access
 _PIPELINE_BYTES = 40 << 10  # of shared memory for loads in flight, which leaves room for several blocks on an SM
 
 
@@ -38,11 +39,13 @@ class GpuRows(Family[GpuRowsConfig]):
     @cached_property
     def nest(self) -> Nest:
         """Pointwise, it has two dimensions where tiles fit well. Otherwise one flat range keeps the accesses wide."""
-        nest = find_nest(self.job)
+        is_plain = all(member.role in (Role.MAP, Role.COLUMNS) for member in self.job.members)
+        nest = find_nest(self.job, _LEAST_TILE * is_plain)
         if not nest.is_pointwise or (lane := nest.best_lane(nest.widest)) is None:
             return nest
         tiled, width = nest.with_lane(lane), estimate(lane.extent)
         fits = isinstance(lane.extent, int) and width % VECTOR == 0 and 4 * width > 3 * power_of_two(width)
+        fits |= width % VECTOR == 0 and width > VECTOR and _column_operands(tiled) > 1
         return tiled if _contiguous_rows(tiled) > 1 or fits or width >= _LONG else nest
 
     @cached_property
@@ -102,8 +105,8 @@ class GpuRows(Family[GpuRowsConfig]):
             width = max(width, longest_held_row(nest, self.target))
         blocks = nest.parts_of(Role.COLUMNS)
         if blocks and not nest.whole_rows:
-            columns = min(power_of_two(width), 256)
-            tile = min(2048 // columns, power_of_two(estimate(count(nest.rows) // place(blocks))))
+            columns = column_tile(rows, width, self.target)
+            tile = min(2048 // columns, power_of_two(rows // max(estimate(count(nest.batch) * blocks), 1)))
             return self._pipelined(GpuRowsConfig(tile, columns, 4))
         if not held and not across and width > _LONG and nest.with_role(*ALONG_ROWS):
             parts = estimate(nest.parts_of(Role.SPLIT) or 1)
@@ -164,7 +167,7 @@ class GpuRows(Family[GpuRowsConfig]):
         columns = min(config.columns, power_of_two(width))
         row_tiles, column_tiles, points = -(-rows // config.rows), -(-width // columns), config.rows * columns
         parts = estimate(nest.parts_of(Role.SPLIT) or (1 if nest.whole_rows else column_tiles))
-        blocks = parts * estimate(nest.parts_of(Role.COLUMNS) or -(-row_tiles // config.row_tiles))
+        blocks = parts * estimate(count(nest.batch) * (nest.parts_of(Role.COLUMNS) or 0) or -(-row_tiles // config.row_tiles))
         sweeps = 1 + (self._reads_again and column_tiles > parts)
         # Each stream moves whole sectors, however little of them a tile covers along its contiguous dimension.
         traffic = float(nest.bytes) * (1 + (sweeps - 1) / 4)  # the second sweep mostly hits L2
@@ -184,6 +187,12 @@ class GpuRows(Family[GpuRowsConfig]):
     @cached_property
     def _work(self) -> int:
         return work(member.node for member in self.job.members)
+
+
+def _column_operands(nest: Nest) -> int:
+    """How many reads are the same in many rows, as a norm's statistics and weights are for channels-last images."""
+    largest, columns = max((stream.bytes for stream in nest.streams), default=0), set(nest.widest)
+    return sum(_BROADCAST * x.bytes <= largest and not columns.isdisjoint(leaves(x.offset)) for x in nest.streams)
 
 
 def _contiguous_rows(nest: Nest) -> int:

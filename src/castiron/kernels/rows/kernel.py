@@ -113,7 +113,7 @@ class RowKernel(ABC):
             if member.role in ALONG_ROWS:
                 totals.add(member.node, self.only_real(member, value, point, self.nest.columns[member.width]))
             elif member.role is Role.COLUMNS:
-                self.add_to_column(member, self.only_real(member, value, point, self.nest.rows), point)
+                self.add_tile_to_columns(member, value, point)
             else:
                 self.keep(member, value, position, guarded)
             if member.gathered:  # later stages may want other columns than this point's
@@ -161,6 +161,9 @@ class RowKernel(ABC):
         position = self.nest.positions[member.node][: len(strides)]
         at = self.partial_offset(member) if member.role in (Role.SPLIT, Role.COLUMNS) else offset(position, strides)
         self.emitter.write(member, memory, at, value, point)
+
+    def add_tile_to_columns(self, member: Member, value: Value, point: Point) -> None:
+        self.add_to_column(member, self.only_real(member, value, point, self.nest.rows), point)
 
     def add_to_column(self, member: Member, value: Value, point: Point) -> None:
         at, mask = point.place(self.partial_offset(member)), self.emitter.mask(point)

@@ -20,6 +20,7 @@ from castiron.ir.index import (
     substitute,
 )
 from castiron.ir.layout import Shape, axes, dense_strides, offset, unflatten
+from castiron.ir.partial import Partial
 from castiron.schedule.footprints import Footprints, plain_position
 from castiron.schedule.fusion import rows_of
 from castiron.schedule.jobs import Job
@@ -29,6 +30,8 @@ from castiron.schedule.members import Member, Role
 Loops = tuple[Var, ...]
 Sweep = tuple[Member, ...]  # the members that share one pass along a row
 _Use = tuple[Index, int | None, bool]  # an index that is computed, the slot that it addresses, and whether to write
+
+_SMALL_OPERAND = 64  # times fewer elements than the job has points; a guess
 
 
 def count(loops: Sequence[Var]) -> Index:
@@ -85,7 +88,12 @@ class Nest:
         return [member for member in self.job.members if member.role in roles]
 
     def parts_of(self, role: Role) -> Index | None:
-        return next((member.node.shape[0] for member in self.with_role(role)), None)
+        return next((x.node.parts for x in self.with_role(role) if isinstance(x.node, Partial)), None)
+
+    @property
+    def batch(self) -> Loops:
+        """The outer row loops, within which sums down columns start again."""
+        return tuple(loop for loop in self.rows if loop.name.startswith("b"))
 
     @property
     def whole_rows(self) -> bool:
@@ -167,12 +175,12 @@ def _traffic(member: Member, slot: int | None, job: Job, footprints: Footprints)
     return found
 
 
-def _find_split(indices: Sequence[Index], loops: Sequence[Var]) -> tuple[Var, Index, Index] | None:
-    for index in indices:
-        for call in calls(index):
-            if call.op in ("//", "%") and isinstance(call.a, Var) and call.a in loops:
-                if (times := exact_quotient(call.a.extent, call.b)) is not None:
-                    return call.a, times, call.b
+def _find_split(index: Index, loops: Sequence[Var], least: int) -> tuple[Var, Index, Index] | None:
+    for call in calls(index):
+        if call.op in ("//", "%") and isinstance(call.a, Var) and call.a in loops:
+            times = exact_quotient(call.a.extent, call.b)
+            if times is not None and (call.op == "%" or estimate(call.b) >= least):
+                return call.a, times, call.b
     return None
 
 
@@ -186,14 +194,16 @@ def _position(member: Member, rows: Loops, columns: Loops) -> Shape:
     return member.position(flatten(rows + columns))
 
 
-def find_nest(job: Job) -> Nest:
+def find_nest(job: Job, least_run: int = 0) -> Nest:
+    """No loop is cut for a small operand that stays the same for under `least_run` steps, as a group's mean does."""
     members = {member.node for member in job.members}
     footprints = Footprints(lambda node: isinstance(node, Input) or node in members)
 
     def single(name: str, extent: Index) -> Loops:
         return () if extent == 1 else (Var(name, extent),)
 
-    rows = single("r", rows_of(job.members))
+    batch = next((node.batch_size for node in members if isinstance(node, Partial)), 1)
+    rows = (*single("b", batch), *single("r", exact_quotient(rows_of(job.members), batch) or 0))
     columns = {width: single(f"c{n}", width) for n, width in enumerate(dict.fromkeys(m.width for m in job.members))}
 
     def positions() -> dict[Node, Shape]:
@@ -205,7 +215,15 @@ def find_nest(job: Job) -> Nest:
         for member, slot in zip(job.members, job.stores, strict=True)
         for index, target, is_write in _traffic(member, slot, job, footprints)
     ]
-    while found := _find_split([index for index, _, _ in traffic], [*rows, *sum(columns.values(), ())]):
+    points = max(estimate(member.points) for member in job.members)
+    small = {n for n, slot in enumerate(job.slots) if _SMALL_OPERAND * estimate(product(slot.shape)) < points}
+
+    def next_split() -> tuple[Var, Index, Index] | None:
+        loops = [*rows, *sum(columns.values(), ())]
+        splits = (_find_split(index, loops, least_run * (slot in small)) for index, slot, _ in traffic)
+        return next(filter(None, splits), None)
+
+    while found := next_split():
         old, times, size = found
         new = (Var(old.name + "a", times), Var(old.name + "b", size))
         values: dict[Atom, Index] = {old: flatten(new)}

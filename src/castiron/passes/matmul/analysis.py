@@ -1,15 +1,17 @@
 """What the plan for a matmul depends on: its sizes, the layouts of its operands, and its epilogue."""
 
+import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from castiron.backends import wants
+from castiron.ir.convolution import Convolution, Depthwise
 from castiron.ir.graph import Constant, Contract, Graph, Input, Map, Node, Reduce
-from castiron.ir.index import estimate, terms_of
+from castiron.ir.index import estimate, product, terms_of
 from castiron.ir.layout import Shape, stride_order
-from castiron.ir.matmul import Convolution, Matmul
 from castiron.ir.scalar import OPERATIONS, Apply, Guard, Holds, Load, Scalar, walk
 from castiron.ir.target import Target
 from castiron.kernels.matmul.contraction import memory_steps, sort_axes
@@ -18,7 +20,7 @@ from castiron.kernels.matmul.operands import dot_dtype, operands_of
 from castiron.options import Options
 from castiron.passes.matmul.library import is_plain, library_epilogue
 from castiron.passes.matmul.library_8bit import is_int8_matmul, scaled_epilogue
-from castiron.passes.matmul.library_convolution import has_operands, is_result
+from castiron.passes.matmul.library_convolution import is_result, suits_library
 from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.layouts import preferred_strides
 
@@ -39,6 +41,7 @@ class MatmulInfo:
     functions: tuple[str, ...]  # users' candidates
     order: tuple[int, ...]  # of the result's dimensions in memory
     has_8bit_library: bool = False  # for int8 or fp8. The model knows nothing of its speed, so only timing picks it.
+    more: tuple[Node, ...] = ()  # reductions down its columns, and the Maps that only they and the epilogue read
     partner: "MatmulInfo | None" = None  # the other half of a dual matmul, which `problem` and `epilogue` include
 
     @property
@@ -54,6 +57,7 @@ class MatmulInfo:
             f"epilogue={problem.epilogue_ops}": True,
             f"expands={problem.expansion:.1f}": problem.expansion > 1,
             f"grain={problem.n_multiple}": problem.n_multiple < problem.n,
+            f"sums={problem.column_sums}": problem.column_sums > 0,
             "paired": problem.paired,
             "inexact": not problem.exact,
             "unaligned": not problem.aligned,
@@ -67,8 +71,9 @@ class MatmulInfo:
 def _window(node: Contract) -> str:
     if not isinstance(node, Convolution):
         return ""
-    fields = {"filter": node.extents[:-1], "stride": node.strides, "dilation": node.dilations}
-    return " ".join(f"{name}={'x'.join(map(str, numbers))}" for name, numbers in fields.items())
+    fields = {"filter": node.taps, "stride": node.strides, "dilation": node.dilations}
+    text = " ".join(f"{name}={'x'.join(map(str, numbers))}" for name, numbers in fields.items())
+    return text if node.computes == "output" else f"{text} {node.computes}"
 
 
 def readers_in(graph: Graph) -> dict[Node, list[Node | None]]:
@@ -95,6 +100,18 @@ def epilogue_of(node: Node, readers: Mapping[Node, Sequence[Node | None]]) -> tu
         found = (reader for reader in readers[source] if reader not in chain and _is_elementwise(reader, source))
         chain += [reader for reader in found if reader is not None][: _LONGEST_EPILOGUE - len(chain)]
     return tuple(reader for reader in chain if isinstance(reader, Map))
+
+
+def _without_later_work(node: Node, chain: Sequence[Map], numbers: Mapping[Node, int]) -> tuple[Map, ...]:
+    """Drops what must wait for a kernel that comes after the node, as a norm does for its statistics."""
+
+    @functools.cache
+    def waits(source: Node) -> bool:
+        if numbers[source] <= numbers[node] or not source.sources:
+            return False
+        return not isinstance(source, Map) or any(map(waits, source.sources))
+
+    return tuple(member for member in chain if not waits(member))
 
 
 def _saved_bytes(
@@ -132,7 +149,32 @@ def _window_reuse(node: Contract) -> float:
     """How often a convolution's windows take each element of the image."""
     if not isinstance(node, Convolution):
         return 1
-    return math.prod(max(estimate(taps) / stride, 1) for taps, stride in zip(node.extents, node.strides, strict=False))
+    each = zip(map(estimate, node.taps), node.strides, strict=True)
+    return math.prod(taps * stride if node.computes == "input gradient" else max(taps / stride, 1) for taps, stride in each)
+
+
+def _with_convolution(matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node | None]]) -> MatmulInfo:
+    """Statistics of its channels can be a part of its epilogue, where a library call would need a pass for them."""
+    node, problem, chain = matmul.node, matmul.problem, matmul.epilogue
+    assert isinstance(node, Convolution)
+    inside = {node, *chain}
+    reductions = dict.fromkeys(x for member in (node, *chain) for x in readers[member] if isinstance(x, Reduce))
+    can_sum = problem.batch == 1 and node.computes != "weight gradient"
+    sums = tuple(x for x in reductions if can_sum and x.numel == problem.n and product(x.space) == node.numel)
+    more: list[Node] = list(sums)
+    for member in itertools.chain(chain, more):
+        known = {*inside, *more}
+        more += [x for x in member.sources if isinstance(x, Map) and x not in known and known.issuperset(readers[x])]
+    read = {x for member in (*chain, *more) for x in member.sources if x.numel == node.numel} - {*inside, *more}
+    stored = [x for x in chain if not {*inside, *more}.issuperset(readers[x])]
+    size, last = node.left.dtype.size, matmul.library_result or node
+    moved = sum(x.dtype.size for x in read) + max(sum(min(x.dtype.size, size) for x in stored), size)
+    # That pass reads the library's result, and moves all else that the epilogue would.
+    again = moved + size * (last not in stored) - size * (len(reductions) > len(sums))
+    saved = estimate(node.numel) * again if sums or inside - {node, last} else 0
+    idle = math.prod(node.strides) if node.computes == "input gradient" else 1
+    problem = replace(problem, convolution=node.computes, idle=idle, column_sums=len(sums), result_bytes=moved)
+    return replace(matmul, problem=problem, saved_bytes=saved, more=tuple(more))
 
 
 def _library_ending(node: Contract, readers: Sequence[Node | None]) -> Node | None:
@@ -183,17 +225,18 @@ def _with_8bit_library(matmul: MatmulInfo, readers: Sequence[Node | None]) -> Ma
 
 def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) -> Iterator[MatmulInfo]:
     """One for each Contract on a GPU."""
-    nodes = [
-        node for node in graph.nodes if isinstance(node, Contract) and wants("select_matmuls", targets[node.device])
-    ]
+    nodes = [node for node in graph.nodes if isinstance(node, Contract) and not isinstance(node, Depthwise)]
+    nodes = [node for node in nodes if wants("select_matmuls", targets[node.device])]
+    numbers = {node: number for number, node in enumerate(graph.nodes)}
     readers, strides = (readers_in(graph), preferred_strides(graph)) if nodes else ({}, {})
     for node in nodes:
         operands = operands_of(node, in_job=False)
         left, right = (operand.core for operand in operands)
         dtype = dot_dtype(left.dtype, right.dtype, node.dtype)
         batch, m, n, k = map(estimate, sort_axes(node).sizes)
-        exact = node.exact if isinstance(node, Matmul) else node.left.dtype.size < 4 or not options.tf32_matmul
+        exact = getattr(node, "exact", node.left.dtype.size < 4 or not options.tf32_matmul)
         chain = epilogue_of(node, readers)
+        chain = _without_later_work(node, chain, numbers) if isinstance(node, Convolution) else chain
         problem = Problem(
             batch,
             m,
@@ -214,7 +257,7 @@ def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) ->
             window_reuse=_window_reuse(node),
         )
         plain = options.libraries and is_plain(node)
-        has_library = plain or (options.libraries and isinstance(node, Convolution) and has_operands(node))
+        has_library = plain or (options.libraries and isinstance(node, Convolution) and suits_library(node))
         last = _library_ending(node, readers[node]) if has_library else None
         saved = _saved_bytes(node, last or node, chain, readers)
         layout = "".join("-k"[1 in memory_steps(x, node.space, strides)[len(node.shape) :]] for x in (left, right))
@@ -223,4 +266,5 @@ def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) ->
         matmul = MatmulInfo(
             node, target, problem, dtype is not None, has_library, last, chain, saved, layout, functions, order
         )
+        matmul = _with_convolution(matmul, readers) if isinstance(node, Convolution) else matmul
         yield _with_8bit_library(matmul, readers[node]) if options.libraries else matmul

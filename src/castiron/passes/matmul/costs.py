@@ -25,7 +25,7 @@ def _partial(problem: costs.Problem, split_k: int) -> costs.Problem:
     if split_k == 1:
         return problem
     k = -(-problem.k // split_k)
-    return replace(problem, batch=problem.batch * split_k, k=k, is_matrix=False, epilogue_ops=0, result_bytes=4)
+    return replace(problem, batch=problem.batch * split_k, k=k, is_matrix=False, epilogue_ops=0, result_bytes=4, column_sums=0)
 
 
 def plans_for(matmul: MatmulInfo) -> Iterator[Plan]:
@@ -42,7 +42,7 @@ def plans_for(matmul: MatmulInfo) -> Iterator[Plan]:
     # Split-K takes memory for each result, and only helps while there are few. These limits just prune the search.
     can_split = interval(node.numel)[1] <= 1 << 22 and not problem.paired
     most = min(problem.k // 256, estimate(node.extents[-1]) // 64) if can_split else 1
-    most = min(most, MOST_UNROLLED) if estimate(node.numel) > 1 << 15 else most
+    most = min(most, MOST_UNROLLED) if estimate(node.numel) > 1 << 15 and problem.convolution != "weight gradient" else most
     for split_k in (1, *(split_k for split_k in _SPLIT_K if split_k <= most)) if matmul.has_dot else ():
         for tiling in list(costs.tilings(_partial(problem, split_k), matmul.target)) or [costs.GENERAL]:
             yield Plan("tiled", tiling, split_k)

@@ -1,76 +1,99 @@
 """Hands a Convolution to the vendor's library, through PyTorch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from castiron.ir.builder import Builder, load
+from castiron.ir.convolution import Computes, Convolution, channels_last
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Call, Map, Node, Result, Stored
 from castiron.ir.layout import Shape, axes, dense_strides
-from castiron.ir.matmul import Convolution
 from castiron.ir.operators import Host
 from castiron.ir.scalar import Load, Scalar, walk
 
 
 @dataclass(frozen=True)
 class Convolve:
-    """Its operands and its result have the channels innermost."""
+    """Its operands and its result have the channels innermost. It is told the groups, and the result's shape."""
 
+    computes: Computes
     strides: tuple[int, ...]
     paddings: tuple[int, ...]
     dilations: tuple[int, ...]
 
-    def __call__(self, image: Any, filters: Any, groups: int) -> Sequence[Any]:
+    def __call__(self, left: Any, right: Any, groups: int, *shape: int) -> Sequence[Any]:
         import torch
 
-        if image.ndim == 3:  # PyTorch would move the channels outwards first
-            flat = Convolve((1, *self.strides), (0, *self.paddings), (1, *self.dilations))
-            image, filters = (x.movedim(1, -1).unsqueeze(1).movedim(-1, 1) for x in (image, filters))
-            (result,) = flat(image, filters, groups)
+        if left.ndim == 3:  # PyTorch would move the channels outwards first
+            flat = replace(self, strides=(1, *self.strides), paddings=(0, *self.paddings), dilations=(1, *self.dilations))
+            left, right = (x.movedim(1, -1).unsqueeze(1).movedim(-1, 1) for x in (left, right))
+            (result,) = flat(left, right, groups, *shape[:2], 1, shape[2])
             return (result.squeeze(2),)
-        no_padding = [0] * len(self.strides)
-        result = torch.convolution(
-            image, filters, None, self.strides, self.paddings, self.dilations, False, no_padding, groups
-        )
-        return (result.movedim(1, -1).contiguous().movedim(-1, 1),)
+        geometry, extra = (self.strides, self.paddings, self.dilations), [0] * len(self.strides)
+        layout = torch.channels_last if left.ndim == 4 else torch.channels_last_3d
+        if self.computes == "weight gradient":
+            unread = torch.empty(shape, dtype=left.dtype, device=left.device, memory_format=layout)
+            backward = torch.ops.aten.convolution_backward.default
+            result = backward(left, right, unread, None, *geometry, False, extra, groups, (False, True, False))[1]
+        else:
+            if transposed := self.computes == "input gradient":  # pixels at the far end may be in no window
+                each = zip(shape[2:], right.shape[2:], *geometry, strict=True)
+                extra = [(size + 2 * pad - (taps - 1) * gap - 1) % stride for size, taps, stride, pad, gap in each]
+            result = torch.convolution(left, right, None, *geometry, transposed, extra, groups)
+        return (result.contiguous(memory_format=layout),)
 
 
 def _channels_last(shape: Shape) -> Shape:
-    return dense_strides(shape, (0, *range(2, len(shape)), 1))
+    return dense_strides(shape, channels_last(len(shape)))
 
 
 def _loaded(scalar: Scalar) -> list[Node]:
     return [part.node for part in walk(scalar) if isinstance(part, Load)]
 
 
-def has_operands(node: Convolution) -> bool:
-    """An operand that is the same everywhere isn't loaded at all."""
-    return all(len(_loaded(scalar)) == 1 for scalar in node.scalars)
+def suits_library(node: Convolution) -> bool:
+    """An operand that is the same everywhere isn't loaded at all, and the library pads both ends alike."""
+    operands = list(map(_loaded, node.scalars))
+    if any(len(found) != 1 for found in operands) or not all(isinstance(x, int) and x >= 0 for x in node.paddings):
+        return False
+    (left,), (right,) = operands
+    image, result = {"output": (left, node), "input gradient": (node, left), "weight gradient": (right, left)}[
+        node.computes
+    ]
+    rank = len(node.taps)
+    each = zip(image.shape[-rank:], node.taps, node.strides, node.paddings, node.dilations, strict=True)
+    sizes = tuple((size + 2 * pad - (taps - 1) * gap - 1) // stride + 1 for size, taps, stride, pad, gap in each)
+    return rank <= 3 and sizes == result.shape[-rank:]
 
 
 def _plain_shape(node: Convolution) -> Shape:
-    batch, groups, share, *sizes = node.shape
-    return (batch, groups * share, *sizes)
+    shape, axis = node.shape, node.group_axis
+    return (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
 
 
 def is_result(node: Convolution, reader: Node) -> bool:
     """Whether `reader` is just what the library gives."""
     if not isinstance(reader, Map) or reader.shape != _plain_shape(node):
         return False
-    batch, channel, *place = axes(reader.shape)
-    share = node.shape[2]
-    return reader.body == Load(node, (batch, channel // share, channel % share, *place)).to(node.left.dtype)
+    at, axis = axes(reader.shape), node.group_axis
+    share = node.shape[axis + 1]
+    position = (*at[:axis], at[axis] // share, at[axis] % share, *at[axis + 1 :])
+    return reader.body == Load(node, position).to(node.left.dtype)
 
 
 def call_convolution(builder: Builder, node: Convolution, as_result: bool) -> Node:
     """The value of the node, or else of its reader that `is_result`."""
     operands = tuple(Stored(x, _channels_last(x.shape)) for scalar in node.scalars for x in _loaded(scalar))
-    host = Host("aten.convolution.default", "library", Convolve(node.strides, node.paddings, node.dilations))
-    call = builder.add(Call((), DType.BOOL, node.device, host, operands, node.shape[1:2], 1))
-    shape = _plain_shape(node)
+    name = "aten.convolution.default" if node.computes == "output" else "aten.convolution_backward.default"
+    host = Host(name, "library", Convolve(node.computes, node.strides, node.paddings, node.dilations))
+    shape, axis = _plain_shape(node), node.group_axis
+    call = builder.add(Call((), DType.BOOL, node.device, host, operands, (node.shape[axis], *shape), 1))
     result = builder.add(Result(shape, node.left.dtype, node.device, call, 0, _channels_last(shape)))
     if as_result:
         return result
-    share = node.shape[2]
-    return builder.map(node.shape, lambda at: load(result, (at[0], at[1] * share + at[2], *at[3:])).to(node.dtype))
+
+    def element(at: Shape) -> Scalar:
+        return load(result, (*at[:axis], at[axis] * node.shape[axis + 1] + at[axis + 1], *at[axis + 2 :]))
+
+    return builder.map(node.shape, lambda at: element(at).to(node.dtype))

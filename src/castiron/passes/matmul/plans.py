@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from castiron.ir.builder import Builder, bind_axes, load, transform
+from castiron.ir.convolution import Convolution
 from castiron.ir.graph import Contract, Graph, Node
 from castiron.ir.index import ceildiv
 from castiron.ir.layout import axes, dense_strides
-from castiron.ir.matmul import Convolution, Matmul, MatmulConfig
+from castiron.ir.matmul import Matmul, MatmulConfig
 from castiron.ir.scalar import guard, holds, rewrite
 from castiron.passes.matmul.analysis import MatmulInfo
 from castiron.passes.matmul.library import Library
@@ -39,13 +40,14 @@ class Plan:
 
 
 def _generated(builder: Builder, node: Contract, matmul: MatmulInfo, plan: Plan) -> Node:
-    exact = matmul.problem.exact
+    problem, exact = matmul.problem, matmul.problem.exact
     if plan.tiling is None:
         left, right = (scalar.to(node.dtype) for scalar in node.scalars)
         return builder.reduce("add", node.shape, node.extents, lambda at, k: left * right)
     if plan.split_k == 1:
         fields = node.shape, node.dtype, node.device, node.extents, node.left, node.right
-        return builder.add(Matmul(*fields, exact, plan.tiling, matmul.problem.paired))
+        columns = 2 if problem.column_sums and not problem.paired else None  # a Convolution's channels
+        return builder.add(Matmul(*fields, exact, plan.tiling, problem.paired, columns))
     *outer, size_k = node.extents
     length = ceildiv(size_k, plan.split_k * plan.tiling.block_k) * plan.tiling.block_k
     shape = (plan.split_k, *node.shape)

@@ -45,9 +45,10 @@ def site_of(graph: Graph, matmul: MatmulInfo, finish: Callable[[Graph], Program]
     @functools.cache
     def alone() -> tuple[Graph, MatmulInfo]:
         """With its epilogue, and a prologue that dequantises its weights."""
-        computed = (*(member.node for member in matmul.members), *matmul.epilogue)
+        computed = (*(member.node for member in matmul.members), *matmul.epilogue, *matmul.more)
         inside, rights, readers = set(computed), [member.node.right for member in matmul.members], readers_in(graph)
         pending = [part.node for part in walk(*rights) if isinstance(part, Load) and matmul.problem.expansion > 1]
+        pending += [x for node in matmul.more for x in node.sources if x.numel == matmul.problem.n]  # such as a mean
         for node in pending:
             if isinstance(node, Map) and node not in inside:
                 inside.add(node)

@@ -1,0 +1,62 @@
+"""Lets the forward save its activations in the layout that suits it, and has the backward expect them so."""
+
+from collections import Counter
+from collections.abc import Container
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from castiron.compat.joint import is_contiguous
+from castiron.ir.graph import Graph, Window
+from castiron.ir.layout import dense_strides, same_strides, stride_order
+from castiron.ir.program import Program, View
+
+
+def with_free_outputs(graph: Graph, saved: Container[int]) -> Graph:
+    """Frees the layouts of the `saved` results that are whole tensors, of which no view is returned."""
+    windows = Counter(item.base for item in graph.returns if isinstance(item, Window))
+    free = set()
+    for n, item in enumerate(graph.returns):
+        if n in saved and isinstance(item, Window) and isinstance(item.base, int) and windows[item.base] == 1:
+            node, strides = graph.outputs[item.base].node, graph.outputs[item.base].strides
+            free |= {item.base} if item == Window(item.base, node.dtype, node.shape, strides or ()) else set()
+    return replace(graph, free_outputs=frozenset(free))
+
+
+class SavedLayouts:
+    """`outputs` is how many of the forward's results are the user's. The rest are saved."""
+
+    def __init__(self, backward: GraphModule, outputs: int) -> None:
+        self._backward, self._outputs = backward, outputs
+
+    def free_results(self, forward: GraphModule) -> dict[int, Node]:
+        """The results that only the backward sees, each with its placeholder there."""
+        placeholders = {node.name: node for node in self._backward.graph.find_nodes(op="placeholder")}
+        results: Any = forward.graph.output_node().args[0]
+        return {
+            n: placeholders[node.name]
+            for n, node in enumerate(results)
+            if n >= self._outputs and isinstance(node, Node) and node.name in placeholders
+            if is_contiguous(value := node.meta.get("val")) and value.ndim > 2 and not value.is_complex()
+        }
+
+    def adopt(self, forward: GraphModule, program: Program) -> None:
+        """The backward's graph stays right for PyTorch too, with a copy to the traced strides that castiron skips."""
+        graph = self._backward.graph
+        for n, placeholder in self.free_results(forward).items():
+            view, traced = program.returns[n], placeholder.meta["val"]
+            if not isinstance(view, View) or same_strides(view.shape, view.strides, dense_strides(view.shape)):
+                continue
+            with graph.inserting_before(min(placeholder.users, default=graph.output_node())):
+                copy = graph.call_function(
+                    torch.ops.aten.clone.default, (placeholder,), {"memory_format": torch.contiguous_format}
+                )
+            placeholder.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+            order = stride_order(view.strides)
+            with traced.fake_mode:
+                laid_out = traced.new_empty([traced.shape[dim] for dim in order])
+                placeholder.meta["val"] = laid_out.permute(sorted(range(len(order)), key=order.__getitem__))
+            copy.meta["val"] = traced
+        self._backward.recompile()

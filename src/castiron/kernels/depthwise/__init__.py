@@ -1,0 +1,1 @@
+"""Depthwise convolutions on a GPU, and their gradients."""
