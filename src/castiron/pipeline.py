@@ -81,7 +81,7 @@ PASSES: tuple[Pass, ...] = (
         u.schedule, lambda body: run_passes(PASSES, u.part("body", body)).program)),
     Pass("write_steps", "steps", lambda u: write_steps(
         u.graph, u.placement, u.schedule, u.sharing, u.instances, u.regions)),
-    Pass("fuse_horizontally", "steps", lambda u: fuse_horizontally(u.steps)),
+    Pass("fuse_horizontally", "steps", lambda u: fuse_horizontally(u.steps, u.targets)),
 
     # How each distinct job is computed.
     Pass("distinct_jobs", "jobs", lambda u: distinct_jobs(u.steps)),

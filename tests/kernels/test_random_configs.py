@@ -88,6 +88,12 @@ PROGRAMS = {
         (37, 141),
         (5, 9),
     ),
+    "multi-tensor tiles": (
+        lambda *xs: [x.mT.contiguous() for x in xs[:4]] + [x.sum(0) for x in xs[4:]],
+        lambda m, n: [normal(*shape) for shape in [(m + k, 8 * k, 9) for k in (1, 2, 9, 17)] + [(m, 8 * n)] * 4],
+        (37, 21),
+        (5, 9),
+    ),
     "matmul": (lambda a, b: (a @ b).relu(), lambda m, n: [normal(m, 70), normal(70, n)], (67, 45), (3, 131)),
     "convolution": (
         lambda x, w: F.conv2d(x, w, padding=1).relu(),
@@ -138,7 +144,7 @@ def families(monkeypatch, request):
     def at_random(jobs, targets, options):
         chosen = {}
         for key in jobs:
-            family = backend_for(targets[key.job.device]).family_of(key.job, options, key.lengths)
+            family = backend_for(targets[key.job.device]).family_of(key.job, options, key.sizes)
             configs = list(family.configs())
             assert family.default() in configs and len(set(map(label, configs))) == len(set(configs))
             chosen[key] = (config := pick.choice(configs)), "at random"

@@ -78,12 +78,12 @@ class Backend(ABC):
         They are given as "module:class", so that a compile imports only those that it uses.
         """
 
-    def family_of(self, job: Job, options: Options, lengths: Sequence[int] = ()) -> Family[Any]:
-        """With `lengths`, for a multi-tensor launch of a flat job."""
-        if lengths:
+    def family_of(self, job: Job, options: Options, sizes: Sequence[tuple[int, ...]] = ()) -> Family[Any]:
+        """With `sizes`, for a multi-tensor launch of a generic job."""
+        if sizes:
             from castiron.kernels.multi_tensor import MultiTensor
 
-            return MultiTensor(job, self.target, options, lengths)
+            return MultiTensor(job, self.target, options, sizes)
         matching = (x for kind, x in self.families().items() if any(isinstance(m.node, kind) for m in job.members))
         family: type[Family[Any]] = resolve_name(next(matching))
         return family(job, self.target, options)

@@ -106,6 +106,7 @@ class Invoke:
     results: tuple[int | None, ...]
     defines: tuple[Symbol, ...] = ()
     origin: Origin | None = None
+    pure: bool = False  # as its Call is
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from castiron.backends import backend_for
 from castiron.ir.graph import Origin, Template
-from castiron.ir.index import estimate
 from castiron.ir.program import Buffer, Launch, Program, Step
 from castiron.ir.target import Target
+from castiron.kernels.generic_job import Sizes
 from castiron.kernels.routine import Routine
 from castiron.options import Options
 from castiron.schedule.jobs import Job
@@ -21,14 +21,14 @@ class RoutineKey(NamedTuple):
     """Launches with equal keys run the same code."""
 
     job: Job
-    lengths: tuple[int, ...] = ()  # of the tensors of a multi-tensor launch, whose job is flat
+    sizes: tuple[Sizes, ...] = ()  # for each set of tensors of a multi-tensor launch, whose job is generic
 
 
 def routine_key(launch: Launch) -> RoutineKey:
-    first = launch.requests[0]
-    if first.flat is None:
-        return RoutineKey(first.job)
-    return RoutineKey(first.flat, tuple(estimate(request.job.members[0].points) for request in launch.requests))
+    generics = [request.generic for request in launch.requests if request.generic]
+    if not generics:
+        return RoutineKey(launch.requests[0].job)
+    return RoutineKey(generics[0].job, tuple(generic.sizes for generic in generics))
 
 
 def kernel_name(origins: Iterable[Origin]) -> str:
@@ -62,7 +62,7 @@ def build_kernels(
     routines: dict[RoutineKey, Routine] = {}
     for key, launch in jobs.items():
         backend = backend_for(targets[launch.device])
-        family = backend.family_of(key.job, options, key.lengths)
+        family = backend.family_of(key.job, options, key.sizes)
         config, why = tuned.get(key) or (family.default(), "")
         routine = family.build(config, kernel_name(launch.origins))
         if why:

@@ -7,6 +7,7 @@ from castiron.ir.builder import Builder, load
 from castiron.ir.graph import Input, Map, Node, Origin
 from castiron.ir.layout import axes, stride_order
 from castiron.ir.program import Launch
+from castiron.kernels.generic_job import Generic
 from castiron.schedule.jobs import Job, Slot
 from castiron.schedule.members import Member, Role
 
@@ -20,13 +21,14 @@ class Request:
     origins: Mapping[Node, Origin]  # of the job's nodes
     refusals: Mapping[int, str] = field(default_factory=dict)  # why it isn't fused with the maker of a buffer
     originals: Mapping[Node, Node] = field(default_factory=dict)  # the graph's node for each of the job's
-    flat: Job | None = None  # in a multi-tensor launch, the job without its shape, which all the requests share
+    generic: Generic | None = None  # in a multi-tensor launch, the job that all the requests share, with its sizes
 
 
 def launch_of(*requests: Request) -> Launch:
     """A launch with no kernel yet. One of several requests is a multi-tensor launch."""
     first, buffers = requests[0], tuple(buffer for request in requests for buffer in request.buffers)
-    return Launch(first.job.device, (), buffers, (), tuple(dict.fromkeys(first.origins.values())), requests)
+    origins = dict.fromkeys(origin for request in requests for origin in request.origins.values())
+    return Launch(first.job.device, (), buffers, (), tuple(origins), requests)
 
 
 def copy_request(builder: Builder, source: Slot, to: Slot, device: str, buffers: tuple[int, int]) -> Request:

@@ -126,7 +126,8 @@ class _StepWriter:
                 else:
                     operands[result.overwrites] = replace(operands[result.overwrites], buffer=self._buffer(result))
             operator = self._regions.get(node, node.operator)
-            self._steps.append(Invoke(operator, tuple(operands), node.sizes, tuple(results), node.defines, origin))
+            step = Invoke(operator, tuple(operands), node.sizes, tuple(results), node.defines, origin, node.pure)
+            self._steps.append(step)
 
     def _copy(self, step: int) -> None:
         for to, source in self._sharing.copies.get(step, ()):

@@ -214,7 +214,8 @@ class _Cutter:
             slot = Slot(buffer.dtype, (span(buffer.shape, buffer.strides),), (1,))
             if 0 not in slot.shape:
                 requests.append(copy_request(self._nodes, slot, slot, buffer.device, (source, to)))
-        copies = fuse_horizontally(replace(NOTHING, steps=tuple(map(launch_of, requests))))
+        alive = replace(NOTHING, inputs=dict(enumerate((*pairs, *pairs.values()))), buffers=tuple(self._buffers))
+        copies = fuse_horizontally(replace(alive, steps=tuple(map(launch_of, requests))), self._targets)
         new = {key: launch for key, launch in distinct_jobs(copies).items() if key not in self._routines}
         self._routines |= build_kernels(new, {}, self._targets, self._options, lambda routine, device: None)
         return bind_kernels(copies, self._routines).steps  # a copy has no temporaries

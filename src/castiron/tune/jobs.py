@@ -40,7 +40,7 @@ def site_of(key: RoutineKey, target: Target, options: Options) -> Site[Any] | No
     """None where there is no choice. That of a GPU's matmul was made on the graph."""
     if any(isinstance(member.node, Matmul) and member.node.tiling for member in key.job.members):
         return None
-    family = backend_for(target).family_of(key.job, options, key.lengths)
+    family = backend_for(target).family_of(key.job, options, key.sizes)
     costs = dict(sorted(((config, family.cost(config)) for config in family.configs()), key=lambda each: each[1]))
     if len(costs) < 2:
         return None
@@ -48,7 +48,7 @@ def site_of(key: RoutineKey, target: Target, options: Options) -> Site[Any] | No
 
     def shortlist() -> list[Any]:
         """What is fastest at one size says little about a kernel that must serve them all."""
-        is_symbolic = not key.lengths and any(map(symbols_in, nodes))
+        is_symbolic = not key.sizes and any(map(symbols_in, nodes))
         if is_symbolic or costs[default] < _LEAST_LAUNCHES * target.launch_time:
             return []
         limit = HOPELESS * min(costs.values())

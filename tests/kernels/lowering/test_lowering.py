@@ -92,7 +92,7 @@ def test_random_configurations_for_other_cpus(name, arch, monkeypatch, request):
     pick = random.Random(request.node.name)
 
     def at_random(jobs, targets, options):
-        families = {key: backend_for(targets["cpu"]).family_of(key.job, options, key.lengths) for key in jobs}
+        families = {key: backend_for(targets["cpu"]).family_of(key.job, options, key.sizes) for key in jobs}
         return {key: (pick.choice(list(family.configs())), "at random") for key, family in families.items()}
 
     monkeypatch.setattr(pipeline, "tune_kernels", at_random)

@@ -177,12 +177,8 @@ class _Printer:
                 self.line(f"{result} = {_spread(self.mask(mask, result.lanes), self.mask_lanes(mask), result.lanes)}")
             case ir.Bind(var, value):
                 self.bind(var, value)
-            case ir.Choose(result, options, index):
-                which = self.indices.fresh("which")
-                self.line(f"{which} = {self.indices.tile(index)}")
-                self.line(f"{result} = {options[0]}")
-                for number, option in enumerate(options[1:], 1):
-                    self.line(f"{result} = tl.where({which} == {number}, {option}, {result})")
+            case ir.Choose():
+                self.choose(statement)
             case TmaLoad() | TmaStore():
                 self.tma_copy(statement)
             case ir.Read() if statement in self.repeats:
@@ -233,6 +229,16 @@ class _Printer:
         if op in ("shl", "shr") and isinstance(count := operands[1], Const) and 0 <= count.value < 8 * dtype.size:
             return f"{texts[0]} {'<<' if op == 'shl' else '>>'} {texts[1]}"
         return operations.operation(op, dtype, texts, approx=result not in self.exact)
+
+    def choose(self, choose: ir.Choose) -> None:
+        """A tree of selects on the bits of the index, which needs a comparison only for each bit."""
+        texts = list(map(repr, choose.options))
+        for bit in range((len(texts) - 1).bit_length()):
+            odd = self.indices.fresh("odd")
+            self.line(f"{odd} = ({self.indices.tile(choose.index)} & {1 << bit}) != 0")
+            pairs = [f"tl.where({odd}, {b}, {a})" for a, b in zip(texts[::2], texts[1::2], strict=False)]
+            texts = pairs + texts[2 * len(pairs) :]
+        self.line(f"{choose.result} = {texts[0]}")
 
     def bind(self, var: Var, value: Index | ir.Register) -> None:
         indices = self.indices
