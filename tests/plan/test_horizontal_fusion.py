@@ -91,6 +91,13 @@ def test_flat_updates_in_place_share_a_launch(machine, sizes):
     assert shared(check(step, [torch.randn(n) for n in sizes], machine=machine)) == [len(sizes)]
 
 
+def test_flat_launches_pass_pointwise_ones_of_other_kinds(machine):
+    def step(*xs):
+        return [x.exp() if n == 2 else x + 1 for n, x in enumerate(xs)]
+
+    assert shared(check(step, [torch.randn(20 + n) for n in range(5)], machine=machine)) == [4]
+
+
 def test_filters_with_other_taps_get_a_launch_of_their_own(gpu):
     weights = [torch.randn(n, 8 * n, k, k) for n in (2, 3, 4, 5) for k in (3, 5)]
     assert shared(check(lambda *ws: list(map(channels_last, ws)), weights, machine=gpu)) == [4, 4]

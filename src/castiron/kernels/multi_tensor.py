@@ -14,7 +14,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.graph import Input
 from castiron.ir.index import Index, Var, coefficient, estimate, leaves, maximum, minimum, substitute
 from castiron.ir.kernel import Argument, Choose, Chosen, Memory, Register
-from castiron.ir.layout import Shape, axes, offset
+from castiron.ir.layout import Shape, axes, offset, span
 from castiron.ir.program import Variant
 from castiron.ir.scalar import Load, walk
 from castiron.kernels.costs import kernel_time, work
@@ -54,11 +54,11 @@ class MultiTensor(Family[MultiTensorConfig]):
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
-        return tuple(
-            replace(x, shape=_ints(x.shape, sizes), strides=_ints(x.strides, sizes))
-            for sizes in self.sizes
-            for x in self.job.slots
-        )
+        distinct = {
+            sizes: [Slot(x.dtype, _ints(x.shape, sizes), _ints(x.strides, sizes)) for x in self.job.slots]
+            for sizes in set(self.sizes)
+        }
+        return tuple(slot for sizes in self.sizes for slot in distinct[sizes])
 
     @cached_property
     def _contiguous(self) -> list[int]:
@@ -134,7 +134,8 @@ class MultiTensor(Family[MultiTensorConfig]):
         return kernel_time(self.target, tasks, traffic, issued, trips, config.warps, held)
 
     def launches(self, config: MultiTensorConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
-        largest = max(*map(max, self.sizes), *map(math.prod, self.extents))
+        spans = (estimate(span(slot.shape, slot.strides)) for slot in self.slots)
+        largest = max(*spans, *map(max, self.sizes), *map(math.prod, self.extents))
         wide, alignments = largest >= 1 << 30, (True, False)[not self.target.is_simt :]
         cases = (Case(likely=aligned == alignments[0], aligned=aligned, wide=wide) for aligned in alignments)
         yield (_Kernel(self, config, _ChoosingEmitter(shared, case)).build() for case in cases)

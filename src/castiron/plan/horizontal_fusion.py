@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from castiron.ir.builder import Builder
+from castiron.ir.graph import Map
 from castiron.ir.index import estimate
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, Launch, Program, Step
@@ -35,9 +36,10 @@ class _Batch:
     time: int  # the number of the step in whose place it runs
     reads: set[int]
     writes: set[int]
-    is_barrier: bool = False
+    is_barrier: bool = False  # no launch may pass it
+    is_pointwise: bool = False  # even a large launch may pass it
     requests: list[Request] = field(default_factory=list)  # with equal generic jobs; none if the step can't share
-    is_small: bool = False  # so it may pass steps that can't share
+    is_small: bool = False
 
     @property
     def kind(self) -> Job | None:
@@ -102,7 +104,8 @@ def _batch(time: int, step: Step) -> _Batch:
     if isinstance(step, Launch):
         request = step.requests[0]
         writes = {request.buffers[slot] for slot in request.job.stores if slot is not None}
-        return _Batch(time, set(request.buffers) - writes, writes)
+        is_pointwise = all(isinstance(member.node, Map) for member in request.job.members)
+        return _Batch(time, set(request.buffers) - writes, writes, is_pointwise=is_pointwise)
     # Nothing passes a check, a size that comes from data, control flow, or a call that may have other effects.
     is_plain = (
         isinstance(step, Invoke)
@@ -132,7 +135,7 @@ def _hoisted(batches: Iterable[_Batch], budgets: Mapping[str, MemoryBudget]) -> 
             choices = dict.fromkeys((others[first], others[-1]) if first < len(others) else ())
             place = next((n for n in choices if _joins(batch, placed[n], budgets[kind.device])), place)
             others += [place] * (place == len(placed))
-        else:
+        elif not batch.is_pointwise:
             past_fixed, past_barrier = place + 1, place + 1 if batch.is_barrier else past_barrier
         placed += [batch] * (place == len(placed))
         past_write |= dict.fromkeys(batch.writes, place + 1)
