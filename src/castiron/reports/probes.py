@@ -12,7 +12,7 @@ from torch import Tensor
 from castiron.interpret.graph import Evaluation
 from castiron.interpret.indices import Variables
 from castiron.interpret.memory import byte_span, flat, window
-from castiron.interpret.operations import fold
+from castiron.interpret.partials import finished
 from castiron.interpret.program import run_program
 from castiron.ir.builder import symbols_in
 from castiron.ir.dtype import DType
@@ -73,14 +73,6 @@ def _reference_values(
     return run.values
 
 
-def _finished(node: Partial, parts: Tensor) -> Tensor:
-    if not isinstance(node, Moments):
-        return fold(node.op, parts, 0)[0]
-    counts, sums, squares = parts.chunk(3)
-    gaps = sums / counts.clamp(min=1) - sums.sum(0) / counts.sum(0)
-    return torch.stack([sums.sum(0), (squares + counts * gaps * gaps).sum(0)])
-
-
 def _is_ill_conditioned(job: Job) -> bool:
     """Whether the least change in rounding, or in the order of writes, could make a large change to a result."""
     rounded: set[Node | Scalar] = set()
@@ -126,7 +118,7 @@ class Snapshot:
             for slot, member in dict(zip(job.stores, job.members, strict=True)).items():
                 if slot is not None:
                     node = member.node
-                    found = _finished(node, results[slot]) if isinstance(node, Partial) else results[slot]
+                    found = finished(node, results[slot]) if isinstance(node, Partial) else results[slot]
                     if wrong := mismatch(found, [baseline[node]], exact[node], max(map(allowance, dtypes), default=0)):
                         return Suspect(self, wrong, not _is_ill_conditioned(job))
         return None

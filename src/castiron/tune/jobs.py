@@ -12,6 +12,7 @@ from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, estimate, product
 from castiron.ir.jagged import Segments
 from castiron.ir.matmul import Matmul
+from castiron.ir.partial import Partial
 from castiron.ir.program import Allocate, Buffer, Launch, Program, Release, Step
 from castiron.ir.scalar import Load, Scalar, walk
 from castiron.ir.target import Target
@@ -58,7 +59,10 @@ def site_of(key: RoutineKey, target: Target, options: Options) -> Site[Any] | No
         return _program(family, config)
 
     name, integers = _name(family, nodes), _integers(nodes)
-    return Site(name, key.job.device, target, costs, default, "the default", shortlist, program, label, integers)
+    stored = zip(key.job.stores, (member.node for member in key.job.members), strict=True)
+    partials = {slot: node for slot, node in stored if slot is not None and isinstance(node, Partial)}
+    reason = "the default"
+    return Site(name, key.job.device, target, costs, default, reason, shortlist, program, label, integers, partials)
 
 
 def _reachable(roots: Iterable[Node]) -> list[Node]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from castiron.ir.partial import Partial
 from castiron.ir.program import Program
 from castiron.ir.target import Target
 
@@ -29,3 +30,5 @@ class Site(Generic[Candidate]):
     label: Callable[[Candidate], str] = str  # a candidate's name in reports and in a choices file
     # For integer arguments: a bound on their values, and whether they ascend. The others are timed with zeros.
     integers: Mapping[int, tuple[int, bool]] = field(default_factory=dict)
+    # Arguments that get partial results, which candidates may share out differently among the parts.
+    partials: Mapping[int, Partial] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from castiron.backends import backend_for
+from castiron.interpret.partials import finished
 from castiron.ir.index import estimate
 from castiron.ir.layout import span
 from castiron.ir.program import Program
@@ -28,7 +29,7 @@ class Bench:
     def __init__(self, site: Site[Any], programs: Sequence[Program]) -> None:
         self._device, self._integers, self._program = torch.device(site.device), site.integers, programs[0]
         self._inputs = {n: program.buffers[buffer] for program in programs for n, buffer in program.inputs.items()}
-        self._backend = backend_for(site.target)
+        self._backend, self._partials = backend_for(site.target), site.partials
         self._backend.prepare_timing()
         size = sum(estimate(span(x.shape, x.strides)) * x.dtype.size for x in self._inputs.values())
         self._count = min(2 * site.target.llc_bytes // max(size, 1) + 1, _MOST_COPIES)
@@ -64,7 +65,12 @@ class Bench:
     def agrees(self, run: Run) -> bool:
         """With the first that was asked about, in its results and in the arguments that it writes."""
         arguments = self._arguments()
-        results = [x.float() for x in (*run(list(arguments)), *(arguments[n] for n in sorted(self._program.written)))]
+        results = run(list(arguments))
+        written = (
+            finished(self._partials[n], arguments[n]) if n in self._partials else arguments[n]
+            for n in sorted(self._program.written)
+        )
+        results = [x.float() for x in (*results, *written)]
         if self._expected is None and not self._positive and any(x.isnan().any() for x in results):
             self._positive = True  # most likely a root or a logarithm, whose NaNs would hide any error
             return self.agrees(run)

@@ -11,7 +11,7 @@ from castiron.ir.target import Target
 
 @dataclass(frozen=True)
 class Problem:
-    batch: int
+    batch: int  # a convolution's groups
     m: int
     n: int
     k: int
@@ -27,7 +27,9 @@ class Problem:
     convolution: str = ""  # what it `computes`, if it is one
     window_reuse: float = 1.0  # how often the operand that is an image repeats each element of its memory
     idle: int = 1  # only one product in so many counts, in the input gradient of a strided convolution
+    channels: int = 1 << 30  # of that image, in a group
     column_sums: int = 0  # in the epilogue
+    split_k: int = 1  # how many of `batch` are parts of one sum
 
     @property
     def operations(self) -> float:
@@ -55,7 +57,9 @@ class Model:
     step: float = 0.117  # an iteration of the K loop, however little it does
     exposed: float = 0.483  # the part of an asynchronous MMA that its warps still wait for
     warp_rate: float = 108000.0  # bytes that one warp can load, without TMA
-    window_cost: float = 0.843  # what a convolution's masks add to that
+    window_cost: float = 0.427  # what a convolution's masks add to that
+    pixel_cost: float = 1.0  # what a weight gradient's divisions add to that, to find each pixel
+    group_cost: float = 27.2  # a group of so many bytes takes twice as long to load
     expand_rate: float = 73600.0  # elements of a computed operand
     reread_cost: float = 0.0344  # of the weights, for each further tile of few rows
     start: float = 1.14  # of a thread block, until its first tiles arrive
@@ -73,10 +77,16 @@ class Model:
     library_memory_rate: float = 34100.0
     library_k: float = 295.0  # a K so long goes at half the rate
     library_split: float = 1.06  # for split-K, each time that K doubles
-    column_sum_rate: float = 60000.0  # results, for each sum down the columns
-    convolution_launch: float = 5.93
-    convolution_rate: float = 6.6e6
-    convolution_width: float = 30.7  # so many channels go at half the rate
+    column_sum_rate: float = 26600.0  # results, for each sum down the columns
+    side_wait: float = 1.83  # for what an epilogue with such sums reads, which it asks for only after the K loop
+    convolution_launch: float = 6.24
+    convolution_rate: float = 6.93e6
+    convolution_width: float = 49.8  # so many channels go at half the rate
+    convolution_depth: float = 52.6  # an image with fewer channels takes as long
+    gradient_rate: float = 5.5e6  # of a weight gradient
+    gradient_launch: float = 10.0
+    grouped_rate: float = 16100.0  # bytes, for the widths of group that have kernels of their own
+    group_launch: float = 3.7  # for each group, at other widths
     pass_rate: float = 40100.0  # bytes, for an epilogue in a kernel of its own whose input is still in L2
 
 
@@ -84,6 +94,7 @@ MODEL = Model()
 _REGISTERS = 64  # roughly what a thread needs beside its accumulators
 _WGMMA_ROWS = 64  # the fewest that an asynchronous MMA takes
 _UNALIGNED_LOADS, _UNALIGNED_LIBRARY = 8, 6  # times as slow: 2-byte loads in place of 16, and an estimate
+_GROUP_WIDTHS = (1, 2, 4, 8, 16, 32)  # channels; cuDNN has grouped kernels for these
 _RESERVED = 1024  # bytes of shared memory that CUDA keeps for each block
 _STAGING = 32 << 10  # bytes of shared memory left for Triton's conversions of layout; an estimate
 
@@ -207,6 +218,8 @@ def _wave(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, 
     loaded = (min(tiling.block_m, problem.m) + tiling.block_n / problem.expansion) * tiling.block_k * size
     issuing = (tiling.block_m + tiling.block_n) * tiling.block_k * size / (tiling.warps * model.warp_rate)
     issuing *= (1 + model.window_cost * (problem.window_reuse > 1)) * (1 if problem.aligned else _UNALIGNED_LOADS)
+    issuing *= 1 + model.pixel_cost * (problem.window_reuse > 1 and problem.convolution == "weight gradient")
+    issuing *= 1 + model.group_cost / (problem.channels * size) * (problem.batch > problem.split_k)
     if tiling.persistent:
         mma, issuing = mma / model.persistent_gain, 0
     is_async = tiling.block_m >= _WGMMA_ROWS and problem.dtype.is_float and problem.expansion == 1
@@ -222,14 +235,14 @@ def _wave(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, 
         + problem.column_sums / model.column_sum_rate
     )
     busy = (0 if tiling.persistent == 1 else model.start) + loop + area * epilogue * (1 + (blocks - 1) * model.crowding)
+    busy += model.side_wait * (problem.column_sums > 0 and problem.result_bytes > 2)
     return _overlapped(busy, memory_time(moved, target, model))
 
 
 def tiled_time(problem: Problem, tiling: MatmulConfig, target: Target, model: Model = MODEL) -> float:
     blocks = problem.batch * math.ceil(problem.m / tiling.block_m) * math.ceil(problem.n / tiling.block_n)
-    by_registers = target.sm_registers // (
-        tiling.block_m * tiling.block_n + _REGISTERS * target.warp_size * tiling.warps
-    )
+    held = tiling.block_m * tiling.block_n * (1.25 if problem.column_sums and problem.result_bytes > 2 else 1)
+    by_registers = target.sm_registers // int(held + _REGISTERS * target.warp_size * tiling.warps)
     buffered = replace(tiling, stages=max(tiling.stages - (tiling.block_m < _WGMMA_ROWS), 1))
     fitting = target.shared_bytes // (shared_bytes(buffered, problem.dtype) + _RESERVED)
     occupancy = tiling.persistent or max(min(fitting, by_registers), 1)
@@ -250,19 +263,29 @@ def reduction_time(problem: Problem, k_contiguous: bool, target: Target, model: 
     return model.launch + problem.bytes / (rate * target.processors)
 
 
-def library_time(problem: Problem, target: Target, model: Model = MODEL) -> float:
-    if problem.window_reuse > 1:
-        launch, peak = (
-            model.convolution_launch,
-            model.convolution_rate / (1 + model.convolution_width / problem.n),
-        )
+def _library_convolution_time(problem: Problem, target: Target, model: Model) -> float:
+    if problem.batch > 1 and problem.channels in _GROUP_WIDTHS:
+        return model.convolution_launch + problem.bytes / (model.grouped_rate * target.processors)
+    if problem.batch > 1:  # it calls a kernel for each group
+        return problem.batch * (model.group_launch + library_time(replace(problem, batch=1), target, model))
+    if problem.convolution == "weight gradient":
+        launch, peak, width = model.gradient_launch, model.gradient_rate, problem.m
     else:
-        launch, peak = model.library_launch, model.library_rate
+        launch, peak, width = model.convolution_launch, model.convolution_rate, problem.n
+    padded = max(model.convolution_depth / problem.channels, 1) * (1 + model.convolution_width / width)
+    compute = problem.operations / problem.idle * padded / (_rate(problem, target, peak, model) * target.processors)
+    return launch + _overlapped(compute, problem.bytes / (model.library_memory_rate * target.processors))
+
+
+def library_time(problem: Problem, target: Target, model: Model = MODEL) -> float:
+    if problem.convolution and (problem.window_reuse > 1 or problem.batch > 1):
+        return _library_convolution_time(problem, target, model)
+    launch, peak = model.library_launch, model.library_rate
     # With a long K and few results, the library seems to use split-K. Both limits are guesses.
     if problem.k > 2048 and problem.batch * problem.m * problem.n <= 1 << 20:
         launch += model.library_split * math.log2(problem.k / 2048)
     rate = _rate(problem, target, peak, model) * target.processors / (1 + model.library_k / max(problem.k, 1))
-    compute = problem.operations / problem.idle / rate * (1 if problem.aligned else _UNALIGNED_LIBRARY)
+    compute = problem.operations / rate * (1 if problem.aligned else _UNALIGNED_LIBRARY)
     return launch + _overlapped(compute, problem.bytes / (model.library_memory_rate * target.processors))
 
 

@@ -16,7 +16,7 @@ from castiron.ir.target import Target
 from castiron.kernels.costs import kernel_time, work
 from castiron.kernels.emitter import Point
 from castiron.kernels.family import Family, variations
-from castiron.kernels.gpu_parts import column_tile, power_of_two
+from castiron.kernels.gpu_parts import column_tile, fitting_tile, power_of_two
 from castiron.kernels.rows.gpu import GpuRowKernel, GpuRowsConfig, longest
 from castiron.kernels.rows.gpu_variants import SMALL, VECTOR, RowsCase, cases, large_reads, longest_held_row
 from castiron.kernels.rows.kernel import ALONG_ROWS
@@ -108,6 +108,10 @@ class GpuRows(Family[GpuRowsConfig]):
             columns = column_tile(rows, width, self.target)
             tile = min(2048 // columns, power_of_two(rows // max(estimate(count(nest.batch) * blocks), 1)))
             return self._pipelined(GpuRowsConfig(tile, columns, 4))
+        if nest.is_pointwise and nest.rows and _column_operands(nest) > 1 and _contiguous_rows(nest) == 1:
+            # Each thread loads those for itself, where a tile has fewer columns than threads. Else they are shared out.
+            columns = fitting_tile(width, 2 * self.target.warp_size)
+            return GpuRowsConfig(min((4096 if rows * width > 8 * SMALL else 1024) // columns, power_of_two(rows)), columns, 4)
         if not held and not across and width > _LONG and nest.with_role(*ALONG_ROWS):
             parts = estimate(nest.parts_of(Role.SPLIT) or 1)
             tiling = _long_row_tiling(rows * parts, width // parts, self._reads_again, size, self._sums, processors)
@@ -192,7 +196,8 @@ class GpuRows(Family[GpuRowsConfig]):
 def _column_operands(nest: Nest) -> int:
     """How many reads are the same in many rows, as a norm's statistics and weights are for channels-last images."""
     largest, columns = max((stream.bytes for stream in nest.streams), default=0), set(nest.widest)
-    return sum(_BROADCAST * x.bytes <= largest and not columns.isdisjoint(leaves(x.offset)) for x in nest.streams)
+    small = (stream for stream in nest.streams if _BROADCAST * stream.bytes <= largest and not stream.is_write)
+    return sum(not columns.isdisjoint(leaves(x.offset)) and nest.rows[-1] not in leaves(x.offset) for x in small if nest.rows)
 
 
 def _contiguous_rows(nest: Nest) -> int:

@@ -173,7 +173,9 @@ def _with_convolution(matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node |
     again = moved + size * (last not in stored) - size * (len(reductions) > len(sums))
     saved = estimate(node.numel) * again if sums or inside - {node, last} else 0
     idle = math.prod(node.strides) if node.computes == "input gradient" else 1
-    problem = replace(problem, convolution=node.computes, idle=idle, column_sums=len(sums), result_bytes=moved)
+    channels = estimate(node.shape[2] if node.computes == "weight gradient" else node.extents[-1])
+    problem = replace(problem, convolution=node.computes, idle=idle, channels=max(channels, 1))
+    problem = replace(problem, column_sums=len(sums), result_bytes=moved)
     return replace(matmul, problem=problem, saved_bytes=saved, more=tuple(more))
 
 

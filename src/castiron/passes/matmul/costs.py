@@ -25,7 +25,8 @@ def _partial(problem: costs.Problem, split_k: int) -> costs.Problem:
     if split_k == 1:
         return problem
     k = -(-problem.k // split_k)
-    return replace(problem, batch=problem.batch * split_k, k=k, is_matrix=False, epilogue_ops=0, result_bytes=4, column_sums=0)
+    plain = replace(problem, epilogue_ops=0, result_bytes=4, column_sums=0)
+    return replace(plain, batch=problem.batch * split_k, k=k, is_matrix=False, split_k=split_k)
 
 
 def plans_for(matmul: MatmulInfo) -> Iterator[Plan]:
