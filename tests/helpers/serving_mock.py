@@ -12,9 +12,11 @@ from castiron.frontend.randomness import functionalize_random
 from castiron.ir.kernel import can_fail
 from castiron.ir.program import Invoke, Launch
 from castiron.jit.aten import compile_aten
+from castiron.jit.autograd import autograd_adapter
 from castiron.jit.partition import partition
 from castiron.options import parse_options
 from castiron.serving.cuda_graphs import GraphedExecutable
+from castiron.serving.training import training_roles
 from castiron.targets.binary import Binary
 from castiron.targets.cpu.features import host_target
 from castiron.targets.cpu.toolchain import compile_kernels
@@ -25,7 +27,7 @@ GPU, STREAM = "cuda:0", 70
 def alias(tensor):
     """The same memory, without keeping it allocated."""
     storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, 1 << 30)
-    return torch.empty(0, dtype=tensor.dtype).set_(storage, 0, tensor.shape, tensor.stride())
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 class MockGpu:
@@ -49,6 +51,9 @@ class MockGpu:
                 machine.stream = STREAM
 
         cuda_graphs.GraphPool = Pool
+        cuda_graphs.current_stream = lambda gpu: self.stream
+        cuda_graphs.is_capturing = lambda gpu: False
+        cuda_graphs.new_storage = lambda gpu, size: torch.UntypedStorage(size).fill_(0xFF)
 
     def empty(self, shape, strides, dtype):
         """Like the caching allocator, it hands a freed block out again on the same stream."""
@@ -108,7 +113,11 @@ class MockGpu:
         return step
 
     def backend(self, gm, inputs, mode=None, options=None):
-        options = parse_options(mode, options)
+        options, training = parse_options(mode, options), {}
+
+        def split(*args, **named):
+            training.update(training_roles(named["num_fwd_outputs"]))
+            return partition(*args, **named)
 
         def compile_one(aten, inputs, role):
             if role == "inference":
@@ -116,6 +125,7 @@ class MockGpu:
             program = compile_aten(aten, inputs, options).program
             buffers = tuple(replace(buffer, device=GPU) for buffer in program.buffers)
             program = replace(program, buffers=buffers, steps=tuple(map(self._moved, program.steps)))
-            return GraphedExecutable(program, options, {GPU: host_target()}, self.build, None).run
+            graphed = GraphedExecutable(program, options, {GPU: host_target()}, self.build, None, training.get(role))
+            return autograd_adapter(aten, role)(program, graphed.run)
 
-        return through_autograd(gm, inputs, compile_one, partition)
+        return through_autograd(gm, inputs, compile_one, split)

@@ -6,15 +6,18 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch.testing import assert_close
 
 import castiron
 from castiron.serving.cuda_graphs import GraphedExecutable
 from helpers.runtime_cases import build_mock_driver
+from helpers.serving_mock import MockGpu, alias
 
 MOCKED = "CASTIRON_TEST_MOCK_GPU" in os.environ
 CALLS, SYNCHRONIZE = [], [torch.cuda.synchronize]
@@ -31,13 +34,21 @@ def library_twice(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 
 
-@operator
+library_twice.register_autograd(lambda ctx, grad: library_twice(grad))
+
+
+@partial(operator, fake=lambda x, weight: x.new_empty(x.shape[0], weight.shape[1]))
 def matmul(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return x @ weight
 
 
+def matmul_backward(ctx, grad):
+    x, weight = ctx.saved_tensors
+    return matmul(grad, weight.T), matmul(x.T, grad)
+
+
 matmul.register_autograd(
-    lambda ctx, grad: (matmul(grad, ctx.saved_tensors[1].T), ctx.saved_tensors[0].T @ grad),
+    matmul_backward,
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 
@@ -68,8 +79,6 @@ def machine(request, tmp_path_factory):
     if request.param == "cuda":
         SYNCHRONIZE[0] = lambda: torch.cuda.current_stream().synchronize()
         return SimpleNamespace(device="cuda", backend="castiron", matmul=torch.mm)
-    from helpers.serving_mock import MockGpu
-
     mock = MockGpu(tmp_path_factory.mktemp("kernels"))
     SYNCHRONIZE[0] = mock.synchronize
     return SimpleNamespace(device="cpu", backend=mock.backend, matmul=matmul)
@@ -154,6 +163,143 @@ def test_training_with_two_forwards_before_their_backwards(gpu):
             weights[0].sub_(got[0])
         del got, want
     assert len(gpu.graphed) == 2 and all(each.executable.graphs[0].replays for each in gpu.graphed)
+
+
+def perceptron(gpu, breaks=False, **options):
+    """A compiled loss, the same one in eager, and a copy of the weights for each."""
+
+    def layers(x, *weights):
+        for weight in weights:
+            x = gpu.matmul(x.tanh(), weight).softmax(0) * 16 + x
+        return x
+
+    def loss(x, *weights, inner=layers):
+        x = inner(inner(x, *weights[:2]), *weights[2:])
+        return x.square().mean()
+
+    weights = [gpu.randn(64, 64) / 8 for _ in range(4)]
+    fast = partial(loss, inner=gpu.compile(layers, **options)) if breaks else gpu.compile(loss, **options)
+    return [(f, [torch.nn.Parameter(weight.clone()) for weight in weights]) for f in (fast, loss)]
+
+
+def zero_grad(weights):
+    for weight in weights:
+        weight.grad = None
+
+
+def plain_step(f, weights, x, step):
+    zero_grad(weights)
+    f(x, *weights).backward()
+
+
+def zeroing_after_the_forward(f, weights, x, step):
+    loss = f(x, *weights)
+    zero_grad(weights)
+    loss.backward()
+
+
+def accumulating(f, weights, x, step):
+    zero_grad(weights)
+    for scale in (1, 2, 3):
+        f(x * scale, *weights).backward()
+
+
+def accumulating_and_zeroing_late(f, weights, x, step):
+    zeroing_after_the_forward(f, weights, x, step)
+    f(x * 2, *weights).backward()
+
+
+def two_forwards(f, weights, x, step):
+    zero_grad(weights)
+    for loss in [f(x, *weights), f(x * 2, *weights)]:
+        loss.backward()
+
+
+def retaining_the_graph(f, weights, x, step):
+    zero_grad(weights)
+    loss = f(x, *weights)
+    for retain in (True, True, False)[step % 3 :]:
+        loss.backward(retain_graph=retain)
+
+
+def checkpointing(f, weights, x, step):
+    zero_grad(weights)
+    torch.utils.checkpoint.checkpoint(f, x, *weights, use_reentrant=False).backward()
+
+
+@pytest.mark.parametrize(
+    ("loop", "breaks"),
+    [(loop, False) for loop in (accumulating, two_forwards, retaining_the_graph, checkpointing)]
+    + [(x, y) for x in (plain_step, zeroing_after_the_forward, accumulating_and_zeroing_late) for y in (False, True)],
+)
+def test_a_training_loop_is_right_and_settles_on_its_addresses(gpu, loop, breaks):
+    models, placements = perceptron(gpu, breaks), []
+    optimizers = [torch.optim.SGD(weights, lr=0.1, momentum=0.5) for _, weights in models]
+    for step in range(9):
+        x = gpu.randn(128, 64)
+        for (f, weights), optimizer in zip(models, optimizers, strict=True):
+            loop(f, weights, x, step)
+            optimizer.step()
+        assert_close(*([weight.grad for weight in weights] for _, weights in models), rtol=1e-3, atol=1e-4)
+        placements.append(sum(each.placer.count for each in gpu.graphed))
+    assert placements[2] == placements[-1] > 0 and gpu.count("replays")
+
+
+def test_training_replays_from_the_second_step_in_the_memory_of_its_activations(gpu):
+    (fast, weights), _ = perceptron(gpu)
+    x = gpu.randn(128, 64)
+    for step in range(5):
+        plain_step(fast, weights, x, step)
+    assert [each.executable.graphs[0].replays for each in gpu.graphed] == [4, 4]
+    zero_grad(weights)
+    loss = fast(x, *weights)
+    saved = [alias(t) for t in loss.grad_fn.saved_tensors]
+    before = [t.clone() for t in saved]
+    loss.backward()
+    assert not all(map(torch.equal, saved, before))
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda t: t, torch.Tensor.detach, lambda t: t.detach()[..., :1], torch.Tensor.untyped_storage]
+)
+def test_held_activations_and_gradients_are_not_overwritten(gpu, hold):
+    def contents(held):
+        storage = held if isinstance(held, torch.UntypedStorage) else held.untyped_storage()
+        return torch.empty(0, dtype=torch.uint8, device=gpu.device).set_(storage).clone()
+
+    (fast, weights), _ = perceptron(gpu)
+    held = []
+    for step in range(8):
+        loss = fast(gpu.randn(128, 64), *weights)
+        if step in (2, 5):
+            held += [(x, contents(x)) for x in map(hold, loss.grad_fn.saved_tensors)]
+        gradients = torch.autograd.grad(loss, weights)
+        if step == 3:
+            held += [(x, contents(x)) for x in map(hold, gradients)]
+        del gradients
+    assert all(torch.equal(contents(x), before) for x, before in held)
+
+
+def test_training_with_a_dynamic_batch(gpu):
+    models = perceptron(gpu, dynamic=True)
+    for rows in (48, 96, 16, 33) * 3 + (200, 96, 16, 200, 96):
+        x = gpu.randn(rows, 64)
+        assert_close(*(torch.autograd.grad(f(x, *weights), weights) for f, weights in models), rtol=1e-3, atol=1e-4)
+    assert [each.placer.count for each in gpu.graphed] == [3, 3]  # one for each new largest size
+    assert gpu.count("replays")
+
+
+def test_a_result_with_no_out_variant_is_saved_for_the_backward(gpu, monkeypatch):
+    monkeypatch.setattr("castiron.serving.pieces._LARGE", 1024)
+
+    def loss(x):
+        return library_twice(library_twice(x.sin()).sin()).sin().sum()
+
+    fast = gpu.compile(loss)
+    for _ in range(4):
+        x = gpu.randn(64, 64).requires_grad_()
+        assert_close(*(torch.autograd.grad(f(x), x) for f in (fast, loss)), rtol=1e-3, atol=1e-4)
+    assert gpu.count("replays") >= 3
 
 
 def test_written_inputs_and_random_numbers(gpu):
@@ -263,6 +409,30 @@ def test_training_a_model_with_attention_and_convolution(dtype):
         x = torch.randn(4, 64, 128, device="cuda", dtype=dtype)
         got, want = (torch.autograd.grad((f(x) * x).mean(), list(model.parameters())) for f in (graphs, plain))
         assert_close(got, want, rtol=0.02, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_convolutional_net_trains_in_about_the_memory_of_the_default_mode(dtype):
+    nn = torch.nn
+    blocks = [(nn.Conv2d(64, 64, 3, padding=1, groups=n), nn.BatchNorm2d(64), nn.ReLU()) for n in (1, 64, 1, 4)]
+    model = nn.Sequential(*(layer for block in blocks for layer in block)).to("cuda", dtype)
+    x, reserved, gradients = torch.randn(64, 64, 56, 56, device="cuda", dtype=dtype), [], []
+
+    def loss(x):
+        return (model(x) * x).mean()
+
+    for mode in ("default", "reduce-overhead"):
+        fast = torch.compile(loss, backend="castiron", mode=mode)
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        for _ in range(5):
+            model.zero_grad()
+            fast(x).backward()
+        reserved.append(torch.cuda.memory_reserved() - before)
+        gradients.append([parameter.grad.clone() for parameter in model.parameters()])
+    assert_close(*gradients, rtol=0.02, atol=1e-3)
+    assert reserved[1] < 1.25 * reserved[0] + (64 << 20)  # the capture stream has cuBLAS workspaces of its own
 
 
 @pytest.mark.gpu

@@ -1,14 +1,18 @@
-"""PyTorch's side of CUDA graph capture: its allocator's private pools, and which operators can be captured."""
+"""PyTorch's side of CUDA graph capture: memory pools, who holds a storage, and which operators can be captured."""
 
 import contextlib
+import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._higher_order_ops.effects import _get_effect
 from torch._ops import OpOverload
+
+storage_key: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+storage_users: Callable[[int], int] = torch._C._storage_Use_Count
 
 
 class GraphPool:
@@ -32,6 +36,53 @@ class GraphPool:
             torch.cuda.set_stream(before)
             torch._C._cuda_endAllocateToPool(self._gpu, self._id)
             torch._C._cuda_releasePool(self._gpu, self._id)
+
+
+def current_stream(gpu: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def is_capturing(gpu: int) -> bool:
+    before = torch._C._cuda_exchangeDevice(gpu)
+    capturing = torch.cuda.is_current_stream_capturing()
+    torch._C._cuda_maybeExchangeDevice(before)
+    return capturing
+
+
+def new_storage(gpu: int, size: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage(size, device=torch.device("cuda", gpu))
+
+
+def is_last_reference(tensors: list[Any], n: int) -> bool:
+    """Whether only the list refers to its nth tensor, from Python and from C++."""
+    return sys.getrefcount(tensors[n]) == 2 and tensors[n]._use_count() == 1
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def convolve_into(result: Any, image: Any, filters: Any, *geometry: Sequence[int]) -> bool:
+    """Has cuDNN write the result, unless PyTorch would use another kernel. Takes strides, paddings and dilations."""
+    rank, groups = image.ndim - 2, image.shape[1] // max(filters.shape[1], 1)
+    strides, paddings, dilations = (list(part) * (rank // len(part)) for part in geometry)
+    if not (result.is_contiguous() or result.movedim(1, -1).is_contiguous()):
+        return False
+    if rank == 1:
+        flat = (x.movedim(1, -1).unsqueeze(1).movedim(-1, 1) for x in (result, image, filters))
+        result, image, filters = flat
+        strides, paddings, dilations, rank = [1, *strides], [0, *paddings], [1, *dilations], 2
+    private: Any = torch._C
+    backend = private._select_conv_backend(
+        image, filters, None, strides, paddings, dilations, False, [0] * rank, groups
+    )
+    if backend != private._ConvBackend.Cudnn:
+        return False
+    cudnn: Any = torch.backends.cudnn
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    settings = cudnn.benchmark, deterministic, cudnn.conv.fp32_precision == "tf32"
+    torch.ops.aten.cudnn_convolution.out(image, filters, paddings, strides, dilations, groups, *settings, out=result)
+    return True
 
 
 def is_unsafe_to_capture(op: Any) -> bool:

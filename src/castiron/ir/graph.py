@@ -6,7 +6,7 @@ inputs must hold in the end, and the memory plan decides what happens in place.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -276,6 +276,10 @@ class Binding:
     argument: int
     kind: Literal["value", "size", "stride"]
     dim: int = 0
+
+    def value_in(self, args: Sequence[Any]) -> int:
+        value = args[self.argument]
+        return int(value if self.kind == "value" else getattr(value, self.kind)(self.dim))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from torch.fx import GraphModule
 
 from castiron.compat.aot_wrapper import Boxed
 from castiron.ir.builder import symbols_in
-from castiron.ir.graph import Binding
 from castiron.ir.index import Atom, evaluate, nonnegative, product
 from castiron.ir.layout import is_dense, same_strides
 from castiron.ir.program import Program, View
@@ -147,7 +146,7 @@ def _with_traced_forms(program: Program, kinds: Sequence[Kind | None], run: Boxe
         return [(n, found[buffer.shape], found[buffer.strides], kinds[n]) for n, buffer in traced.items()]
 
     def backward(args: list[Any]) -> Sequence[Any]:
-        for n, shape, strides, kind in forms_at(*[_value_of(binding, args) for binding in bindings]):
+        for n, shape, strides, kind in forms_at(*[binding.value_in(args) for binding in bindings]):
             if (x := args[n]).shape != shape or x.stride() != strides or _kind_of(x) != kind:
                 args[n] = _in_form(x, shape, strides, kind)
         return run(args)
@@ -157,11 +156,6 @@ def _with_traced_forms(program: Program, kinds: Sequence[Kind | None], run: Boxe
 
 def _kind_of(tensor: torch.Tensor) -> Kind:
     return tensor.dtype, tensor.is_conj(), tensor.is_neg()
-
-
-def _value_of(binding: Binding, args: Sequence[Any]) -> int:
-    value = args[binding.argument]
-    return int(value if binding.kind == "value" else getattr(value, binding.kind)(binding.dim))
 
 
 def _in_form(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], kind: Kind) -> torch.Tensor:

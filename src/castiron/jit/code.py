@@ -27,6 +27,7 @@ from castiron.targets.binary import Binary, Store
 if TYPE_CHECKING:  # a warm start imports this module, and none of the compiler
     from castiron.frontend.boundary import Boundary
     from castiron.pass_manager import PassRecord
+    from castiron.serving.training import Training
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Code:
     by_size: "SizeDispatch[Code] | None" = None
     autograd_adapter: AutogradAdapter | None = None
     passes: "tuple[PassRecord, ...]" = ()  # for a dump
+    training: "Training | None" = None
 
     @property
     def uses_cuda_graphs(self) -> bool:
@@ -66,12 +68,13 @@ class Code:
         """Like `load`, but each of `compile_sizes` runs its own code, and autograd may be the caller."""
 
         def load(code: Code) -> Boxed:
-            return watch(code, code.load(store)) if watch else code.load(store)
+            run = code.load(store, self.training)
+            return watch(code, run) if watch else run
 
         run = self.by_size.dispatch(load, load(self)) if self.by_size else load(self)
         return self.autograd_adapter(self.program, run) if self.autograd_adapter else run
 
-    def load(self, store: Store | None) -> Boxed:
+    def load(self, store: Store | None, training: "Training | None" = None) -> Boxed:
         for device, wanted in self.targets.items():
             here = target_for(device)
             if not backend_for(here).can_run(wanted):
@@ -83,7 +86,9 @@ class Code:
         if self.uses_cuda_graphs:
             from castiron.serving.cuda_graphs import GraphedExecutable
 
-            start = partial(GraphedExecutable, options=self.options, targets=self.targets, **plain.keywords)
+            start = partial(
+                GraphedExecutable, options=self.options, targets=self.targets, training=training, **plain.keywords
+            )
         run: Boxed = build_with_fallback(self.program, start).run
         if self.prepare:
             run = Frozen(self.prepare, build_with_fallback(self.prepare, plain).run, run)

@@ -36,6 +36,7 @@ from castiron.jit.graph_cache import CacheEntry
 from castiron.jit.partition import partition
 from castiron.jit.progress import progress
 from castiron.options import Options
+from castiron.serving.training import Training, training_roles
 from castiron.targets.binary import Store
 from castiron.targets.cpu.fenv import ieee_arithmetic
 
@@ -92,6 +93,7 @@ class ColdCompile:
         self.first: tuple[Runner, AotWrapper]
         self.has_backward = False
         self.is_nonlinear = False
+        self.training: dict[str, Training] = {}  # by role
         self.default_dtype = torch.get_default_dtype()
         self.save: Callable[[], None] = lambda: None
 
@@ -132,6 +134,7 @@ class ColdCompile:
     def _partition(self, joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         with explaining_failures(joint, "joint", self.options):
             self.is_nonlinear = has_second_derivative(joint, kwargs["num_fwd_outputs"])
+            self.training = training_roles(kwargs["num_fwd_outputs"])
             if not self.options.eager_random:
                 functionalize_random(joint)
             self.set_stage("choosing what the backward recomputes")
@@ -174,6 +177,7 @@ class ColdCompile:
                 )
                 code = compile_for_sizes(gm, self.options, compile_one, set_stage)
                 code = replace(code, autograd_adapter=autograd_adapter(gm, role, self.is_nonlinear))
+                code = replace(code, training=self.training.get(role))
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))
             _log(role, gm, code, time.perf_counter() - start)
             return code, run

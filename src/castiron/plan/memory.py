@@ -53,10 +53,16 @@ class _Workspace:
         part.free_after = last
 
 
-def _lifetimes(steps: Sequence[Step]) -> dict[int, tuple[int, int]]:
+def root_of(buffers: Sequence[Buffer], number: int) -> int:
+    """The buffer itself, or the workspace that it is a part of."""
+    return within[0] if (within := buffers[number].within) else number
+
+
+def lifetimes_of(steps: Sequence[Step], buffers: Sequence[Buffer]) -> dict[int, tuple[int, int]]:
+    """The first and the last step that use each root."""
     lifetimes: dict[int, tuple[int, int]] = {}
     for number, step in enumerate(steps):
-        for buffer in buffers_of(step):
+        for buffer in (root_of(buffers, used) for used in buffers_of(step)):
             lifetimes[buffer] = (lifetimes.get(buffer, (number, 0))[0], number)
     return lifetimes
 
@@ -76,7 +82,7 @@ def _settling(steps: Sequence[Step]) -> dict[Symbol, list[int]]:
 
 def plan_memory(program: Program, targets: Mapping[str, Target]) -> Program:
     steps, buffers = program.steps, list(program.buffers)
-    lifetimes, settling = _lifetimes(steps), _settling(steps)
+    lifetimes, settling = lifetimes_of(steps, buffers), _settling(steps)
     returned = {view.buffer for view in program.returns if isinstance(view, View)}
     invokes = [step for step in steps if isinstance(step, Invoke)]
     given = {*program.inputs.values(), *program.constants, *(buffer for step in invokes for buffer in step.results)}

@@ -150,5 +150,5 @@ def _recompiles(fn: Any, events: DynamoEvents) -> Iterator[Remark]:
 def _uncaptured(runs: Sequence[Run]) -> Iterator[Remark]:
     for code in dict.fromkeys(run.code for run in runs):
         if code and code.uses_cuda_graphs:
-            for gap in cut(code.program, code.options, code.targets).gaps:
+            for gap in cut(code.program, code.options, code.targets, code.training).gaps:
                 yield Remark(f"{gap.operator}: {gap.reason}", gap.origin)

@@ -62,8 +62,11 @@ static int allocate(ci_run *run, ci_slot *slot, const ci_layout *layout, int is_
     if (bytes < 0 || bytes > INT64_MAX - CI_LINE)
         return stop(PyExc_RuntimeError, "Trying to create a tensor with a negative or overflowing size");
     if (!on_cpu && select_device(run, layout->device, &stream)) return CI_STOPPED;
-    PyObject *tensor;
-    if (is_workspace) /* rounded up to whole lines, and never empty */
+    PyObject *tensor, *cell = c->torch->none;
+    if (c->placed && slot - run->slots < PyTuple_Size(c->placed)) cell = PyTuple_GetItem(c->placed, slot - run->slots);
+    if (cell != c->torch->none)
+        tensor = alias(c, cell, layout, 0);
+    else if (is_workspace) /* rounded up to whole lines, and never empty */
         tensor = (on_cpu ? cpu_workspace : gpu_bytes)(c, (bytes / CI_LINE + 1) * CI_LINE);
     else
         tensor = PyObject_CallFunction(on_cpu ? c->torch->empty_cpu : c->torch->empty_cuda, "NNO",
@@ -248,9 +251,18 @@ static void restore_device(call *c) {
     PyErr_Restore(kind, value, traceback);
 }
 
+/* Removes it from the end of the arguments, if it is there. The caller keeps it alive. */
+static PyObject *take_placement(const ci_executable *executable, PyObject *list) {
+    intptr_t last = PyList_Size(list) - 1;
+    if (last != executable->arguments || executable->capturer == executable->torch->none) return NULL;
+    PyObject *placement = PyList_GetItem(list, last);
+    return PyTuple_Size(placement) != 2 || PyList_SetSlice(list, last, last + 1, NULL) ? NULL : placement;
+}
+
 /* `self` is a tuple: the address of a ci_executable, and what keeps it alive. */
 static PyObject *run_executable(PyObject *self, PyObject *list) {
     const ci_executable *executable = PyLong_AsVoidPtr(PyTuple_GetItem(self, 0));
+    PyObject *placement = take_placement(executable, list);
     if (PyList_Size(list) != executable->arguments)
         return PyErr_Format(PyExc_TypeError, "castiron expected a list of %d arguments", (int)executable->arguments);
     int64_t small[STACK_WORDS];
@@ -260,6 +272,7 @@ static PyObject *run_executable(PyObject *self, PyObject *list) {
     call c = {.run = {&executable->program, &host, executable->kernels, &driver},
               .executable = executable, .torch = executable->torch, .device = CI_CPU, .first_device = CI_CPU};
     PyObject *returns = NULL;
+    if (placement) c.run.placement = PyLong_AsLongLong(PyTuple_GetItem(placement, 0)), c.placed = PyTuple_GetItem(placement, 1);
     c.profiled = c.torch->profiling();
     ci_begin(&c.run, frame);
     int end = take_arguments(&c, list);

@@ -73,6 +73,7 @@ typedef struct {
     int device, first_device, profiled;
     void *stream, *range;
     PyObject *gpu_scratch;
+    PyObject *placed; /* by slot, None or the tensor whose memory it gets. NULL if the call has no placement */
     ci_status *status;
     int last_function;
     PyObject *lent[SPARES]; /* the CPU workspaces in use */
@@ -101,6 +102,7 @@ static inline void *inner(const call *c, PyObject *tensor) { return (char *)tens
 /* tensors.c */
 int expect_tensor(const call *, PyObject *), fill(call *, ci_slot *, PyObject *, int is_written), read_integer(PyObject *, int64_t *);
 PyObject *extents(const call *, const ci_layout *, int strides), *dtype_of(const call *, const ci_layout *);
+PyObject *alias(call *, PyObject *base, const ci_layout *, int64_t offset);
 PyObject *gather(call *, const ci_item *, int count, PyObject *sequence, int (*set)(PyObject *, intptr_t, PyObject *));
 
 /* status.c. A call takes a status before its steps, and gives it back with how they ended. */

@@ -55,10 +55,19 @@ static int report_moves(call *c, const ci_piece *piece, const ci_graph *graph) {
     return CI_DONE;
 }
 
+/* With a placement only the caller's few tensors move, mostly among a few addresses, so these are captured at once. */
+static void skip_warm_up(const ci_run *run, const ci_piece *piece, const ci_graphs *graphs, ci_graph *graph) {
+    enum { HOPEFUL_MISSES = 4 };
+    const ci_graph *like = graph->like;
+    if (!run->placement || !like || graphs->misses > HOPEFUL_MISSES || !ci_is_aligned_alike(piece, graph)) return;
+    if (like->state == CI_WARM || like->state == CI_READY) graph->state = CI_WARM, graph->thread = like->thread;
+}
+
 static int play(call *c, const ci_piece *piece, ci_graphs *graphs) {
     ci_graph *graph = ci_find_graph(&c->run, piece, graphs, c->stream);
     if (!graph) return ci_steps(&c->run, ci_body(piece));
     if (graph->state == CI_READY) graphs->misses = 0;
+    if (graph->state == CI_NEW) skip_warm_up(&c->run, piece, graphs, graph);
     if (graph->state == CI_NEW && graphs->misses >= graphs->patience) {
         graphs->misses = 0;
         if (report_moves(c, piece, graph)) return CI_STOPPED;

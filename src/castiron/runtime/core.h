@@ -111,6 +111,7 @@ struct ci_run {
     volatile int32_t *gpu_status; /* mapped memory, or NULL if no GPU kernel can fail */
     void *event;                  /* for CI_MARK, which with none waits at once */
     int is_captured;              /* by the caller, in a CUDA graph. Nothing can wait then, so every failure traps */
+    int64_t placement;            /* names the addresses that the host gives to allocations, or 0 if they may be any */
     /* Set by ci_begin. */
     int marked; /* a device, or CI_CPU */
     int64_t *registers, *sizes;

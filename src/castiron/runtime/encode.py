@@ -51,6 +51,7 @@ class Tables:
     bindings: list[int] = field(default_factory=list)
     registers: list[int] = field(default_factory=list)
     slots: int = 0
+    buffer_slots: dict[int, int] = field(default_factory=dict)  # of the outermost program
     widest: int = 0
     # What the code refers to by number.
     kernels: list[tuple[Kernel, str]] = field(default_factory=list)  # each with its device
@@ -139,6 +140,7 @@ class _Encoder:
             done = piece.stop
         self.steps(scope, range(done, len(program.steps)), marked)
         self.emit(Op.RETURN, *self.items(scope, program.returns))
+        self.tables.buffer_slots = {buffer: place.slot for buffer, place in scope.places.items()}
 
     def emit(self, operation: int, *fields: int) -> None:
         self.tables.code += operation | (len(fields) + 1) << 8, *fields

@@ -33,6 +33,9 @@ class Executable:
 
     `build(kernels, device)` compiles: the likely kernels now, and each of the others when it is first chosen.
     `run` is the call itself, with no Python in between. It reports what the kernels of one that it `replaces` found.
+
+    The list may end in a placement: a number above 0 that names it, and a tuple that has None or a tensor for each of
+    the `slots`. Allocating such a buffer gives a new tensor on that one's storage, which must be large enough.
     """
 
     def __init__(
@@ -82,7 +85,7 @@ class Executable:
             first_gpu=min(tables.gpus, default=0),
             last_gpu=max(tables.gpus, default=0),
         )
-        self.program = program
+        self.program, self.slots = program, tables.buffer_slots
         self.run: Callable[[list[Any]], list[Any]] = binding.bind(executable)
         weakref.finalize(self.run, _retire, binding, self._status, tables.failures)
         weakref.finalize(self.run, binding.drop_graphs, self.graphs, len(pieces)).atexit = False

@@ -32,9 +32,9 @@ int ci_may_replay(const ci_run *run, const ci_piece *piece, void *stream) {
     return found && !run->driver->cuStreamIsCapturing(stream, &capturing) && !capturing;
 }
 
-/* A graph's key: the stream, the status word, the sizes, the pinned addresses, and each movable address's low four
-   bits, which select kernel variants. */
-enum { HEAD = 2 };
+/* A graph's key: the stream, the status word, the placement, the sizes, the pinned addresses, and each movable
+   address's low four bits, which select kernel variants. */
+enum { HEAD = 3 };
 
 static size_t key_words(const ci_piece *piece) { return HEAD + piece->sizes + piece->pinned + (piece->movable + 15) / 16; }
 
@@ -43,6 +43,7 @@ static uint64_t write_key(const ci_run *run, const ci_piece *piece, void *stream
     uint64_t *next = key, hash = 0;
     *next++ = (uintptr_t)stream;
     *next++ = (uintptr_t)run->gpu_status;
+    *next++ = (uint64_t)run->placement;
     for (int n = 0; n < piece->sizes; n++) *next++ = (uint64_t)run->registers[*word++];
     for (int n = 0; n < piece->pinned; n++) *next++ = (uintptr_t)run->slots[*word++].data;
     for (int n = 0; n < piece->movable; n++) {
@@ -55,6 +56,14 @@ static uint64_t write_key(const ci_run *run, const ci_piece *piece, void *stream
 
 int ci_has_moved(const ci_piece *piece, const ci_graph *graph, int pinned) {
     return graph->like && graph->like->key[HEAD + piece->sizes + pinned] != graph->key[HEAD + piece->sizes + pinned];
+}
+
+int ci_is_aligned_alike(const ci_piece *piece, const ci_graph *graph) {
+    enum { WIDEST = 256 }; /* the largest alignment by which a library chooses its kernel */
+    size_t first = HEAD + piece->sizes, movable = first + piece->pinned;
+    for (size_t n = first; n < key_words(piece); n++)
+        if (n < movable ? (graph->key[n] ^ graph->like->key[n]) % WIDEST : graph->key[n] != graph->like->key[n]) return 0;
+    return 1;
 }
 
 static void discard(const ci_driver *driver, ci_graph *graph) {

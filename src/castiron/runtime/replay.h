@@ -37,6 +37,8 @@ int ci_may_replay(const ci_run *, const ci_piece *, void *stream);
 /* Adds a new one if need be. NULL if there is no memory for that. */
 ci_graph *ci_find_graph(const ci_run *, const ci_piece *, ci_graphs *, void *stream);
 int ci_has_moved(const ci_piece *, const ci_graph *, int pinned);
+/* Whether a new graph would launch the same kernels as the one that it is `like`. */
+int ci_is_aligned_alike(const ci_piece *, const ci_graph *);
 void ci_forget_graphs(const ci_driver *, ci_graphs *, int64_t but);
 
 /* These return how the run is to end. During a capture, the host launches through ci_record. */

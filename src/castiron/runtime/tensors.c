@@ -30,10 +30,22 @@ PyObject *dtype_of(const call *c, const ci_layout *layout) {
     return PyTuple_GetItem(c->torch->dtypes, layout->dtype);
 }
 
+/* A new tensor on the storage of one with the layout's dtype. `offset` is in elements. */
+PyObject *alias(call *c, PyObject *base, const ci_layout *layout, int64_t offset) {
+    int64_t values[2 * layout->rank + 1];
+    void *made;
+    for (int n = 0; n < 2 * layout->rank; n++) values[n] = c->run.registers[layout->extents[n]];
+    if (c->torch->reinterpret(inner(c, base), layout->rank, values, values + layout->rank, offset, &made))
+        return PyErr_Format(PyExc_RuntimeError, "castiron computed a shape that no tensor can have");
+    PyObject *tensor = c->torch->wrap(made);
+    c->torch->discard(made);
+    return tensor;
+}
+
 static PyObject *view(call *c, const ci_item *item) {
     const ci_layout *layout = ci_layout_of(&c->run, item);
     PyObject *base = c->run.slots[item->slot].owner;
-    int64_t offset = c->run.registers[item->value], values[2 * MAX_RANK];
+    int64_t offset = c->run.registers[item->value];
     int32_t scalar_type;
     if (!base) return PyErr_Format(PyExc_RuntimeError, "castiron's program uses a tensor that it has released");
     c->torch->dtype(inner(c, base), &scalar_type);
@@ -44,13 +56,7 @@ static PyObject *view(call *c, const ci_item *item) {
         Py_IncRef(base);
         return base;
     }
-    void *made;
-    for (int n = 0; n < 2 * layout->rank; n++) values[n] = c->run.registers[layout->extents[n]];
-    if (c->torch->reinterpret(inner(c, base), layout->rank, values, values + layout->rank, offset / layout->element_bytes, &made))
-        return PyErr_Format(PyExc_RuntimeError, "castiron computed a shape that no tensor can have");
-    PyObject *tensor = c->torch->wrap(made);
-    c->torch->discard(made);
-    return tensor;
+    return alias(c, base, layout, offset / layout->element_bytes);
 }
 
 /* Fills a new list or tuple with items, and returns it, or NULL after an error. */

@@ -19,12 +19,16 @@ from castiron.options import Options
 from castiron.runtime.encode import Tables
 from castiron.runtime.executable import Build, Executable
 from castiron.runtime.native import Binding
+from castiron.serving.arena import Arena
 from castiron.serving.pieces import Cut, cut
+from castiron.serving.placer import Placer
+from castiron.serving.training import Training
 from castiron.serving.uncapturable import CaptureFeedback
 from castiron.targets.binary import Store
 
 # By GPU and replay stream. Graphs on one stream never run concurrently, so they can share their temporaries.
 _pools: weakref.WeakValueDictionary[tuple[int, int], cuda_graphs.GraphPool] = weakref.WeakValueDictionary()
+_arenas: weakref.WeakValueDictionary[tuple[int, int], Arena] = weakref.WeakValueDictionary()
 
 
 class _CaptureState:
@@ -34,16 +38,23 @@ class _CaptureState:
         self.feedback = CaptureFeedback()
         self.pools: set[cuda_graphs.GraphPool] = set()
         self.sizes: set[int] = set()  # that have been captured
+        self.has_emptied_cache = False
 
 
 class GraphedExecutable:
     """Like an Executable, but replays CUDA graphs."""
 
     def __init__(
-        self, program: Program, options: Options, targets: Mapping[str, Target], build: Build, store: Store | None
+        self,
+        program: Program,
+        options: Options,
+        targets: Mapping[str, Target],
+        build: Build,
+        store: Store | None,
+        training: Training | None = None,
     ) -> None:
-        self._cut: Callable[[CaptureFeedback], Cut] = partial(cut, program, options, targets)
-        self._options, self._build, self._store = options, build, store
+        self._cut: Callable[[CaptureFeedback], Cut] = partial(cut, program, options, targets, training)
+        self._options, self._build, self._store, self._training = options, build, store, training
         self._state = _CaptureState()
         self._load(None)
 
@@ -52,7 +63,11 @@ class GraphedExecutable:
         plan = self._cut(feedback)
         capturer = partial(_Capturer, self._state, plan, self._options.capture_sizes)
         self.executable = Executable(plan.program, self._build, self._store, plan.pieces, capturer, old)
-        self.cut, self._feedback, self._run = plan, feedback, self.executable.run
+        run = self.executable.run
+        self.placer = (
+            Placer(self.executable, plan.pieces[0].device, self._training) if self._training and plan.pieces else None
+        )
+        self.cut, self._feedback, self._run = plan, feedback, partial(self.placer.run, _arenas) if self.placer else run
 
     def run(self, args: list[Any]) -> list[Any]:
         results = self._run(args)
@@ -66,6 +81,7 @@ class GraphedExecutable:
 class _Capturer:
     def __init__(self, state: _CaptureState, cut: Cut, sizes: Sequence[int], binding: Binding, tables: Tables) -> None:
         self._state, self._pieces, self._sizes, self._binding = state, cut.pieces, sizes, binding
+        self._has_large_temporaries = cut.has_large_temporaries
         self._names = [host.name for host in tables.functions]
         self._open: dict[int, contextlib.ExitStack] = {}
 
@@ -78,6 +94,9 @@ class _Capturer:
             return 0
         with contextlib.ExitStack() as stack:
             stack.callback(pool.lock.release)
+            if self._has_large_temporaries and not self._state.has_emptied_cache:
+                self._state.has_emptied_cache = True
+                torch.cuda.empty_cache()  # of the warm-up run's temporaries, which the pool is about to take again
             stack.enter_context(pool.in_use())
             self._open[threading.get_ident()] = stack.pop_all()
         return pool.stream

@@ -1,15 +1,16 @@
 """Splits a Program into pieces, each captured as one CUDA graph (piecewise CUDA graphs).
 
-Whatever outlives a piece is an ordinary tensor, allocated before the piece on every call. Only temporaries are in the
-graphs' own memory, so all graphs can share it, and no call can overwrite what an earlier one returned.
+Whatever outlives a piece is allocated before the piece on every call. Only temporaries are in the graphs' own memory,
+so all graphs can share it, and no call can overwrite what an earlier one returned. In training, placer.py says where
+both kinds lie.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from castiron.ir.builder import Builder
-from castiron.ir.index import Index
+from castiron.ir.index import Index, estimate
 from castiron.ir.layout import span
 from castiron.ir.operators import Host
 from castiron.ir.program import NOTHING, Allocate, Buffer, Invoke, Launch, Program, Release, Require, Step, View
@@ -18,14 +19,17 @@ from castiron.kernels.routine import Routine
 from castiron.options import Options
 from castiron.plan.horizontal_fusion import fuse_horizontally
 from castiron.plan.launches import RoutineKey, bind_kernels, build_kernels, distinct_jobs
-from castiron.plan.memory import buffers_of
+from castiron.plan.memory import buffers_of, root_of, size_of
 from castiron.plan.requests import copy_request, launch_of
 from castiron.runtime.piece import Piece
 from castiron.schedule.jobs import Slot
+from castiron.serving.out_variants import convolution_into
+from castiron.serving.training import Training
 from castiron.serving.uncapturable import CaptureFeedback, Gap, can_copy_result, draws_a_seed, gap_at
 
 _KEPT = 128  # graphs for one piece, beyond those that capture_sizes asks for
-_PATIENCE = 64  # in a training loop, PyTorch's allocator can take forty steps to settle on its addresses
+_PATIENCE = 64  # layers that share compiled code each bring their own addresses before any is replayed
+_LARGE = 4 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Cut:
     program: Program  # does the same as the one that was cut
     pieces: tuple[Piece, ...]
     gaps: tuple[Gap, ...]
+    has_large_temporaries: bool  # that come from PyTorch's allocator, which caches those of a warm-up run
 
 
 def dynamic_size(program: Program) -> Index | None:
@@ -43,9 +48,13 @@ def dynamic_size(program: Program) -> Index | None:
 
 
 def cut(
-    program: Program, options: Options, targets: Mapping[str, Target], feedback: CaptureFeedback | None = None
+    program: Program,
+    options: Options,
+    targets: Mapping[str, Target],
+    training: Training | None = None,
+    feedback: CaptureFeedback | None = None,
 ) -> Cut:
-    return _Cutter(program, options, targets, feedback or CaptureFeedback()).cut()
+    return _Cutter(program, options, targets, training, feedback or CaptureFeedback()).cut()
 
 
 @dataclass(frozen=True)
@@ -71,10 +80,17 @@ class _Run:
 
 class _Cutter:
     def __init__(
-        self, program: Program, options: Options, targets: Mapping[str, Target], feedback: CaptureFeedback
+        self,
+        program: Program,
+        options: Options,
+        targets: Mapping[str, Target],
+        training: Training | None,
+        feedback: CaptureFeedback,
     ) -> None:
         self._program, self._options, self._feedback = program, options, feedback
         self._buffers = list(program.buffers)
+        self._placed = training.placeable(program) if training else set()
+        self._has_large_temporaries = False
         self._nodes = Builder()
         self._targets = targets
         self._routines: dict[RoutineKey, Routine] = {}
@@ -95,16 +111,21 @@ class _Cutter:
             self._write(run)
             self._steps += between
         program = replace(program, buffers=tuple(self._buffers), steps=tuple(self._steps))
-        return Cut(program, tuple(self._pieces), tuple(gap for _, gap in sorted(gaps.items())))
+        return Cut(
+            program, tuple(self._pieces), tuple(gap for _, gap in sorted(gaps.items())), self._has_large_temporaries
+        )
 
     def _add(self, buffer: Buffer) -> int:
         self._buffers.append(buffer)
         return len(self._buffers) - 1
 
+    def _bytes(self, numbers: Iterable[int]) -> int:
+        return sum(estimate(size_of(self._buffers[number])) for number in numbers)
+
     def _roots(self, step: Step) -> set[int]:
         """The tensors that a step uses, with a workspace for its parts."""
         used = [step.buffer] if isinstance(step, Allocate | Release) else buffers_of(step)
-        return {within[0] if (within := self._buffers[number].within) else number for number in used}
+        return {root_of(self._buffers, number) for number in used}
 
     def _runs(self, gaps: Mapping[int, Gap]) -> Iterator[tuple[_Run, list[Step]]]:
         """Each run, and the step that ends it if there is one."""
@@ -140,7 +161,8 @@ class _Cutter:
             for step in run.steps:
                 if not isinstance(step, Invoke) or self._into(step):
                     continue
-                if not all(can_copy_result(self._program, n) for n in set(step.results) - released if n is not None):
+                kept = (n for n in set(step.results) - released if n is not None)
+                if not all(can_copy_result(self._program, step, n, n in self._placed) for n in kept):
                     reason = "one of its results outlives the graph, and copying it would cost more"
                     found[numbers[id(step)]] = Gap(step.operator.name, reason, step.origin)
         return found
@@ -149,6 +171,8 @@ class _Cutter:
         """The operator's `out=` variant, if it has one and the result's address is likely to be stable."""
         assert isinstance(step.operator, Host)
         into = getattr(step.operator.function, "into", None)
+        if into is None and len(step.results) == 1 and step.results[0] in self._placed:
+            into = convolution_into(step.operator.function)
         if into is None or step.results[0] in self._feedback.moving:
             return None
         return replace(step.operator, function=into)
@@ -163,6 +187,9 @@ class _Cutter:
         released = {step.buffer for step in run.steps if isinstance(step, Release)}
         outliving, outer = made - released, len(self._buffers)
         body = self._body(run.steps, outliving, made & released)
+        allocated = {step.buffer for step in body if isinstance(step, Allocate)}
+        pooled = {step.buffer for step in body if isinstance(step, Release)} - (allocated & self._placed)
+        self._has_large_temporaries |= any(self._bytes([number]) >= _LARGE for number in pooled)
         pinned = {root for step in body if isinstance(step, Invoke) for root in self._roots(step)}
         used = {root for step in body for root in self._roots(step) if root < outer} - (made & released)
         size = dynamic_size(self._program)
@@ -177,15 +204,20 @@ class _Cutter:
 
     def _body(self, steps: Sequence[Step], outliving: set[int], temporary: set[int]) -> list[Step]:
         body: list[Step] = []
-        stand_ins: dict[int, int] = {}  # for results that are copied out at the end
+        stand_ins: dict[int, int] = {}  # for results that are copied out later, many in one launch
         for step in steps:
             if isinstance(step, Launch):
                 body.append(replace(step, buffers=tuple(stand_ins.get(n, n) for n in step.buffers)))
             elif isinstance(step, Invoke):
                 body += self._call(step, outliving, temporary, stand_ins)
+                if self._bytes(placed := sorted(stand_ins.keys() & self._placed)) >= _LARGE:
+                    body += self._copy_out({number: stand_ins.pop(number) for number in placed})
             elif not isinstance(step, Allocate | Release) or step.buffer in temporary:
                 body.append(step)
-        return [*body, *self._copies({new: old for old, new in stand_ins.items()}), *map(Release, stand_ins.values())]
+        return body + self._copy_out(stand_ins)
+
+    def _copy_out(self, stand_ins: Mapping[int, int]) -> list[Step]:
+        return [*self._copies({new: old for old, new in stand_ins.items()}), *map(Release, stand_ins.values())]
 
     def _call(self, step: Invoke, outliving: set[int], temporary: set[int], stand_ins: dict[int, int]) -> list[Step]:
         host = step.operator
@@ -194,9 +226,11 @@ class _Cutter:
         staged = {number: self._add(self._buffers[number]) for number in sorted(moving)}
         operands = tuple(replace(x, buffer=(stand_ins | staged).get(x.buffer, x.buffer)) for x in step.operands)
         step, kept = replace(step, operands=operands), [n for n in step.results if n in outliving]
-        if kept and (into := self._into(step)):
-            result = self._buffers[kept[0]]
-            whole = View(kept[0], result.dtype, result.shape, result.strides)
+        allocated = list(staged.values())
+        if (wanted := [n for n in step.results if n in outliving or n in self._placed]) and (into := self._into(step)):
+            result = self._buffers[wanted[0]]
+            allocated += [] if kept else wanted
+            whole = View(wanted[0], result.dtype, result.shape, result.strides)
             step = replace(step, operator=into, operands=(whole, *operands), results=())
         elif kept:
             stand_ins |= {number: self._add(self._buffers[number]) for number in kept}
@@ -204,7 +238,7 @@ class _Cutter:
                 host = replace(host, function=_OnDevice(host.function, self._buffers[kept[0]].device))
             results = tuple(None if n is None else stand_ins.get(n, n) for n in step.results)
             step = replace(step, operator=host, results=results)
-        return [*map(Allocate, staged.values()), *self._copies(staged), step, *map(Release, staged.values())]
+        return [*map(Allocate, allocated), *self._copies(staged), step, *map(Release, staged.values())]
 
     def _copies(self, pairs: Mapping[int, int]) -> tuple[Step, ...]:
         """From each key to its value, which has the same layout."""

@@ -124,7 +124,11 @@ def _is_worth_copying(program: Program, host: Host, number: int) -> bool:
     return host.kind == "library" and bool(buffer.shape) and estimate(size_of(buffer)) <= _LARGEST_COPIED_OPERAND
 
 
-def can_copy_result(program: Program, number: int) -> bool:
-    """PyTorch allocates an operator's result in the graph's own memory, so one that outlives the graph is copied."""
-    buffer = program.buffers[number]
-    return 0 not in buffer.shape and estimate(size_of(buffer)) <= _LARGEST_COPIED_RESULT
+def can_copy_result(program: Program, step: Invoke, number: int, is_placed: bool) -> bool:
+    """PyTorch allocates an operator's result in the graph's own memory, so one that outlives the graph is copied.
+
+    In training the copy gives it a lasting address, which is worth it where the operator does far more work.
+    """
+    buffer, name = program.buffers[number], step.operator.name
+    is_costly = is_placed and name.startswith("aten.") and ("attention" in name or "convolution_backward" in name)
+    return 0 not in buffer.shape and (is_costly or estimate(size_of(buffer)) <= _LARGEST_COPIED_RESULT)
