@@ -176,8 +176,8 @@ class ColdCompile:
                     compile_aten, gm, inputs, weights=weights, set_stage=set_stage, is_backward=role == "backward"
                 )
                 code = compile_for_sizes(gm, self.options, compile_one, set_stage)
-                code = replace(code, autograd_adapter=autograd_adapter(gm, role, self.is_nonlinear))
-                code = replace(code, training=self.training.get(role))
+                adapter = autograd_adapter(gm, role, self.is_nonlinear)
+                code = replace(code, autograd_adapter=adapter, training=self.training.get(role))
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))
             _log(role, gm, code, time.perf_counter() - start)
             return code, run

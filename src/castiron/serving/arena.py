@@ -25,6 +25,7 @@ class Cell:
         self.start, self.end, self._ours = start, start + self._storage.nbytes(), 0
 
     def count_from_now(self) -> None:
+        """Takes the references that there are now for the cell's own."""
         self._ours += self.holders()
 
     def holders(self) -> int:
@@ -58,8 +59,10 @@ class Placement:
     def _overlaps(self, cell: Cell) -> bool:
         return self._reach[bisect_left(self._starts, cell.end)] > cell.start
 
-    def is_safe(self, args: list[Any], lent: Iterable["Placement"]) -> bool:
+    def is_safe(self, args: list[Any], lent: Sequence["Placement"]) -> bool:
         """Whether a run with these arguments would overwrite nothing that anyone else can read."""
+        if self in lent:  # the quick answer for layers that share a program
+            return False
         key_of, is_last = cuda_graphs.storage_key, cuda_graphs.is_last_reference
         if not all(key_of(args[n]) == cell.key and is_last(args, n) for n, cell in self._donated.items()):
             return False
@@ -67,8 +70,8 @@ class Placement:
             if other._name not in self._conflicts:
                 cells, donated = list(filter(self._overlaps, other.returned)), set(self._donated.values())
                 self._conflicts[other._name] = cells, sum(cell in donated for cell in cells)
-            cells, expected = self._conflicts[other._name]
-            if any(map(Cell.holders, cells)) if not expected else sum(map(Cell.holders, cells)) != expected:
+            cells, expected = self._conflicts[other._name]  # a donated cell has its argument, and the rest no holder
+            if sum(map(Cell.holders, cells)) != expected:
                 return False
         return True
 
@@ -104,7 +107,7 @@ class Arena:
         slab = self._slabs[number]
         tensor = torch.empty(0, dtype=dtype, device=slab.device).set_(slab[offset : offset + size])
         cell = Cell(address, tensor)
-        cell.count_from_now()  # that no temporary of this function refers to it
+        cell.count_from_now()
         return cell
 
     def reset_if_idle(self) -> None:

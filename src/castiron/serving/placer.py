@@ -34,8 +34,7 @@ class Placer:
         usable &= self._lifetimes.keys()
         allocated = [x.buffer for x in program.steps if isinstance(x, Allocate) and x.buffer in usable]
         donors = usable - self._returned if training.is_backward else set()
-        self._donors = {n: buffer for n, buffer in program.inputs.items() if buffer in donors}
-        self._donors = {n: buffer for n, buffer in self._donors.items() if n not in program.written}
+        self._donors = {n: x for n, x in program.inputs.items() if x in donors and n not in program.written}
         self._sizes = {n: size_of(program.buffers[n]) for n in allocated}
         symbols = symbols_in(tuple(self._sizes.values()))
         self._bindings = [binding for binding in program.bindings if binding.symbol in symbols]
