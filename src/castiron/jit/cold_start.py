@@ -37,6 +37,7 @@ from castiron.jit.partition import partition
 from castiron.jit.progress import progress
 from castiron.jit.saved_layouts import SavedLayouts
 from castiron.options import Options
+from castiron.serving.training import Training, training_roles
 from castiron.targets.binary import Store
 from castiron.targets.cpu.fenv import ieee_arithmetic
 
@@ -94,6 +95,7 @@ class ColdCompile:
         self.saved_layouts: SavedLayouts
         self.has_backward = False
         self.is_nonlinear = False
+        self.training: dict[str, Training] = {}  # by role
         self.default_dtype = torch.get_default_dtype()
         self.save: Callable[[], None] = lambda: None
 
@@ -134,6 +136,7 @@ class ColdCompile:
     def _partition(self, joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         with explaining_failures(joint, "joint", self.options):
             self.is_nonlinear = has_second_derivative(joint, kwargs["num_fwd_outputs"])
+            self.training = training_roles(kwargs["num_fwd_outputs"])
             if not self.options.eager_random:
                 functionalize_random(joint)
             self.set_stage("choosing what the backward recomputes")
@@ -178,7 +181,8 @@ class ColdCompile:
                 code = compile_for_sizes(gm, self.options, compile_one, set_stage)
                 if saved:
                     self.saved_layouts.adopt(gm, code.program)
-                code = replace(code, autograd_adapter=autograd_adapter(gm, role, self.is_nonlinear))
+                adapter = autograd_adapter(gm, role, self.is_nonlinear)
+                code = replace(code, autograd_adapter=adapter, training=self.training.get(role))
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))
             _log(role, gm, code, time.perf_counter() - start)
             return code, run
