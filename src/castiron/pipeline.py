@@ -19,6 +19,7 @@ from castiron.passes.prepack_weights import prepack_weights
 from castiron.passes.prepare_sorts_and_scans import prepare_sorts_and_scans
 from castiron.passes.propagate_layouts import propagate_layouts
 from castiron.passes.recognise_attention import recognise_attention
+from castiron.passes.scatter.segments import scatter_by_segments
 from castiron.passes.select_attention import select_attention
 from castiron.passes.simplify import simplify
 from castiron.passes.split_kv import split_kv
@@ -52,6 +53,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("select_attention", "graph", lambda u: select_attention(
         u.graph, u.options, u.targets, lambda trial: compile_graph(trial, Options(), u.targets))),
     Pass("simplify", "graph", lambda u: simplify(u.graph)),
+    Pass("scatter_by_segments", "graph", lambda u: scatter_by_segments(u.graph, u.targets, u.options.deterministic)),
     Pass("prepare_sorts_and_scans", "graph", lambda u: prepare_sorts_and_scans(u.graph, u.targets)),
     Pass("batch_read_backs", "graph", lambda u: batch_read_backs(u.graph)),
     Pass("recognise_attention", "graph", lambda u: recognise_attention(u.graph, u.targets)),

@@ -129,6 +129,8 @@ class _Run:
             case ir.Read():
                 parts = [self._read(*each) for each in self._resolved(s, self._mask(s.mask, active))]
                 registers[s.result] = from_bits(sum(parts[1:], parts[0]), s.result.dtype)
+            case ir.FetchAdd():
+                self._fetch_add(s, self._mask(s.mask, active))
             case ir.Write():
                 for each in self._resolved(s, self._mask(s.mask, active)):
                     self._write(*each)
@@ -337,6 +339,17 @@ class _Run:
             self.races.record(s.memory, kind, offsets, tasks, values if kind == "store" else None)
         memory = self.memory[s.memory]
         store(memory, offsets, values.view(memory.dtype), s.op)
+
+    def _fetch_add(self, s: ir.FetchAdd, live: Tensor | None) -> None:
+        """The additions take effect in the order of tasks and lanes."""
+        added = self._value(s.value) if live is None else self._value(s.value) * live
+        tiles = self._offsets(s.memory, s.offset, live), added, self.task, *map(self.variables, s.result.lanes)
+        offsets, added, *_ = torch.broadcast_tensors(*tiles)
+        places, order = offsets.flatten().sort(stable=True)
+        earlier = added.take(order).cumsum(0) - added.take(order)
+        found = self.memory[s.memory][places] + earlier - earlier[torch.searchsorted(places, places)]
+        self.registers[s.result] = found[order.argsort()].view(offsets.shape).to(added.dtype)
+        self._write(s, live)
 
     def _lanes(self, *indices: Index) -> set[Var]:
         variables = (leaf for index in indices for leaf in leaves(index) if isinstance(leaf, Var))

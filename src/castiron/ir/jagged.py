@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from castiron.ir.builder import Builder
+from castiron.ir.builder import Builder, load
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Node, Sort, Template
 from castiron.ir.index import Index
@@ -59,6 +59,30 @@ class Segments(Template):
             return guard((self.start <= place) & (place < self.stop), self.body, identity(self.op, self.dtype))
 
         return builder.reduce(self.op, self.shape, [self.length], term)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CountingSort(Template):
+    """The positions of a vector of keys, by ascending key. Those of equal keys come in any order.
+
+    Each `key` is below `buckets`. Along an extra axis of that length, `start` is how many keys are less than each.
+    """
+
+    buckets: Index
+    key: Scalar
+    start: Scalar
+
+    @property
+    def space(self) -> Shape:
+        return (*self.shape, self.buckets)
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return self.key, self.start
+
+    def decompose(self, builder: Builder) -> Node:
+        order = builder.add(Sort(self.shape, DType.I64, self.device, self.key, False, True))
+        return builder.map(self.shape, lambda at: load(order, at).to(self.dtype))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -161,6 +161,15 @@ class Write:
     streaming: bool = False  # a hint: nothing will read this while it could still be in a cache
 
 
+@dataclass(frozen=True, kw_only=True)
+class FetchAdd(Write):
+    """GPU only: an atomic addition of integers. Where the mask is true, `result` is what each lane found there."""
+
+    result: Register
+    op: str = "add"
+    atomic: bool = True
+
+
 @dataclass(frozen=True)
 class Prefetch:
     """CPU only: a hint that this will be read soon. The offset may be out of range.

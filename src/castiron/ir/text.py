@@ -245,6 +245,7 @@ def show_statement(s: k.Statement) -> str:
             return f"{_typed(s.result)} = {s.memory}[{s.offset}]{_mask(s.mask)}"
         case k.Write():
             manner = "atomic " * s.atomic + "streaming " * s.streaming
+            manner = f"{_typed(s.result)} = before {manner}" if isinstance(s, k.FetchAdd) else manner
             return f"{manner}{s.memory}[{s.offset}] {s.op or ''}= {_value(s.value)}{_mask(s.mask)}"
         case k.Stage():
             return f"staged {_typed(s.result)}" + ("" if s.value is None else f" = {_value(s.value)}")

@@ -122,6 +122,8 @@ class _Scope:
                 require(all(lane.extent == 1 for lane in others), "the value has other lanes")
                 require(s.value.dtype is s.memory.dtype, f"{s.value.dtype} is written to {s.memory.dtype}")
                 require_combiner(s.op, s.memory.dtype, (*COMBINERS, None))
+                if isinstance(s, ir.FetchAdd):
+                    self.define(s.result, s.memory.dtype, self.access(s.memory, s.offset, s.mask))
             case ir.Stage(value=None):
                 self.define(s.result, s.result.dtype, Lanes(s.result.lanes), mutable=True)
             case ir.Limit():

@@ -10,7 +10,7 @@ from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import TemplateFamily, variations
 from castiron.kernels.gpu_parts import power_of_two
 from castiron.kernels.jagged.kernels import JaggedConfig, search_kernel, segments_kernel
-from castiron.kernels.variants import Shared
+from castiron.kernels.variants import Case, Shared, gpu_cases
 
 _TASK_STEPS = 1 << 14  # of a loop on a CPU; fewer aren't worth waking a thread for
 _GPU_LANES = 256  # two columns for each thread of four warps; a guess
@@ -54,11 +54,16 @@ class _Jagged(TemplateFamily[JaggedConfig, Search | Segments]):
         return kernel_time(self.target, -(-tiles // config.task_tiles), traffic, instructions, misses, warps, held)
 
     def launches(self, config: JaggedConfig, shared: Shared) -> Iterator[Iterable[Variant]]:
-        node, emitter = self.node, Emitter(shared)
-        if isinstance(node, Search):
-            yield [emitter.variant(search_kernel(emitter, node, self._split, config), warps=config.warps)]
-        else:
-            yield [emitter.variant(segments_kernel(emitter, node, config), warps=config.warps)]
+        yield [self._variant(config, Emitter(shared, case)) for case in self._cases]
+
+    @property
+    def _cases(self) -> Iterable[Case]:
+        return [Case()]
+
+    def _variant(self, config: JaggedConfig, emitter: Emitter) -> Variant:
+        if isinstance(node := self.node, Search):
+            return emitter.variant(search_kernel(emitter, node, self._split, config), warps=config.warps)
+        return emitter.variant(segments_kernel(emitter, node, config), warps=config.warps)
 
 
 class CpuJagged(_Jagged):
@@ -83,6 +88,12 @@ class CpuJagged(_Jagged):
 
 
 class GpuJagged(_Jagged):
+    @property
+    def _cases(self) -> Iterable[Case]:
+        """Rows that are aligned are loaded in whole vectors."""
+        node = self.node
+        return gpu_cases(self.job, node.length, node.numel) if isinstance(node, Segments) else super()._cases
+
     def default(self) -> JaggedConfig:
         """A block loads enough items at once to keep memory busy.
 
@@ -101,4 +112,5 @@ class GpuJagged(_Jagged):
         default, scales = self.default(), (0.25, 0.5, 2, 4)
         items = [{"items": power_of_two(default.items * x)} for x in scales if isinstance(self.node, Segments)]
         lanes = [{"lanes": self._lanes(power_of_two(_GPU_LANES * x))} for x in scales]
-        return variations(default, items, lanes, [{"warps": warps} for warps in (1, 2, 4, 8)])
+        tiles = [{"task_tiles": count} for count in (2, 4) if isinstance(self.node, Segments)]
+        return variations(default, items, lanes, tiles, [{"warps": warps} for warps in (1, 2, 4, 8)])

@@ -324,7 +324,8 @@ class _Printer:
         guard = f", {mask}" if mask else ""
         if op and write.atomic:
             if (dtype in _ATOMIC_INTEGERS and op != "mul") or (dtype in _ATOMIC_FLOATS and op == "add"):
-                self.line(f'tl.atomic_{op}({address}, {value}{guard}, sem="relaxed")')
+                found = f"{write.result} = " if isinstance(write, ir.FetchAdd) else ""
+                self.line(f'{found}tl.atomic_{op}({address}, {value}{guard}, sem="relaxed")')
             else:
                 self.compare_and_swap(write, op, lanes)
             return
