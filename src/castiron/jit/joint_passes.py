@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 
 from castiron.compat.joint import checkpointed, storage_of, surely_positive, traced_in_backward
 from castiron.frontend.rewriting import insert_before, replace
+from castiron.jit.pool_offsets import save_pool_offsets
 
 aten = torch.ops.aten
 
@@ -67,4 +68,5 @@ def prepare_for_partition(joint: GraphModule) -> None:
         elif (position := _SHAPE_ONLY.get(getattr(node.target, "overloadpacket", None))) is not None:
             if traced_in_backward(node):
                 _keep_shape_only(node, position)
+    save_pool_offsets(joint)
     _merge_equal_casts(joint)

@@ -13,7 +13,7 @@ from castiron.frontend.lowerings.views import reshaped
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, InvalidArguments, Value
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index, ceildiv, estimate, exact_quotient, maximum, minimum, product
+from castiron.ir.index import Index, ceildiv, estimate, exact_quotient, interval, maximum, minimum, product
 from castiron.ir.layout import Shape, dense_strides, offset
 from castiron.ir.scalar import Scalar, apply, const, guard, holds, identity, position, select
 
@@ -37,14 +37,18 @@ class Fixed:
         return place, inside([place], [self.size])
 
     @property
+    def span(self) -> Index:
+        return (self.width - 1) * self.dilation + 1
+
+    @property
     def overlap(self) -> Index:
-        return ceildiv((self.width - 1) * self.dilation + 1, self.stride)
+        return ceildiv(self.span, self.stride)
 
     def holder(self, place: Index, n: Index) -> tuple[Index, Scalar]:
         """The nth of the windows that reach over a position, and whether there is one."""
         window = (place + self.padding) // self.stride - n
         within = (place + self.padding) % self.stride + n * self.stride
-        return window, inside([window], [self.count]) & holds((self.width - 1) * self.dilation - within)
+        return window, inside([window], [self.count]) & holds(self.span - 1 - within)
 
     def length(self, window: Index, padded: bool) -> Index:
         start, margin = window * self.stride - self.padding, self.padding if padded else 0
@@ -82,14 +86,19 @@ class Adaptive:
 
 Axes = Sequence[Fixed | Adaptive]
 Member = Callable[[At, At], tuple[Scalar, Scalar, Scalar]]  # of a window: whether it exists, its value and its place
+Place = Callable[[At, At], Scalar]  # numbers an element of a window, in ascending order
 
 
-def _fixed(rank: int, x: Shape, y: Shape, width: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> Axes:
-    def each(setting: Any) -> Sequence[Index]:
-        listed = list(setting) if isinstance(setting, list | tuple) else [setting]
-        return listed * rank if len(listed) == 1 else listed
+def for_each_dimension(setting: Any, rank: int) -> list[Any]:
+    listed = list(setting) if isinstance(setting, list | tuple) else [setting]
+    return listed * rank if len(listed) == 1 else listed
 
-    return list(map(Fixed, x[-rank:], y[-rank:], *map(each, (width, stride or width, padding, dilation))))
+
+def fixed_axes(
+    rank: int, x: Shape, y: Shape, width: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1
+) -> Sequence[Fixed]:
+    settings = (for_each_dimension(setting, rank) for setting in (width, stride or width, padding, dilation))
+    return list(map(Fixed, x[-rank:], y[-rank:], *settings))
 
 
 def _adaptive(rank: int, x: Shape, y: Shape) -> Axes:
@@ -100,12 +109,16 @@ def _adaptive(rank: int, x: Shape, y: Shape) -> Axes:
     return list(map(axis, x[-rank:], y[-rank:]))
 
 
+def unrolled(extents: Sequence[Any]) -> list[tuple[int, ...]]:
+    """The points of a window in order, if it is small enough to write out."""
+    count = product(extents)
+    return list(itertools.product(*map(range, extents))) if isinstance(count, int) and count <= _MOST_UNROLLED else []
+
+
 def over_window(ctx: Context, op: str, shape: Shape, extents: Sequence[Any], body: Callable[[At, At], Scalar]) -> Value:
     """For each position in `shape`, `body` combined over `extents`."""
-    count = product(extents)
-    if not isinstance(count, int) or not 0 < count <= _MOST_UNROLLED:
+    if not (points := unrolled(extents)):
         return Value(ctx.builder.reduce(op, shape, extents, body))
-    points = list(itertools.product(*map(range, extents)))
     return ctx.map(
         shape, lambda at: functools.reduce(functools.partial(apply, op), (body(at, point) for point in points))
     )
@@ -128,15 +141,18 @@ def _gathered(ctx: Context, axes: Axes, share: Callable[[At, At], Scalar]) -> Va
     return over_window(ctx, "add", ctx.out.shape, [axis.overlap for axis in axes], body)
 
 
-def _flat(at: At, axes: Axes) -> Scalar:
-    return position(offset(at[len(at) - len(axes) :], dense_strides([axis.size for axis in axes])))
+def _flat(axes: Axes) -> Place:
+    """PyTorch's index of an element, in 32 bits if that is enough."""
+    sizes = [axis.size for axis in axes]
+    dtype = DType.I32 if interval(product(sizes))[1] < DType.I32.highest else DType.I64
+    return lambda at, _: position(offset(at[len(at) - len(axes) :], dense_strides(sizes))).to(dtype)
 
 
 # The largest of each window.
 
 
 def _first_largest(ctx: Context, extents: Sequence[Index], member: Member) -> tuple[Value, Value]:
-    shape, never = ctx.out.shape, const(DType.I64.highest, DType.I64)
+    shape = ctx.out.shape
 
     def candidate(at: At, point: At) -> Scalar:
         exists, value, _ = member(at, point)
@@ -144,19 +160,34 @@ def _first_largest(ctx: Context, extents: Sequence[Index], member: Member) -> tu
 
     top = over_window(ctx, "max", shape, extents, candidate)
 
+    def scanned(at: At) -> Scalar:
+        """As eager finds it. The running maxima are those that give `top`."""
+        members, values = [member(at, point) for point in points], [candidate(at, point) for point in points]
+        found = members[-1][2]
+        for exists, _, place in reversed(members[:-1]):
+            found = select(exists, place, found)
+        maxima = itertools.accumulate(values, functools.partial(apply, "max"))
+        for before, value, (_, _, place) in zip(maxima, values[1:], members[1:], strict=False):
+            found = select((value > before) | is_nan(value), place, found)
+        return found
+
+    if points := unrolled(extents):
+        return top, ctx.map(shape, scanned)
+
     def rank(at: At, point: At) -> Scalar:
         """Least for the element that eager picks: the last NaN, or else the first of the largest."""
         exists, value, place = member(at, point)
+        never = const(place.dtype.highest, place.dtype)
         return guard(exists, select(is_nan(value), ~place, select(value.eq(top[at]), place, never)), never)
 
     best = over_window(ctx, "min", shape, extents, rank)
     return top, ctx.map(shape, lambda at: select(best[at] < 0, ~best[at], best[at]))
 
 
-def _largest(ctx: Context, x: Value, axes: Axes) -> tuple[Value, Value]:
+def largest(ctx: Context, x: Value, axes: Axes, place: Place | None = None) -> tuple[Value, Value]:
     def member(at: At, point: At) -> tuple[Scalar, Scalar, Scalar]:
         source, exists = _along(axes, "member", at, point)
-        return exists, x[source].to(x.dtype.widened), _flat(source, axes)
+        return exists, x[source].to(x.dtype.widened), (place or _flat(axes))(source, at)
 
     return _first_largest(ctx, [axis.width for axis in axes], member)
 
@@ -179,27 +210,28 @@ def fractional_max_pool(rank: int, ctx: Context, x: Value, widths: Any, counts: 
     return _first_largest(ctx, widths, member)
 
 
-def _largest_backward(ctx: Context, grad: Value, places: Value, axes: Axes) -> Value:
+def largest_backward(ctx: Context, grad: Value, places: Value, axes: Axes, place: Place | None = None) -> Value:
     def share(at: At, window: At) -> Scalar:
-        return select(places[window].eq(_flat(at, axes)), grad[window].to(grad.dtype.widened), 0)
+        here = (place or _flat(axes))(at, window)
+        return select(places[window].to(here.dtype).eq(here), grad[window].to(grad.dtype.widened), 0)
 
     return _gathered(ctx, axes, share)
 
 
 def max_pool(rank: int, ctx: Context, x: Value, *settings: Any) -> Any:
-    return _largest(ctx, x, _fixed(rank, x.shape, ctx.out.shape, *settings[:4]))
+    return largest(ctx, x, fixed_axes(rank, x.shape, ctx.out.shape, *settings[:4]))
 
 
 def max_pool_backward(rank: int, ctx: Context, grad: Value, x: Value, *rest: Any) -> Value:
-    return _largest_backward(ctx, grad, rest[-1], _fixed(rank, x.shape, grad.shape, *rest[:4]))
+    return largest_backward(ctx, grad, rest[-1], fixed_axes(rank, x.shape, grad.shape, *rest[:4]))
 
 
 def adaptive_max_pool(rank: int, ctx: Context, x: Value, size: Any) -> Any:
-    return _largest(ctx, x, _adaptive(rank, x.shape, ctx.out.shape))
+    return largest(ctx, x, _adaptive(rank, x.shape, ctx.out.shape))
 
 
 def adaptive_max_pool_backward(rank: int, ctx: Context, grad: Value, x: Value, places: Value) -> Value:
-    return _largest_backward(ctx, grad, places, _adaptive(rank, x.shape, grad.shape))
+    return largest_backward(ctx, grad, places, _adaptive(rank, x.shape, grad.shape))
 
 
 def _spread(ctx: Context, rank: int, x: Value, places: Value, op: str | None) -> Value:
@@ -243,11 +275,11 @@ def _mean_backward(ctx: Context, grad: Value, axes: Axes, *counting: Any) -> Val
 def avg_pool(rank: int, ctx: Context, x: Value, *settings: Any) -> Value:
     if settings[5:] == (0,):  # the divisor
         raise InvalidArguments
-    return _mean(ctx, x, _fixed(rank, x.shape, ctx.out.shape, *settings[:3]), *settings[4:])
+    return _mean(ctx, x, fixed_axes(rank, x.shape, ctx.out.shape, *settings[:3]), *settings[4:])
 
 
 def avg_pool_backward(rank: int, ctx: Context, grad: Value, x: Value, *settings: Any) -> Value:
-    return _mean_backward(ctx, grad, _fixed(rank, x.shape, grad.shape, *settings[:3]), *settings[4:])
+    return _mean_backward(ctx, grad, fixed_axes(rank, x.shape, grad.shape, *settings[:3]), *settings[4:])
 
 
 def adaptive_avg_pool(rank: int, ctx: Context, x: Value, size: Any) -> Value:
