@@ -4,9 +4,12 @@ PyTorch's own decompositions turn infinities into NaN, round uint8 differently, 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
@@ -14,17 +17,20 @@ from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from castiron.compat.operators import argument_names, find_operator
+from castiron.compat.resize_gradient import Taps, with_gathered_gradient
 from castiron.compat.tracing import run_on_dummies
 from castiron.compat.workarounds import release
 
 _KEYS = -0.75  # the parameter of the cubic kernel
+_EXACT_PLACES = 1 << 20  # up to here, float32 rounds a scaled place by much less than one step
+_Neighbours = list[tuple[Tensor, Tensor]]  # for each tap, where each result reads and with what weight
 
 
 class _Side:
     """One dimension of a resize."""
 
     def __init__(self, x: Tensor, dim: int, count: Any, factor: float | None) -> None:
-        self.dim, self.count, self.factor = dim, count, factor or None
+        self.dim, self.size, self.count, self.factor = dim, x.shape[dim], count, factor or None
         self.old, self.new = (x.new_full((), size, dtype=torch.int64) for size in (x.shape[dim], count))
         self.places = torch.arange(count, device=x.device)
         self._after = x.ndim - 1 - dim
@@ -40,6 +46,30 @@ class _Side:
         """Eager mostly rounds these once, by a fused multiply-add, and that decides which neighbours a tie has."""
         once = (self.step(dtype).double() * (self.places.double() + 0.5) - 0.5).to(dtype)
         return once if fused is None else once.where(fused, self.step(dtype) * (self.places.to(dtype) + 0.5) - 0.5)
+
+    @property
+    def times(self) -> int:
+        """The factor, if it is known to be a whole number, and otherwise 0."""
+        is_static = isinstance(self.size, int) and isinstance(self.count, int)
+        times = self.factor or (self.count / max(self.size, 1) if is_static else 0)
+        return int(times) if times == int(times) and statically_known_true(self.size * int(times) == self.count) else 0
+
+    @property
+    def repeats(self) -> int:
+        """`times`, if eager's rounding never makes the nearest element another than `place // times`."""
+        if (times := self.times) & (times - 1) == 0:
+            return times
+        if not isinstance(self.count, int) or self.count > _EXACT_PLACES:
+            return 0
+        firsts = np.arange(0, self.count, times, dtype=np.float32)
+        return times if np.all(firsts * np.float32(1 / times) >= np.arange(self.size)) else 0
+
+    def window(self, taps: int, aligned: bool) -> Any:
+        """The most results that read one element, with one to spare at each end for rounding."""
+        if self.factor and not aligned:
+            return math.ceil(taps * self.factor) + 2
+        old = torch.sym_max(self.size - aligned, 1)
+        return (taps * (self.count - aligned) + old - 1) // old + 2
 
     def inside(self, places: Tensor) -> Tensor:
         return places.minimum(self.old - 1).clamp(min=0)
@@ -61,7 +91,7 @@ def _is_vectorized(x: Tensor, sides: Sequence[_Side]) -> Tensor:
     return has_many | (sides[0].new + sides[1].new <= 128) if x.ndim == 4 else has_many
 
 
-def _nearest(x: Tensor, sides: Sequence[_Side], aligned: bool, exact: bool = False) -> Tensor:
+def _nearest_places(x: Tensor, sides: Sequence[_Side], exact: bool) -> list[Tensor]:
     def source(side: _Side) -> Tensor:
         at, step = side.places.float(), side.step(torch.float32)
         plain = ((at + 0.5 * exact) * step).long()
@@ -76,19 +106,27 @@ def _nearest(x: Tensor, sides: Sequence[_Side], aligned: bool, exact: bool = Fal
             plain = torch.where(side.new == side.old, side.places, plain)
         return torch.where(_is_vectorized(x, sides), plain, general.float().long())
 
-    def repeated(side: _Side) -> Tensor | None:
-        size = x.shape[side.dim]
-        times = side.factor or (side.count / size if isinstance(size, int) and isinstance(side.count, int) else 0)
-        is_exact = times in (1, 2, 4, 8, 16) and statically_known_true(size * int(times) == side.count)
-        return side.places >> int(times).bit_length() - 1 if is_exact else None
-
-    return _gathered(x, sides, [side.inside(source(side)) if (y := repeated(side)) is None else y for side in sides])
+    return [side.places // side.repeats if side.repeats else side.inside(source(side)) for side in sides]
 
 
-def _taps(
-    side: _Side, dtype: torch.dtype, aligned: bool, cubic: bool, fused: Tensor | None = None
-) -> list[tuple[Tensor, Tensor]]:
-    """The neighbours of each result, with their weights."""
+def _nearest(x: Tensor, sides: Sequence[_Side], aligned: bool, exact: bool) -> Tensor:
+    if not all(side.repeats for side in sides):
+        return _gathered(x, sides, _nearest_places(x, sides, exact))
+    # As views, which become plain index arithmetic.
+    pairs = [n for side in sides for n in (side.size, side.repeats)]
+    spread = x[(..., *(slice(None), None) * len(sides))].expand(*x.shape[:2], *pairs)
+    return spread.clone(memory_format=torch.contiguous_format).view(*x.shape[:2], *(side.count for side in sides))
+
+
+def _nearest_taps(x: Tensor, sides: Sequence[_Side], aligned: bool, exact: bool) -> list[Taps]:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return [
+        Taps(at[:, None], at.new_ones(side.count, 1, dtype=wide), side.repeats or side.window(1, False), side.repeats)
+        for side, at in zip(sides, _nearest_places(x, sides, exact), strict=True)
+    ]
+
+
+def _taps(side: _Side, dtype: torch.dtype, aligned: bool, cubic: bool, fused: Tensor | None = None) -> _Neighbours:
     centre = side.step(dtype, aligned) * side.places.to(dtype) if aligned else side.centres(dtype, fused)
     left = (centre if cubic else centre.clamp(min=0)).floor().long().minimum(side.old - 1)
     t = (centre - left).clamp(0, 1)
@@ -99,16 +137,30 @@ def _taps(
     return [(side.inside(left + n), weight) for n, weight in enumerate((far[0], *near, far[1]), -1)]
 
 
-def _blended(x: Tensor, sides: Sequence[_Side], aligned: bool, cubic: bool = False) -> Tensor:
+def _unless(same: Tensor, side: _Side, taps: _Neighbours) -> _Neighbours:
+    """Where `same` holds, every tap reads the result's own place, and only the first counts."""
+    return [(side.places.where(same, at), torch.where(same, float(n == 0), y)) for n, (at, y) in enumerate(taps)]
+
+
+def _neighbours(x: Tensor, sides: Sequence[_Side], aligned: bool, cubic: bool) -> list[_Neighbours]:
+    fused = _is_vectorized(x, sides) if x.is_cpu and not cubic and release() >= (2, 15) else None
+    taps = [_taps(side, torch.promote_types(x.dtype, torch.float32), aligned, cubic, fused) for side in sides]
+    if x.is_cpu and not cubic:  # a side that keeps its size reads each element twice, whatever its factor
+        return [_unless(side.old == side.new, side, each) for side, each in zip(sides, taps, strict=True)]
+    return taps
+
+
+def _copies(x: Tensor, sides: Sequence[_Side]) -> Tensor | None:
+    """Whether eager just copies, as a GPU does if all sides keep their sizes. It is None if that can't be."""
+    if x.is_cpu or any(statically_known_true(side.count != side.size) for side in sides):
+        return None
+    return functools.reduce(torch.logical_and, (side.old == side.new for side in sides))
+
+
+def _blended(x: Tensor, sides: Sequence[_Side], aligned: bool, cubic: bool) -> Tensor:
     if x.dtype is torch.uint8:
         return functools.reduce(lambda y, side: _bytes_blended(y, side, aligned, cubic), reversed(sides), x)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    fused = _is_vectorized(x, sides) if x.is_cpu and not cubic and release() >= (2, 15) else None
-    source, taps = x.to(wide), [_taps(side, wide, aligned, cubic, fused) for side in sides]
-    if x.is_cpu and not cubic:  # a side that keeps its size reads each element twice, whatever its factor
-        for side, each in zip(sides, taps, strict=True):
-            same = side.old == side.new
-            each[:] = [(side.places.where(same, at), torch.where(same, 1.0 - n, y)) for n, (at, y) in enumerate(each)]
+    source, taps = x.to(torch.promote_types(x.dtype, torch.float32)), _neighbours(x, sides, aligned, cubic)
 
     def total(places: Sequence[Tensor]) -> Tensor:
         if (n := len(places)) == len(sides):
@@ -116,11 +168,20 @@ def _blended(x: Tensor, sides: Sequence[_Side], aligned: bool, cubic: bool = Fal
         return functools.reduce(torch.add, (total([*places, at]) * sides[n].along(weight) for at, weight in taps[n]))
 
     result = total([])
-    if not x.is_cpu:  # which copies if all of them keep their sizes
-        same = functools.reduce(torch.logical_and, (side.old == side.new for side in sides))
-        if not any(statically_known_true(side.count != x.shape[side.dim]) for side in sides):
-            result = _gathered(source, sides, [side.inside(side.places) for side in sides]).where(same, result)
+    if (same := _copies(x, sides)) is not None:
+        result = _gathered(source, sides, [side.inside(side.places) for side in sides]).where(same, result)
     return result.to(x.dtype)
+
+
+def _blended_taps(x: Tensor, sides: Sequence[_Side], aligned: bool, cubic: bool) -> list[Taps]:
+    same, found = _copies(x, sides), []
+    for side, taps in zip(sides, _neighbours(x, sides, aligned, cubic), strict=True):
+        places, weights = zip(*(taps if same is None else _unless(same, side, taps)), strict=True)
+        # An element reaches half a step less than half its taps beyond its own results, on either side.
+        times = 0 if aligned else side.times
+        window = times + (times * (len(taps) - 1) + 1) // 2 * 2 if times else side.window(len(taps), aligned)
+        found.append(Taps(torch.stack(places, 1), torch.stack(weights, 1), window, times))
+    return found
 
 
 def _bytes_blended(x: Tensor, side: _Side, aligned: bool, cubic: bool) -> Tensor:
@@ -138,6 +199,13 @@ def _bytes_blended(x: Tensor, side: _Side, aligned: bool, cubic: bool) -> Tensor
     return x.index_select(side.dim, side.inside(side.places)).where(side.old == side.new, blended)
 
 
+@dataclass(frozen=True)
+class _Method:
+    resize: Callable[..., Tensor]
+    taps: Callable[..., list[Taps]]
+    variant: bool = False  # the last argument of both: exact, or cubic
+
+
 def _layout(op: Any, x: Tensor) -> torch.memory_format:
     """From 2.16 on, eager blends one image of bytes as channels last whatever its batch stride."""
     blends_bytes = x.dtype is torch.uint8 and x.is_cpu and "nearest" not in op.name()
@@ -147,24 +215,37 @@ def _layout(op: Any, x: Tensor) -> torch.memory_format:
     return layout
 
 
-def _resize(op: Any, method: Callable[..., Tensor], x: Tensor, sizes: Any, *rest: Any, **named: Any) -> Tensor:
+def _resize(op: Any, method: _Method, x: Tensor, sizes: Any, *rest: Any, **named: Any) -> Tensor:
     names = argument_names(op)[2:]
     given: dict[Any, Any] = dict.fromkeys(names) | dict(zip(names, rest, strict=False)) | named
     aligned = given.pop("align_corners", False)
     if not x.is_floating_point():  # for eager's error
         run_on_dummies(op, [x, sizes, *rest], named)
+    # A factor that doesn't give the size can leave any number of results at the last element.
+    is_bounded = "scale_factors" in given or all(factor is None for factor in given.values())
     if "scale_factors" in given:
         sizes = upsample_compute_output_size(x.shape, sizes, given["scale_factors"])
         given = dict(enumerate(given["scale_factors"] or [None] * len(sizes)))
-    sides = [_Side(x, dim, *pair) for dim, pair in enumerate(zip(sizes, given.values(), strict=True), 2)]
-    return method(x, sides, aligned).contiguous(memory_format=_layout(op, x))
+
+    def sides() -> list[_Side]:
+        """The backward makes its own, so that no tensor is saved for it."""
+        return [_Side(x, dim, *pair) for dim, pair in enumerate(zip(sizes, given.values(), strict=True), 2)]
+
+    def resize() -> Tensor:
+        return method.resize(x, sides(), aligned, method.variant).clone(memory_format=_layout(op, x))
+
+    if not is_bounded:
+        return resize()
+    return with_gathered_gradient(x, resize, lambda: method.taps(x, sides(), aligned, method.variant))
 
 
-_METHODS: dict[str, Callable[..., Tensor]] = {
-    **{f"upsample_nearest{rank}d": _nearest for rank in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{rank}d": functools.partial(_nearest, exact=True) for rank in (1, 2, 3)},
-    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), _blended),
-    "upsample_bicubic2d": functools.partial(_blended, cubic=True),
+_METHODS = {
+    **{f"upsample_nearest{rank}d": _Method(_nearest, _nearest_taps) for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": _Method(_nearest, _nearest_taps, True) for rank in (1, 2, 3)},
+    **dict.fromkeys(
+        ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), _Method(_blended, _blended_taps)
+    ),
+    "upsample_bicubic2d": _Method(_blended, _blended_taps, True),
 }
 RESIZES: dict[Any, Callable[..., Tensor]] = {
     (op := find_operator(f"aten.{name}.{overload}")): functools.partial(_resize, op, method)

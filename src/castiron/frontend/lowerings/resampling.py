@@ -8,6 +8,7 @@ from typing import Any
 
 from castiron.frontend.context import Context
 from castiron.frontend.lowerings.pooling import over_window
+from castiron.frontend.lowerings.resize_gradient import Readers, gathered_gradient
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Value, element, replaced
 from castiron.ir.dtype import DType
@@ -181,23 +182,18 @@ def _filter_taps(
     return places, ctx.map(shape, lambda at: weight(at) / select(total.at(at).eq(0), 1, total.at(at)))
 
 
+def _filter_window(kind: _Filter, size: Index, count: Index, aligned: bool, factor: float | None) -> Index:
+    """The most results that read one element. The filter is as wide as so many of them, or of the elements if more."""
+    most = math.ceil(factor) if factor and not aligned else ceildiv(count - aligned, maximum(size - aligned, 1))
+    return 2 * kind.reach * maximum(most, 1) + 2
+
+
 def _resized(ctx: Context, x: Value, dim: int, places: Value, weights: Value) -> Value:
     def term(at: At, tap: At) -> Scalar:
         place, weight = places[at[dim], tap[0]], weights[at[dim], tap[0]]
         return guard(place >= 0, x[replaced(at, dim, place)].to(weight.dtype) * weight, 0)
 
     return over_window(ctx, "add", replaced(x.shape, dim, places.shape[0]), places.shape[1:], term)
-
-
-def _resized_backward(ctx: Context, grad: Value, dim: int, places: Value, weights: Value) -> Value:
-    return ctx.update(
-        ctx.full(replaced(grad.shape, dim, ctx.out.shape[dim]), 0, weights.dtype),
-        (*grad.shape, places.shape[1]),
-        lambda at: replaced(at[:-1], dim, places[at[dim], at[-1]]),
-        lambda at: grad.wide(at[:-1]) * weights[at[dim], at[-1]],
-        "add",
-        lambda at: places[at[dim], at[-1]] >= 0,
-    )
 
 
 def _antialiased(kind: _Filter, backward: bool, ctx: Context, x: Value, *settings: Any) -> Value:
@@ -209,7 +205,11 @@ def _antialiased(kind: _Filter, backward: bool, ctx: Context, x: Value, *setting
     for dim in (3, 2):
         if before[dim] != after[dim] or factors[dim - 2]:
             taps = _filter_taps(ctx, kind, before[dim], after[dim], bool(aligned), factors[dim - 2], skips)
-            x = (_resized_backward if backward else _resized)(ctx, x, dim, *taps)
+            if backward:
+                window = _filter_window(kind, before[dim], after[dim], bool(aligned), factors[dim - 2])
+                x = gathered_gradient(ctx, x, [Readers(ctx, dim, before[dim], *taps, window)])
+            else:
+                x = _resized(ctx, x, dim, *taps)
     return x
 
 

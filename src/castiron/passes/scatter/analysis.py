@@ -91,7 +91,7 @@ def as_row_scatter(update: Update, shared: Container[Node]) -> RowScatter | None
     if not all(nonnegative(size - 1) for size in (*update.extents, *update.shape)) or items == 1:
         return None
     item, column = axes([items, columns])
-    places = dict(zip(listing, unflatten(item, [axis.extent for axis in listing]), strict=True))
+    places: dict[object, Index] = dict(zip(listing, unflatten(item, [axis.extent for axis in listing]), strict=True))
     places |= dict(zip(target[split:], unflatten(column, update.shape[split:]), strict=True))
     moved = bind_axes(update.extents, [places[axis] if isinstance(axis, Var) else 0 for axis in space])
     where = tuple(
