@@ -18,6 +18,7 @@ from castiron.jit.machine import target_for
 from castiron.kernels.family import Family, label
 from castiron.passes.matmul import select
 from castiron.passes.matmul.costs import plans_for
+from castiron.passes.scatter import segments
 from castiron.targets.cuda.features import named_target
 from helpers import scheduling
 from helpers.experts_cases import layer, tokens
@@ -82,6 +83,12 @@ PROGRAMS = {
         (3, 9),
     ),
     "segments": (lambda at, table, starts: F.embedding_bag(at, table, starts, mode="sum"), bags, (23, 37), (9, 150)),
+    "sorted scatter": (
+        lambda x, at: x.index_add(0, at[0], x[at[1]]),
+        lambda m, n: [normal(m, n), torch.randint(m, (2, 9 * n)) ** 3 // m**2],
+        (23, 37),
+        (9, 150),
+    ),
     "multi-tensor": (
         lambda *xs: [x * 2 + 1 for x in xs],
         lambda m, n: [normal(size) for size in (m, n, m * n, 3 * m * n + 1)],
@@ -149,6 +156,7 @@ def families(monkeypatch, request):
 
     monkeypatch.setattr(pipeline, "tune_kernels", at_random)
     monkeypatch.setattr(select, "default_plan", lambda matmul: pick.choice(list(plans_for(matmul))))
+    monkeypatch.setattr(segments, "sorting_pays", lambda scatters, *_: [x.columns != 1 for x in scatters])
     monkeypatch.setattr(scheduling, "Compiled", Reconfigured)
     return seen
 
