@@ -125,6 +125,14 @@ def test_a_result_that_is_changed_in_place_and_one_under_torch_func(agrees):
     agrees(fn, (torch.randn(2, 3, 4, 6, requires_grad=True),))
 
 
+def test_an_export_repeats_pixels_at_any_size(tmp_path):
+    model = module(lambda self, x: F.interpolate(x, scale_factor=2))
+    images = [torch.randn(2, 3, *sides) for sides in ((5, 7), (2, 9), (1, 1))]
+    sizes = {2: torch.export.Dim("height", min=1), 3: torch.export.Dim("width", min=1)}
+    run = castiron.load(castiron.export(model, (images[0],), tmp_path / "out", (sizes,)))
+    assert all(torch.equal(run(image), model(image)) for image in images)
+
+
 def test_an_export_resizes_images_of_any_size(tmp_path):
     model = module(lambda self, x: F.interpolate(x, 16, mode="bilinear"))
     images = [torch.randint(256, (1, 3, *sides), dtype=torch.uint8) for sides in ((20, 30), (16, 9), (16, 16))]

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from castiron.frontend.lower import lower_graph
 from castiron.interpret.graph import run_graph
-from castiron.ir.jagged import CountingSort, Segments
+from castiron.ir.jagged import Segments, Tally
 from castiron.ir.kernel import FetchAdd, statements
 from castiron.ir.program import Launch
 from castiron.options import Options
@@ -29,7 +29,7 @@ def always(monkeypatch):
 
 def sorts(compiled):
     kernels = (launch.variants[0].kernel for launch in compiled.launches)
-    return sum(isinstance(x, FetchAdd) for kernel in kernels for x in statements(kernel.body))
+    return sum(any(isinstance(x, FetchAdd) for x in statements(kernel.body)) for kernel in kernels)
 
 
 def spreads(rows=ROWS, items=ITEMS):
@@ -101,6 +101,12 @@ def test_an_index_that_was_expanded_by_the_caller(always, machine):
     assert sorts(compiled) == 1
 
 
+@on_gpus
+@pytest.mark.parametrize(("rows", "items"), [(40, 41), (1, 700), (900, 2), (6, 1500)])
+def test_sizes_at_the_edges(always, machine, rows, items):
+    check(SCATTERS["messages"], arguments(torch.randint(rows, (items,)), rows), machine=machine, tolerance=1e-3)
+
+
 def lowered(fn, *args):
     return lower_graph(make_fx(fn, tracing_mode="fake")(*args), args, Options(), TARGETS)
 
@@ -108,7 +114,7 @@ def lowered(fn, *args):
 def test_the_rewritten_graph_means_the_same(always):
     args = arguments(spreads()[1])
     graph = optimise(lowered(SCATTERS["messages"], *args), Options(), TARGETS)
-    assert any(isinstance(node, CountingSort) for node in graph.nodes)
+    assert any(isinstance(node, Tally) for node in graph.nodes)
     torch.testing.assert_close(run_graph(graph, args)[0], SCATTERS["messages"](*args), rtol=1e-4, atol=1e-4)
 
 

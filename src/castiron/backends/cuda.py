@@ -10,7 +10,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Node
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, ceildiv, estimate, interval, maximum, minimum
-from castiron.ir.jagged import CountingSort, LongSort, Search, Segments
+from castiron.ir.jagged import LongSort, Search, Segments, Tally
 from castiron.ir.kernel import Kernel
 from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
@@ -75,7 +75,7 @@ class CudaBackend(Backend):
             Attention: "castiron.kernels.attention.family:GpuAttention",
             Grouped: "castiron.kernels.grouped.gpu:GpuGrouped",
             LongSort: "castiron.kernels.sort.family:GpuLongSort",
-            CountingSort: "castiron.kernels.sort.counting:GpuCountingSort",
+            Tally: "castiron.kernels.sort.tally:GpuTally",
             Search: "castiron.kernels.jagged.family:GpuJagged",
             Segments: "castiron.kernels.jagged.family:GpuJagged",
             Node: "castiron.kernels.rows.gpu_family:GpuRows",

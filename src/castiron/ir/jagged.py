@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from castiron.ir.builder import Builder, load
+from castiron.ir.builder import Builder, bind_axes, load
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Node, Sort, Template
+from castiron.ir.graph import Node, Scan, Sort, Template
 from castiron.ir.index import Index
-from castiron.ir.layout import Shape
-from castiron.ir.scalar import Scalar, guard, identity, position
+from castiron.ir.layout import Shape, axes
+from castiron.ir.scalar import Scalar, const, guard, identity, position, rewrite
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,27 +62,45 @@ class Segments(Template):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CountingSort(Template):
-    """The positions of a vector of keys, by ascending key. Those of equal keys come in any order.
+class Tally(Template):
+    """The first step of a counting sort: for each bucket, how many items have it as their key.
 
-    Each `key` is below `buckets`. Along an extra axis of that length, `start` is how many keys are less than each.
+    With `ranks` it is for each item its number among those with its key, which are numbered from 0 in any order.
+    The key, which is below `buckets`, is along an extra axis.
     """
 
+    items: Index
     buckets: Index
     key: Scalar
-    start: Scalar
+    ranks: bool
 
     @property
     def space(self) -> Shape:
-        return (*self.shape, self.buckets)
+        return (*self.shape, self.items)
 
     @property
     def scalars(self) -> tuple[Scalar, ...]:
-        return self.key, self.start
+        return (self.key,)
+
+    @property
+    def computation(self) -> object:
+        """Results of one size would have to be given at once."""
+        return self if self.items == self.buckets else (self.items, self.buckets, self.key)
 
     def decompose(self, builder: Builder) -> Node:
-        order = builder.add(Sort(self.shape, DType.I64, self.device, self.key, False, True))
-        return builder.map(self.shape, lambda at: load(order, at).to(self.dtype))
+        def key(at: Shape) -> Scalar:
+            return rewrite(self.key, bind_axes(self.space, (0, *at))).to(DType.I64)
+
+        items, zeros = [self.items], builder.map([self.buckets], lambda _: const(0, self.dtype))
+        counts = builder.update(zeros, items, lambda at: [key(at)], lambda _: const(1, self.dtype), "add")
+        if not self.ranks:
+            return counts
+        ends = builder.add(Scan(counts.shape, self.dtype, self.device, "add", load(counts, axes(counts.shape))))
+        order = builder.add(Sort(self.shape, DType.I64, self.device, key(axes(items)), False, True))
+        places = builder.add(Sort(self.shape, DType.I64, self.device, load(order, axes(items)), False, True))
+        return builder.map(
+            items, lambda at: load(places, at).to(self.dtype) - load(ends, [key(at)]) + load(counts, [key(at)])
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -326,7 +326,8 @@ def _prune(statements: Sequence[Statement], used: set[Any]) -> tuple[Statement, 
             if not statement.body:
                 continue
         elif (made := getattr(statement, "result", None) or getattr(statement, "var", None)) and made not in used:
-            continue
+            if not isinstance(statement, k.Write):
+                continue
         for thing in mentions(statement):
             used.update((thing, *getattr(thing, "lanes", ())))
         kept.append(statement)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Map, Node, Reduce, Scan, Sort
 from castiron.ir.index import Index, estimate, interval, limit, maximum, minimum, nonnegative, product
-from castiron.ir.jagged import CountingSort
 from castiron.ir.scalar import Apply, Const, Ensure, Guard, Load, Position, Scalar
 
 
@@ -43,7 +42,7 @@ class ValueRanges:
                 self._nodes[node] = _unless_it_wraps(self._of_node(node), node.dtype)
 
     def _of_node(self, node: Node) -> Range | None:
-        if isinstance(node, CountingSort) or (isinstance(node, Sort) and node.positions):
+        if isinstance(node, Sort) and node.positions:
             return Range(0, node.shape[-1] - 1)
         if not isinstance(node, Map | Reduce | Scan | Sort):
             return None

@@ -12,7 +12,7 @@ from castiron.passes.scatter.analysis import RowScatter, varies_with
 # These are estimates.
 _ATOMIC_BYTES = 1.5  # of memory traffic that take as long as one byte of atomics that hit the cache
 _USABLE_CACHE = 0.5  # of the last level, for rows that are visited at random
-_SORT_LAUNCHES, _SORT_SECTORS = 8, 3  # the sectors are for each item: its count, its bucket's counter and its place
+_SORT_LAUNCHES, _SORT_SECTORS = 8, 3  # the sectors are for each item: its counter, its row's start and its place
 _SEGMENT_LAUNCHES = 3
 _TASK_COLUMNS, _STEP_ITEMS = 256, 4  # that a thread block of the Segments kernel has, and loads at once
 _ROW_WAITS = 3  # loads that a row waits for besides its steps: its limits, its first ids, and its epilogue's operands

@@ -7,20 +7,18 @@ that starts in such a row reduces its part of that, and these parts meet by atom
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping
-from functools import cached_property, reduce
+from functools import cache
 
 from castiron.ir.builder import Builder, load, transform
-from castiron.ir.dtype import DType
-from castiron.ir.graph import Graph, Node, Scan, Update
-from castiron.ir.index import Index, ceildiv, interval
-from castiron.ir.jagged import CountingSort, Segments
+from castiron.ir.graph import Graph, Node, Update
+from castiron.ir.index import Index, ceildiv
+from castiron.ir.jagged import Segments
 from castiron.ir.layout import Shape, axes, dense_strides, offset
 from castiron.ir.scalar import (
     Apply,
     Load,
     Scalar,
     apply,
-    const,
     guard,
     identity,
     position,
@@ -29,6 +27,7 @@ from castiron.ir.scalar import (
 from castiron.ir.target import Target
 from castiron.passes.scatter.analysis import Destinations, RowScatter, as_row_scatter, varies_with
 from castiron.passes.scatter.costs import chunk_length, sorting_pays
+from castiron.passes.scatter.counting_sort import CountingSort, counting_type, within
 
 
 def scatter_by_segments(graph: Graph, targets: Mapping[str, Target], deterministic: bool) -> Graph:
@@ -40,12 +39,15 @@ def scatter_by_segments(graph: Graph, targets: Mapping[str, Target], determinist
     shared = {node for node, count in readers.items() if count > 1} | {output.node for output in graph.outputs}
     if not (chosen := _chosen(updates, shared, targets)):
         return graph
-    originals = iter(graph.nodes)
+    originals, sort = iter(graph.nodes), cache(CountingSort)
 
     def rule(builder: Builder, node: Node) -> Node:
         original = next(originals)
         scatter = as_row_scatter(node, shared) if original in chosen and isinstance(node, Update) else None
-        new = _Rewriter(builder, scatter, targets[node.device]).result() if scatter else builder.add(node)
+        if scatter:
+            new = _Rewriter(builder, scatter, sort(builder, scatter.destinations), targets[node.device]).result()
+        else:
+            new = builder.add(node)
         if original in shared:
             shared.add(new)
         return new
@@ -66,70 +68,10 @@ def _chosen(updates: list[Update], shared: Container[Node], targets: Mapping[str
     }
 
 
-def _counting_type(most: Index) -> DType:
-    return DType.I32 if interval(most)[1] < DType.I32.highest else DType.I64
-
-
-def _within(value: Scalar, size: Index) -> Scalar:
-    """A position that is in range already, in a form that proves it, so that no check is left in the kernel."""
-    return apply("max", apply("min", value.to(DType.I64), position(size - 1)), 0)
-
-
-class _Sorted:
-    """Items in the order of their destinations. The builder merges the nodes of those that are equal."""
-
-    def __init__(self, builder: Builder, destinations: Destinations) -> None:
-        self._builder, self._destinations = builder, destinations
-        self.items, self.rows = destinations.items, destinations.rows
-        self._dtype = _counting_type(self.items)
-        parts = zip(destinations.position, destinations.shape, dense_strides(destinations.shape), strict=True)
-        row = reduce(Scalar.__add__, (self.checked(at, size) * position(stride) for at, size, stride in parts))
-        # Items that are masked off go to one more row.
-        self.keys = self._of_items(row.to(_counting_type(self.rows + 1)), position(self.rows))
-        zeros = builder.map([self.rows + 2], lambda _: const(0, self._dtype))
-        counts = builder.update(
-            zeros,
-            [self.items],
-            lambda at: [_within(load(self.keys, at), self.rows + 1) + 1],
-            lambda _: const(1, self._dtype),
-            "add",
-        )
-        self._starts = builder.add(
-            Scan(counts.shape, self._dtype, counts.device, "add", load(counts, axes(counts.shape)))
-        )
-
-    def checked(self, index: Scalar, size: Index) -> Scalar:
-        """The index, by way of a load that checks it, and that gives 0 for a bad one."""
-        return load(self._builder.map([size], lambda at: position(at[0])), [index])
-
-    def _of_items(self, value: Scalar, masked: Scalar) -> Node:
-        mask = self._destinations.mask
-        return self._builder.map(
-            [self.items], lambda _: value if mask is None else guard(mask, value, masked.to(value.dtype))
-        )
-
-    @cached_property
-    def order(self) -> Node:
-        item, bucket = axes([self.items, self.rows + 1])
-        key, start = load(self.keys, [item]), load(self._starts, [bucket])
-        return self._builder.add(CountingSort((self.items,), self._dtype, self.keys.device, self.rows + 1, key, start))
-
-    def item_at(self, place: Index) -> Scalar:
-        return load(self.order, [place]).to(DType.I64)
-
-    def permuted(self, value: Scalar) -> Node:
-        """A value of each item, in sorted order. Its checks stay on the unsorted one, where they can go first."""
-        unsorted = self._of_items(value, const(0, value.dtype))
-        return self._builder.map([self.items], lambda at: load(unsorted, [self.item_at(at[0])]))
-
-    def limits(self, row: Index | Scalar) -> tuple[Scalar, Scalar]:
-        return load(self._starts, [row]).to(DType.I64), load(self._starts, [row + 1]).to(DType.I64)
-
-
 class _Rewriter:
-    def __init__(self, builder: Builder, scatter: RowScatter, target: Target) -> None:
+    def __init__(self, builder: Builder, scatter: RowScatter, sort: CountingSort, target: Target) -> None:
         self._builder, self._scatter, self._update = builder, scatter, scatter.update
-        self._sorted, self._chunk = _Sorted(builder, scatter.destinations), chunk_length(scatter, target)
+        self._sorted, self._chunk = sort, chunk_length(scatter, target)
         self._chunks = ceildiv(self._sorted.items, self._chunk)
 
     def result(self) -> Node:
@@ -169,7 +111,7 @@ class _Rewriter:
             rows, start, select(stop - start > self._chunk, self._first_cut(start) * self._chunk, stop)
         )
         start, stop = self._sorted.limits(row)
-        carry = load(carries, [_within(self._first_cut(start), self._chunks), column])
+        carry = load(carries, [within(self._first_cut(start), self._chunks), column])
         nothing = identity(self._op, own.dtype)
         return apply(self._op, load(own, [row, column]), guard(stop - start > self._chunk, carry, nothing))
 
@@ -178,16 +120,16 @@ class _Rewriter:
         builder, shape = self._builder, (self._chunks, self._scatter.columns)
         chunk = axes(shape)[0]
         cut, rows = position(chunk * self._chunk), self._sorted.rows
-        key = load(self._sorted.keys, [self._sorted.item_at(chunk * self._chunk)]).to(DType.I64)
-        start, stop = self._sorted.limits(_within(key, rows))
-        is_long = (stop - start > self._chunk) & (key < position(rows))
+        row = load(self._sorted.rows_at(self._chunks, self._chunk), [chunk])
+        start, stop = self._sorted.limits(within(row, rows))
+        is_long = (stop - start > self._chunk) & (row < position(rows))
         stops = builder.map(shape[:1], lambda _: select(is_long, stop, 0))
         owners = builder.map(shape[:1], lambda _: self._first_cut(start))
         parts = self._segments(self._chunks, cut, apply("min", load(stops, [chunk]), cut + self._chunk))
         return builder.update(
             builder.map(shape, lambda _: identity(self._op, parts.dtype)),
             shape,
-            lambda at: (_within(load(owners, at[:1]), self._chunks), at[1]),
+            lambda at: (within(load(owners, at[:1]), self._chunks), at[1]),
             lambda at: load(parts, at),
             self._op,
             lambda at: load(stops, at[:1]) > 0,
@@ -220,12 +162,12 @@ class _Rewriter:
             )
         else:
             view = self._builder.map([self._sorted.items, self._scatter.columns], lambda _: part)
-            new = load(view, [self._sorted.item_at(place), column])
+            new = load(view, [self._sorted_index(item, self._sorted.items, place), column])
         done[part] = new
         return new
 
     def _sorted_index(self, index: Index | Scalar, size: Index, place: Index) -> Index | Scalar:
-        if not isinstance(index, Scalar) and not varies_with(index, self._scatter.item):
+        if not varies_with(index, self._scatter.item):
             return index
         checked = self._sorted.checked(index, size) if isinstance(index, Scalar) else position(index)
-        return load(self._sorted.permuted(checked.to(_counting_type(size))), [place]).to(DType.I64)
+        return within(load(self._sorted.permuted(checked.to(counting_type(size))), [place]), size)
