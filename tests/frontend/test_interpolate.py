@@ -1,5 +1,7 @@
 """`interpolate`, where PyTorch's decompositions differ from its kernels."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -83,10 +85,22 @@ def test_gradients_at_any_size(agrees, mode):
     agrees(fn, *((torch.randn(shape, requires_grad=True),) for shape in shapes), dynamic=True)
 
 
+@pytest.mark.parametrize(
+    ("mode", "aligned"), [("nearest", None), ("nearest-exact", None), *product(("bilinear", "bicubic"), (False, True))]
+)
+def test_a_window_holds_every_result_that_reads_its_element(mode, aligned):
+    def fn(x, like):
+        return F.interpolate(x, like.shape, mode=mode, align_corners=aligned)
+
+    pairs = [(5, 61), *product((2, 3, 7, 13, 64), (2, 5, 13, 37, 200))]
+    calls = [(torch.randn(1, 1, m, n + 1).double().requires_grad_(), torch.zeros(n + 2, m + 2)) for m, n in pairs]
+    check(fn, *calls, machine="interpreted-gpu", dynamic=True, tolerance=1e-9)
+
+
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_an_antialiased_gradient_is_a_gather(machine, mode):
     def fn(x):
-        settings = {"size": (4, 31)}, {"size": (29, 2), "align_corners": True}, {"scale_factor": (0.3, 2.6)}
+        settings = {"size": (4, 31)}, {"size": (83, 2), "align_corners": True}, {"scale_factor": (0.3, 2.6)}
         return torch.cat([F.interpolate(x, mode=mode, antialias=True, **each).flatten() for each in settings])
 
     compiled = check(fn, (torch.randn(2, 3, 17, 9, requires_grad=True),), machine=machine)

@@ -177,6 +177,8 @@ def _blended_taps(x: Tensor, sides: Sequence[_Side], aligned: bool, cubic: bool)
     same, found = _copies(x, sides), []
     for side, taps in zip(sides, _neighbours(x, sides, aligned, cubic), strict=True):
         places, weights = zip(*(taps if same is None else _unless(same, side, taps)), strict=True)
+        if not cubic:  # a tap with no weight would widen the window of the second element
+            places = places[0], places[1].where(weights[1] != 0, places[0])
         # An element reaches half a step less than half its taps beyond its own results, on either side.
         times = 0 if aligned else side.times
         window = times + (times * (len(taps) - 1) + 1) // 2 * 2 if times else side.window(len(taps), aligned)
