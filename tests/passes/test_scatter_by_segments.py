@@ -151,7 +151,8 @@ def embedding_gradient(x, y, to, at):
         (SCATTERS["gathered"], 2_000, 24_000, 128, False),
         (SCATTERS["gathered"], 200_000, 2_400_000, 4, False),
         (lambda x, y, to, at: (x @ x[:128]).index_add(0, to, y), 2_000_000, 100_000, 128, False),
-        (embedding_gradient, 50_000, 8_192, 768, False),
+        (embedding_gradient, 50_000, 16_384, 768, False),
+        (embedding_gradient, 32_000, 131_072, 1024, True),
     ],
 )
 def test_only_large_scatters_of_wide_rows_are_sorted(fn, rows, items, width, is_sorted):

@@ -14,6 +14,7 @@ _ATOMIC_BYTES = 1.5  # of memory traffic that take as long as one byte of atomic
 _USABLE_CACHE = 0.5  # of the last level, for rows that are visited at random
 _SORT_LAUNCHES, _SORT_SECTORS = 8, 3  # the sectors are for each item: its counter, its row's start and its place
 _SEGMENT_LAUNCHES = 3
+_MARGIN = 0.8  # sorting must win clearly, since it takes more memory and more kernels to compile
 _TASK_COLUMNS, _STEP_ITEMS = 256, 4  # that a thread block of the Segments kernel has, and loads at once
 _ROW_WAITS = 3  # loads that a row waits for besides its steps: its limits, its first ids, and its epilogue's operands
 _CHUNK_WAVES = 4  # of thread blocks, if every row is long
@@ -29,7 +30,7 @@ def chunk_length(scatter: RowScatter, target: Target) -> int:
 
 def sorting_pays(scatters: Sequence[RowScatter], shared: Container[Node], target: Target) -> list[bool]:
     """For scatters with the same destinations, which should use one sort between them."""
-    savings = [atomics_time(x, target) - segments_time(x, shared, target) for x in scatters]
+    savings = [_MARGIN * atomics_time(x, target) - segments_time(x, shared, target) for x in scatters]
     pays = sum(saving for saving in savings if saving > 0) > sort_time(scatters[0], target)
     return [pays and saving > 0 for saving in savings]
 
