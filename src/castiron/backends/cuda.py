@@ -11,7 +11,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Node, Template
 from castiron.ir.grouped import Grouped
 from castiron.ir.index import Index, ceildiv, estimate, interval, maximum, minimum
-from castiron.ir.jagged import LongSort, Search, Segments
+from castiron.ir.jagged import LongSort, Search, Segments, Tally
 from castiron.ir.kernel import Kernel
 from castiron.ir.matmul import Matmul
 from castiron.ir.target import Target
@@ -90,6 +90,7 @@ class CudaBackend(Backend):
             Attention: "castiron.kernels.attention.family:GpuAttention",
             Grouped: "castiron.kernels.grouped.gpu:GpuGrouped",
             LongSort: "castiron.kernels.sort.family:GpuLongSort",
+            Tally: "castiron.kernels.sort.tally:GpuTally",
             Search: "castiron.kernels.jagged.family:GpuJagged",
             Segments: "castiron.kernels.jagged.family:GpuJagged",
             Node: "castiron.kernels.rows.gpu_family:GpuRows",

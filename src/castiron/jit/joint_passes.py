@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 from castiron.compat.joint import checkpointed, storage_of, surely_positive, traced_in_backward
 from castiron.frontend.rewriting import insert_before, replace
 from castiron.jit.joint_norms import split_norm
+from castiron.jit.pool_offsets import save_pool_offsets
 
 aten = torch.ops.aten
 
@@ -70,4 +71,5 @@ def prepare_for_partition(joint: GraphModule) -> None:
                 _keep_shape_only(node, position)
         else:
             split_norm(node)
+    save_pool_offsets(joint)
     _merge_equal_casts(joint)
