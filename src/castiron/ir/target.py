@@ -9,6 +9,7 @@ class Heuristics:
 
     # Inlining. Work is counted as in `OPERATIONS`.
     recomputed_work: int  # the most that the readers of a small, broadcast value redo to save its launch
+    summed_work: int  # the most that is done again for each element of a value, to save storing it between two passes
     recomputes_per_task: bool  # whether each task of each reader redoes that work, rather than hoisting it
     inlined_query_rows: int  # attention with up to this many queries computes them in its prologue
     # Splitting long rows among tasks.

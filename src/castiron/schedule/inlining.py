@@ -22,6 +22,7 @@ _READ_ONCE = 1.5  # reads of each element; up to this, nothing is worth storing
 _BROADCAST = 16  # reads of each element by each reader; from this on, storing saves work but no traffic
 _MOSTLY_READ = 0.5  # reads of each element, for a gather to be worth storing all of its source
 _SMALL_SOURCE = 4  # a source with this many times fewer elements stays in cache, and costs no traffic
+_TINY_SOURCE = 4096  # one with this many times fewer is loaded once for many elements
 _SHORTEST_CACHED_ROW = 32  # elements
 
 
@@ -127,6 +128,13 @@ def _worth_a_launch(node: Map, cost: _Cost, readers: int, target: Target) -> boo
     return cost.work * readers > (0 if _fuses_with_a_source(node, cost) else most)
 
 
+def _is_summed_first(node: Map, readers: list[Computed]) -> bool:
+    """Whether sums that cross its rows read it, and then one Map, as in the backward of a batch or group norm."""
+    last, *others = readers
+    is_image = len(node.shape) > 2 and all(isinstance(x, Reduce) and x.extents != node.shape[-1:] for x in others)
+    return isinstance(last, Map) and bool(others) and is_image
+
+
 def _read_anyway(reader: Computed, inlined: Mapping[Node, _Cost]) -> set[Node]:
     return {each for x in reader.loaded for each in (inlined[x].sources if x in inlined else (x,))}
 
@@ -152,12 +160,15 @@ def _worth_materialising(
         return cost.work > 0 if follows else _worth_a_launch(node, cost, len(readers), target)
     if _is_reduced_from_cache(node, cost, readers, target):
         return True
-    # A reader that waits for sums over the value runs in a later kernel, and what that loads anyway is free.
-    is_summed = [isinstance(reader, Reduce) for reader in readers] == [False] + [True] * max(len(readers) - 1, 1)
-    extra = cost.sources - _read_anyway(readers[0], inlined) if is_summed else cost.sources
-    bytes_read = sum(source.dtype.size for source in extra if _SMALL_SOURCE * estimate(source.numel) > numel)
-    loads = cost.loads - is_summed * sum(_SMALL_SOURCE * estimate(x.numel) <= numel for x in cost.sources)
-    return cost.work > _MOST_WORK * (1 + is_summed) or loads > _MOST_RELOADS or bytes_read > node.dtype.size
+    large = {source for source in cost.sources if _SMALL_SOURCE * estimate(source.numel) > numel}
+    loads = cost.loads - sum(_TINY_SOURCE * estimate(source.numel) <= numel for source in cost.sources)
+    most_work = _MOST_WORK
+    if _is_summed_first(node, readers):
+        # The last reader runs in a later kernel than the sums, and what that loads anyway is free.
+        large, loads = large - _read_anyway(readers[0], inlined), len(large)
+        is_epilogue = any(getattr(x, "column_axis", None) for source in large for x in source.sources)
+        most_work = _MOST_WORK if is_epilogue else target.heuristics.summed_work
+    return cost.work > most_work or loads > _MOST_RELOADS or sum(x.dtype.size for x in large) > node.dtype.size
 
 
 def _is_unwieldy(footprint: Footprint) -> bool:

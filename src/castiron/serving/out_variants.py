@@ -25,7 +25,7 @@ class _ConvolveInto:
 
 def convolution_into(function: Function) -> Function | None:
     """None unless the function is a plain convolution with no bias."""
-    if isinstance(function, Convolve):
+    if isinstance(function, Convolve) and function.computes == "output":
         return _ConvolveInto(function, (function.strides, function.paddings, function.dilations))
     if not isinstance(function, Eager) or not function.name.startswith("aten::convolution.") or function.operands != 2:
         return None

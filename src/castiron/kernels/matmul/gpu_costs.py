@@ -83,6 +83,8 @@ class Model:
     convolution_rate: float = 6.93e6
     convolution_width: float = 49.8  # so many channels go at half the rate
     convolution_depth: float = 52.6  # an image with fewer channels takes as long
+    convolution_run: float = 8.0  # so few channels move at half the rate
+    pointwise_launch: float = 0.8  # its share of the launch time, for a 1x1 filter
     gradient_rate: float = 5.5e6  # of a weight gradient
     gradient_launch: float = 10.0
     grouped_rate: float = 16100.0  # bytes, for the widths of group that have kernels of their own
@@ -272,13 +274,15 @@ def _library_convolution_time(problem: Problem, target: Target, model: Model) ->
         launch, peak, width = model.gradient_launch, model.gradient_rate, problem.m
     else:
         launch, peak, width = model.convolution_launch, model.convolution_rate, problem.n
+    launch = launch if problem.window_reuse > 1 else launch * model.pointwise_launch
     padded = max(model.convolution_depth / problem.channels, 1) * (1 + model.convolution_width / width)
     compute = problem.operations / problem.idle * padded / (_rate(problem, target, peak, model) * target.processors)
-    return launch + _overlapped(compute, problem.bytes / (model.library_memory_rate * target.processors))
+    moving = problem.bytes * (1 + model.convolution_run / min(width, problem.channels)) / model.library_memory_rate
+    return launch + _overlapped(compute, moving / target.processors)
 
 
 def library_time(problem: Problem, target: Target, model: Model = MODEL) -> float:
-    if problem.convolution and (problem.window_reuse > 1 or problem.batch > 1):
+    if problem.convolution:
         return _library_convolution_time(problem, target, model)
     launch, peak = model.library_launch, model.library_rate
     # With a long K and few results, the library seems to use split-K. Both limits are guesses.

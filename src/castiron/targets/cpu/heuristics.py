@@ -4,6 +4,7 @@ from castiron.ir.target import Heuristics
 
 HEURISTICS = Heuristics(
     recomputed_work=8,  # a guess; a launch is cheap
+    summed_work=12,  # a guess
     recomputes_per_task=False,
     inlined_query_rows=0,
     # Guesses at the least work that outweighs a fork and join.

@@ -4,6 +4,7 @@ from castiron.ir.target import Heuristics
 
 HEURISTICS = Heuristics(
     recomputed_work=32,  # a guess at what a launch is worth
+    summed_work=48,  # about what an SM does while a few bytes for each element arrive
     recomputes_per_task=True,
     inlined_query_rows=16,  # the fewest rows of a tensor-core tile, so one thread block reads them, once
     # Guesses at the least work for a thread block, and at the blocks that keep an SM busy.
