@@ -1,6 +1,6 @@
 """Ten families of convolutional networks from timm, for a training step like the zoo's.
 
-    python benchmarks/survey.py --import convnets timm_train
+python benchmarks/survey.py --import convnets timm_train
 """
 
 import timm

@@ -59,7 +59,7 @@ def time_one(name: str, contender: str, options: argparse.Namespace, folder: Pat
     before = sum(os.times()[:4])
     measure.seconds(run, device)
     row = {"first": sum(os.times()[:4]) - before, "breaks": measure.graph_breaks()}
-    for _ in range(25 if job.wrt and gpu else 4):  # a training step takes a while to settle on its addresses
+    for _ in range(4):  # with the first call, five steps
         measure.seconds(run, device)
     row["error"] = measure.error(measure.vectors(run(), bool(job.wrt), SAMPLE), expected)
     with alone():

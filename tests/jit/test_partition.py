@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from castiron.compat.autograd import through_autograd
-from castiron.schedule.min_cut import FlowNetwork
 from castiron.jit.partition import partition
+from castiron.schedule.min_cut import FlowNetwork
 
 aten = torch.ops.aten
 

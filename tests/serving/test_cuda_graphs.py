@@ -247,7 +247,7 @@ def test_a_training_loop_is_right_and_settles_on_its_addresses(gpu, loop, breaks
 
 def test_training_replays_from_the_second_step_in_the_memory_of_its_activations(gpu):
     (fast, weights), _ = perceptron(gpu)
-    x = gpu.randn(128, 64)
+    x = gpu.randn(128 if MOCKED else 16384, 64)  # on a GPU, small temporaries lie in one workspace
     for step in range(5):
         plain_step(fast, weights, x, step)
     assert [each.executable.graphs[0].replays for each in gpu.graphed] == [4, 4]

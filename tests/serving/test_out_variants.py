@@ -21,7 +21,8 @@ def eager(rank, groups, transposed=False):
 def test_a_convolution_writes_its_result(device, rank, groups):
     shapes = (3, *[9] * rank, 8), (16, *[3] * rank, 8 // groups)
     image, filters = (torch.randn(shape, device=device).movedim(-1, 1) for shape in shapes)
-    for function, sizes in (Convolve((2,) * rank, (1,) * rank, (1,) * rank), [groups]), (eager(rank, groups), []):
+    convolve = Convolve("output", (2,) * rank, (1,) * rank, (1,) * rank)
+    for function, sizes in (convolve, [groups, 3, 16, *[5] * rank]), (eager(rank, groups), []):
         (want,) = function(image, filters, *sizes)
         convolution_into(function)(got := torch.full_like(want, torch.nan), image, filters, *sizes)
         assert_close(got, want, rtol=0.02, atol=0.05)
@@ -29,3 +30,4 @@ def test_a_convolution_writes_its_result(device, rank, groups):
 
 def test_a_transposed_convolution_has_no_out_variant():
     assert convolution_into(eager(2, 1, transposed=True)) is None
+    assert convolution_into(Convolve("input gradient", (1, 1), (1, 1), (1, 1))) is None

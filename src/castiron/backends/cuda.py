@@ -79,9 +79,9 @@ class CudaBackend(Backend):
         if tiling and tiling.persistent:
             across = -(-estimate(template.summed_width) // tiling.block_n)
             return max(tiling.persistent * self.target.processors // across, 1)
-        tiles = max(-(-estimate(length) // (tiling.block_m if tiling else _DEPTHWISE_TILE)), 1)
-        turns = -(-tiles // (_EPILOGUE_PARTS_PER_SM * self.target.processors))
-        return -(-tiles // turns)
+        tiles = maximum(ceildiv(length, tiling.block_m if tiling else _DEPTHWISE_TILE), 1)
+        most = _EPILOGUE_PARTS_PER_SM * self.target.processors
+        return ceildiv(tiles, ceildiv(tiles, most)) if isinstance(tiles, int) else minimum(tiles, most)
 
     def families(self) -> Mapping[type[Node], str]:
         return {

@@ -41,17 +41,25 @@ class ColumnSums:
         assert isinstance(value, Const)
         return value
 
-    def add(self, values: Mapping[Node, Value], real: Value) -> None:
-        """One tile of some members' values. `real` says which of its rows exist."""
-        writer = self._writer
+    def add(self, *tiles: tuple[Mapping[Node, Value], Value]) -> None:
+        """Each tile has some members' values, and says which of its rows exist."""
+        writer, reals = self._writer, [real for _, real in tiles]
         for node, totals in self._totals.items():
-            if node in values:
-                new: _State = [writer.compute("select", real, values[node], self._neutral(node))]
-                if isinstance(node, Moments):
-                    new = [writer.cast(real, node.dtype), *new, self._neutral(node)]
+            if node in tiles[0][0]:
+                values = [writer.compute("select", real, each[node], self._neutral(node)) for each, real in tiles]
+                new = self._moments(values, reals) if isinstance(node, Moments) else [writer.combine(node.op, values)]
                 merged = self._merged(node, totals, self._folded(node, new) if self._folds_tiles else new)
                 for total, value in zip(totals, merged, strict=True):
                     writer.assign(total, value)
+
+    def _moments(self, values: Sequence[Value], reals: Sequence[Value]) -> _State:
+        writer, do, dtype = self._writer, self._writer.compute, values[0].dtype
+        counts, squares = [writer.cast(real, dtype) for real in reals], writer.constant(0, dtype)
+        count, total = writer.combine("add", counts), writer.combine("add", values)
+        for value, real in zip(values, reals, strict=True) if len(values) > 1 else ():
+            gap = do("select", real, do("sub", value, self._mean(count, total)), writer.constant(0, dtype))
+            squares = do("fma", gap, gap, squares)
+        return [count, total, squares]
 
     def _mean(self, count: Value, total: Value) -> Value:
         do, one = self._writer.compute, self._writer.constant(1, count.dtype)

@@ -120,7 +120,9 @@ def _in_two_steps(builder: Builder, node: Reduce, split: _Split) -> Node:
         count, total, squares = (load(partial, (n * parts + k[0], *at, *k[1:])) for n in range(3))
         if centred is None:
             return total
-        gap = total / apply("max", count, 1) - rewrite(centred.centre, bind_axes(node.space, at + (0,) * len(node.extents)))
+        gap = total / apply("max", count, 1) - rewrite(
+            centred.centre, bind_axes(node.space, at + (0,) * len(node.extents))
+        )
         # An infinite value stays infinitely far from any centre but an infinite one.
         return select(apply("abs", total) < math.inf, apply("fma", count * gap, gap, squares), gap * gap)
 
@@ -136,7 +138,12 @@ def split_reductions(graph: Graph, targets: Mapping[str, Target]) -> Graph:
         if (plan := _plan(node, reading_order(node, strides), row_spaces, targets[node.device])) is None:
             continue
         plans[node], centred = plan, centred_sum(node)
-        if plan.by_columns and centred and centred.function == "square" and wants("tile_statistics", targets[node.device]):
+        if (
+            plan.by_columns
+            and centred
+            and centred.function == "square"
+            and wants("tile_statistics", targets[node.device])
+        ):
             for mean in statistics_in_centre(node):
                 if (mean.op, mean.body) == ("add", centred.value) and (own := plans.get(mean)) and own.by_columns:
                     plans[mean], plans[node] = replace(own, gives="mean"), replace(own, gives="variance")

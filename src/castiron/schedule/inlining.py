@@ -8,6 +8,7 @@ from castiron.ir.attention import Attention
 from castiron.ir.builder import is_unwieldy
 from castiron.ir.graph import Computed, Constant, Graph, Input, Map, Node, Reduce, Template
 from castiron.ir.index import estimate, product, weight
+from castiron.ir.partial import Partial
 from castiron.ir.scalar import OPERATIONS, Apply, Guard, Load, Scalar, walk
 from castiron.ir.target import Target
 from castiron.schedule.footprints import Footprint, Footprints
@@ -129,10 +130,11 @@ def _worth_a_launch(node: Map, cost: _Cost, readers: int, target: Target) -> boo
 
 
 def _is_summed_first(node: Map, readers: list[Computed]) -> bool:
-    """Whether sums that cross its rows read it, and then one Map, as in the backward of a batch or group norm."""
+    """Whether sums over an image's pixels read it, and then one Map, as in the backward of a batch or group norm."""
     last, *others = readers
-    is_image = len(node.shape) > 2 and all(isinstance(x, Reduce) and x.extents != node.shape[-1:] for x in others)
-    return isinstance(last, Map) and bool(others) and is_image
+    of_tokens = node.shape[-1:], node.shape[:-1]
+    sums = all(isinstance(reader, Partial | Reduce) and reader.extents not in of_tokens for reader in others)
+    return isinstance(last, Map) and bool(others) and sums and len(node.shape) > 2
 
 
 def _read_anyway(reader: Computed, inlined: Mapping[Node, _Cost]) -> set[Node]:

@@ -1,5 +1,6 @@
 """The order in which each node would best lie in memory, and in which its loops would best run."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from castiron.ir.graph import Computed, Graph, Input, Map, Node, Result, Update
@@ -16,7 +17,9 @@ def steps(index: Index, variables: Sequence[Index]) -> list[int]:
     def step(var: Index) -> int:
         if not isinstance(var, Var) or var not in origin:
             return 0
-        return abs(evaluate(index, origin | {var: 1}) - start) or 1  # under a division, one step may go nowhere
+        # Under a division, as in upsampling, the first steps may go nowhere.
+        moves = (abs(evaluate(index, origin | {var: count}) - start) / count for count in (1, 2, 4, 8, 16))
+        return math.ceil(next(filter(None, moves), 1))
 
     return [step(var) for var in variables]
 

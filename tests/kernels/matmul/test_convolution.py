@@ -22,6 +22,9 @@ PLAIN = {
     "long depthwise": (F.conv1d, (2, 8, 601), (8, 1, 4), {"padding": 3, "groups": 8, "dilation": 2}),
     "depthwise volume": (F.conv3d, (1, 8, 4, 5, 6), (8, 1, 3, 1, 3), {"padding": (1, 0, 1), "groups": 8}),
     "strided": (F.conv2d, (2, 16, 10, 9), (24, 16, 3, 3), {"padding": 1, "stride": 2}),
+    "whole image": (F.conv2d, (3, 16, 5, 5), (24, 16, 5, 5), {}),
+    "padded lone window": (F.conv2d, (9, 16, 4, 3), (24, 16, 5, 4), {"padding": 1, "stride": 3}),
+    "narrow groups": (F.conv2d, (2, 24, 7, 7), (48, 2, 3, 3), {"padding": 1, "groups": 12}),
     "patches": (F.conv2d, (2, 16, 9, 8), (24, 16, 2, 2), {"stride": 2}),
     "3d": (F.conv3d, (1, 3, 5, 6, 7), (9, 3, 2, 3, 3), {"padding": 1}),
     "transposed": (
@@ -77,6 +80,16 @@ def test_gradients_are_generated_or_the_librarys(machine, name, libraries, monke
     settings = {"machine": machine, "strict": True, "tolerance": 1e-3, "libraries": libraries}
     compiled = check(lambda *args: convolve(*args, **geometry).tanh(), args, **settings)
     assert libraries or not calls(compiled)
+
+
+@pytest.mark.parametrize("libraries", [False, True])
+@pytest.mark.parametrize("channels", [3, 10])
+def test_gradients_of_an_image_with_padded_channels(machine, channels, libraries, monkeypatch):
+    if libraries:
+        monkeypatch.setattr("castiron.passes.matmul.costs.trusts_model", lambda matmul: not matmul.has_library)
+    shapes = (2, channels, 12, 12), (16, channels, 3, 3)
+    args = tuple((torch.randn(shape) / 4).bfloat16().requires_grad_() for shape in shapes)
+    check(lambda x, w: F.conv2d(x, w, None, 2, 1), args, machine=machine, libraries=libraries, tolerance=0.03)
 
 
 def test_only_the_input_and_the_weights_are_copied(machine):

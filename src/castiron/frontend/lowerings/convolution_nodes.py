@@ -19,6 +19,7 @@ from castiron.ir.scalar import Guard, Load, Scalar, guard, holds
 Sums = Callable[[At], Scalar]  # an element of PyTorch's tensor, before it is rounded
 Factor = Callable[[At, At], Scalar]
 
+_NARROWEST_GROUP = 16  # channels; the side of a tensor core's tile
 # A depthwise weight gradient is summed in parts. These are guesses.
 _LONGEST_ROW = 256  # pixels; longer rows are cut, so that a few long signals still make many parts
 _LEAST_PART = 512  # pixels
@@ -160,6 +161,11 @@ class ConvolutionNodes:
 
     def input_gradient(self, grad: Value, weight: Value, sizes: Shape) -> Sums:
         """That is also a transposed convolution."""
+        # A lone window may as well have a stride that is its reach, which gives each pixel one tap.
+        each = zip(self.window, grad.shape[2:], strict=True)
+        window = [replace(axis, stride=axis.reach) if size == 1 and axis.dilation == 1 else axis for axis, size in each]
+        if set(grad.shape[2:]) == {1} and window != list(self.window) and self.groups == 1:
+            return replace(self, window=window)._by_phases(grad, weight, sizes)
         ctx, (outputs, inputs, *_), strides = self.ctx, weight.shape, [axis.stride for axis in self.window]
         share, is_depthwise = outputs // self.groups, inputs == 1 and self._is_depthwise(outputs)
         # With a stride most taps meet no result. A library skips those, and so does a depthwise kernel.
@@ -205,24 +211,46 @@ class ConvolutionNodes:
             Axis(count, 1, (count - 1) * gap - axis.padding // axis.stride, gap)
             for count, gap, axis in zip(taps, spacings, window, strict=True)
         ]
-        sums = replace(self, window=plain).output(x, filters, counts)
+        if set(taps) == {1} and self.groups == 1:  # channels-last filters already are the matrix, transposed
+            matrix = ctx.map((inputs, steps[0], *taps), lambda at: filters[at[1], at[0], *at[2:]])
+            window_of_one = [replace(axis, padding=-axis.padding) for axis in plain]
+            sums = replace(self, window=window_of_one).input_gradient(x, matrix, counts)
+        else:
+            sums = replace(self, window=plain).output(x, filters, counts)
         # The shuffle that follows is no epilogue, so this is what is stored.
         total = ctx.map((x.shape[0], filters.shape[0], *counts), lambda at: sums(at).to(x.dtype))
 
         def result(at: At) -> Scalar:
             places = [index + axis.padding % axis.stride for index, axis in zip(at[2:], window, strict=True)]
-            phases, blocks = zip(*((i % a.stride, i // a.stride) for i, a in zip(places, window, strict=True)), strict=True)
+            phases, blocks = zip(
+                *((i % a.stride, i // a.stride) for i, a in zip(places, window, strict=True)), strict=True
+            )
             channel = offset((at[1] // share, *phases, at[1] % share), steps)
             return guard(inside(phases, channels[1:-1]), total[at[0], channel, *blocks], 0).to(x.dtype.widened)
 
         return result
 
+    def _groups_to_merge(self, inputs: Index, outputs: Index) -> int:
+        """Tensor cores take a wider group in the same time. Its weight gradient has the narrow ones on its diagonal."""
+        if self.ctx.runs_on_cpu or not all(isinstance(size, int) for size in (inputs, outputs, self.groups)):
+            return 1
+        most = _NARROWEST_GROUP // max(estimate(inputs), estimate(outputs))
+        return max((n for n in range(1, most + 1) if self.groups % n == 0), default=1)
+
     def weight_gradient(self, grad: Value, x: Value) -> Sums:
-        grad, x = (with_channels_last(self.ctx, each) for each in (grad, x))
         share, inputs, pixels = grad.shape[1] // self.groups, x.shape[1] // self.groups, (x.shape[0], *grad.shape[2:])
         if self._is_depthwise(x.shape[1]):
-            total = self._depthwise_weight_gradient(grad, x, pixels)
+            total = self._depthwise_weight_gradient(*(with_channels_last(self.ctx, each) for each in (grad, x)), pixels)
             return lambda at: total[at[0], *at[2:]]
+
+        if (merged := self._groups_to_merge(inputs, share)) > 1:
+            wider = replace(self, groups=self.groups // merged).weight_gradient(grad, x)
+            shape = (grad.shape[1], inputs * merged, *self._taps)
+            blocks = self.ctx.map(shape, lambda at: wider(at).to(x.dtype))
+            self.ctx.builder.layouts[blocks.node] = dense_strides(shape, channels_last(len(shape)))
+            return lambda at: blocks[at[0], at[0] // share % merged * inputs + at[1], *at[2:]].to(x.dtype.widened)
+
+        grad, x = (with_channels_last(self.ctx, each) for each in (grad, x))
 
         def of_output(at: At, k: At) -> Scalar:
             image, *place = unflatten(k[0], pixels)

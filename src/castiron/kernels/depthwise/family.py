@@ -17,6 +17,7 @@ from castiron.kernels.matmul.contraction import memory_steps
 from castiron.kernels.variants import Shared, gpu_cases
 from castiron.schedule.inlining import size_in_bytes
 
+_LONG = 1 << 25  # results; two rows at a time are a tenth faster and twice as slow to compile, which pays from here
 _FEW_TAPS = 9  # so small a filter is unrolled whole
 _MOST_PRODUCTS = 400  # that are unrolled; it bounds compile time
 
@@ -42,18 +43,29 @@ class GpuDepthwise(TemplateFamily[DepthwiseConfig, Depthwise]):
     def default(self) -> DepthwiseConfig:
         """Measured on sm_90. A block is as large as leaves about four thread blocks' registers on an SM."""
         node, axes = self.node, tap_axes(self.node)
-        taps, last = [estimate(node.space[axis]) for axis in axes], len(node.space if node.sums_pixels else node.shape) - 1
+        taps, last = (
+            [estimate(node.space[axis]) for axis in axes],
+            len(node.space if node.sums_pixels else node.shape) - 1,
+        )
         channels = estimate(node.shape[1])
         tile = fitting_tile(channels, 64 if 10 * channels >= 9 * round_up(channels, 64) else 32)
         along = memory_steps(node.left, node.space)
         is_strided, is_small = along[last] > along[axes[-1]] > 0, math.prod(taps[-2:]) <= _FEW_TAPS
         has_rows, reads_more = len(axes) > 1, sum(product(x.shape) == node.numel for x in self.job.slots) > 2
         width = self._longest(last, 8 if is_strided or reads_more or (is_small and not node.sums_pixels) else 14)
-        height = 1
-        if has_rows and not node.sums_pixels and (max(node.phases, default=1) > 1 or (is_small and not reads_more)):
+        width = self._longest(last, 4) if is_small and reads_more else width
+        height, is_long = 1, estimate(node.numel) >= _LONG and not is_strided
+        if (
+            has_rows
+            and not node.sums_pixels
+            and (max(node.phases, default=1) > 1 or (is_small and is_long and not reads_more))
+        ):
             height = self._longest(last - 1, 2)
         unrolls = is_small and not (is_strided and node.sums_pixels) or height > 1
-        config = DepthwiseConfig(tile, self._blocks(tile, 4), 4, width, height, taps[-2] if has_rows and unrolls else 1)
+        each = 2 if node.sums_pixels and tile < 64 and not is_small else 4
+        config = DepthwiseConfig(
+            tile, self._blocks(tile, each), 4, width, height, taps[-2] if has_rows and unrolls else 1
+        )
         products = math.prod(unrolling(node, config).values()) // math.prod(node.phases)
         return config if products <= _MOST_PRODUCTS else replace(config, width=min(width, 4), height=1, tap_rows=1)
 
@@ -84,7 +96,9 @@ class GpuDepthwise(TemplateFamily[DepthwiseConfig, Depthwise]):
         steps = math.prod(counts[axis] for axis in tap_axes(node))
         across, each = -(-counts[1] // config.channels), config.blocks * config.channels / (32 * config.warps)
         along = factors[tap_axes(node)[-1]]
-        loads = (config.width + along - 1) * (config.height + config.tap_rows - 1) + (pixels if node.sums_pixels else taps)
+        loads = (config.width + along - 1) * (config.height + config.tap_rows - 1) + (
+            pixels if node.sums_pixels else taps
+        )
         step = each * (pixels * taps + loads) + 4 * loads
         if node.sums_pixels:
             tasks, trips, kept = counts[0] * steps * across, tiles, taps

@@ -147,14 +147,13 @@ class DepthwiseKernel:
         points = [(self._position(pixel)[:rank], self._within(point, pixel)) for pixel in self._offsets(self._pixels)]
         epilogues = [self._emitter.epilogue(at, total, here) for (at, here), total in zip(points, totals, strict=True)]
         self._emitter.store(*epilogues)
-        for epilogue, (_, here) in zip(epilogues, points, strict=True):
-            sums.add(epilogue.values, self._real(here))
+        sums.add(*((each.values, self._real(here)) for each, (_, here) in zip(epilogues, points, strict=True)))
 
     def _sum_pixels(self, point: Point, tiles: Index) -> None:
         writer, totals, block = self._writer, self._accumulators(self._taps), self._lanes[0]
         with writer.loop("tile", 0, tiles) as tile:
             pixels = self._at(point, self._pixels, tile * block.extent + block)
-            for pixel, tap, here, factors in self._products(pixels):
+            for _, tap, here, factors in self._products(pixels):
                 total = writer.compute("fma", *factors, totals[tap])
                 if self._real(here) != self._real(pixels):  # it shares a load with a pixel that exists
                     total = writer.compute("select", self._real(here), total, totals[tap])

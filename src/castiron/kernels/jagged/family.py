@@ -106,7 +106,11 @@ class GpuJagged(_Jagged):
         if estimate(self.node.shape[0]) <= _FEW_ROWS * self.target.processors or lanes > 128:
             return JaggedConfig(lanes, items=min(items, 1024 // lanes))
         least = 32 if items >= 32 and lanes <= 64 else 1  # an id for each thread, if their rows fit in registers
-        return JaggedConfig(lanes, items=max(min(items, 512 // lanes), least), warps=1)
+        # So many blocks of a few short loads start more slowly than they run.
+        is_brief = (
+            self._steps * lanes <= 2048 and estimate(self.node.shape[0]) > 16 * _FEW_ROWS * self.target.processors
+        )
+        return JaggedConfig(lanes, task_tiles=4 if is_brief else 1, items=max(min(items, 512 // lanes), least), warps=1)
 
     def configs(self) -> Iterable[JaggedConfig]:
         default, scales = self.default(), (0.25, 0.5, 2, 4)

@@ -57,9 +57,9 @@ class Model:
     step: float = 0.117  # an iteration of the K loop, however little it does
     exposed: float = 0.483  # the part of an asynchronous MMA that its warps still wait for
     warp_rate: float = 108000.0  # bytes that one warp can load, without TMA
-    window_cost: float = 0.427  # what a convolution's masks add to that
-    pixel_cost: float = 1.0  # what a weight gradient's divisions add to that, to find each pixel
-    group_cost: float = 27.2  # a group of so many bytes takes twice as long to load
+    window_cost: float = 0.279  # what a convolution's masks add to that
+    pixel_cost: float = 0.486  # what a weight gradient's divisions add to that, to find each pixel
+    group_cost: float = 98.1  # a group of so many bytes takes twice as long to load
     expand_rate: float = 73600.0  # elements of a computed operand
     reread_cost: float = 0.0344  # of the weights, for each further tile of few rows
     start: float = 1.14  # of a thread block, until its first tiles arrive
@@ -77,18 +77,19 @@ class Model:
     library_memory_rate: float = 34100.0
     library_k: float = 295.0  # a K so long goes at half the rate
     library_split: float = 1.06  # for split-K, each time that K doubles
-    column_sum_rate: float = 26600.0  # results, for each sum down the columns
-    side_wait: float = 1.83  # for what an epilogue with such sums reads, which it asks for only after the K loop
-    convolution_launch: float = 6.24
-    convolution_rate: float = 6.93e6
-    convolution_width: float = 49.8  # so many channels go at half the rate
-    convolution_depth: float = 52.6  # an image with fewer channels takes as long
-    convolution_run: float = 8.0  # so few channels move at half the rate
-    pointwise_launch: float = 0.8  # its share of the launch time, for a 1x1 filter
-    gradient_rate: float = 5.5e6  # of a weight gradient
-    gradient_launch: float = 10.0
-    grouped_rate: float = 16100.0  # bytes, for the widths of group that have kernels of their own
-    group_launch: float = 3.7  # for each group, at other widths
+    column_sum_rate: float = 49600.0  # results, for each sum down the columns
+    turn_cost: float = 0.667  # the part of `start`, and of storing, that a block pays which takes tile after tile
+    side_wait: float = 2.81  # for what an epilogue with such sums reads, which it asks for only after the K loop
+    convolution_launch: float = 5.94
+    convolution_rate: float = 6.6e6
+    convolution_width: float = 23.3  # so many channels go at half the rate
+    convolution_depth: float = 39.5  # an image with fewer channels takes as long
+    convolution_run: float = 9.71  # so few channels move at half the rate
+    pointwise_launch: float = 0.72  # its share of the launch time, for a 1x1 filter
+    gradient_rate: float = 6.38e6  # of a weight gradient
+    gradient_launch: float = 3.88
+    grouped_rate: float = 15400.0  # bytes, for the widths of group that have kernels of their own
+    group_launch: float = 4.46  # for each group, at other widths
     pass_rate: float = 40100.0  # bytes, for an epilogue in a kernel of its own whose input is still in L2
 
 
@@ -176,7 +177,7 @@ def _is_wasteful(problem: Problem, tiling: MatmulConfig) -> bool:
     if tiling.block_m == 16 < problem.m:
         return True
     if tiling.persistent == 1:  # a lone block on an SM only hides its epilogue behind a plain TMA store
-        return problem.result_bytes != 2 or problem.paired
+        return problem.result_bytes != 2 or problem.paired or problem.column_sums > 0
     if tiling.block_m >= _WGMMA_ROWS or not on_tensor_cores(problem):
         return False
     # Each warp needs 8 columns of its own. Triton pipelines the read of a lone row only at 4 bytes a thread.
@@ -191,7 +192,9 @@ def tilings(problem: Problem, target: Target) -> Iterator[MatmulConfig]:
     more = _PERSISTENT_TILINGS * persistent + _CONVOLUTION_TILINGS * bool(problem.convolution)
     for base in _TENSOR_TILINGS + more if tensor else _SCALAR_TILINGS:
         block_k = base.block_k * 2 // size if tensor else base.block_k
-        while block_k > (16 if problem.convolution and size == 2 else 32) and (block_k >= 2 * problem.k or (not problem.aligned and block_k * size > 64)):
+        while block_k > (16 if problem.convolution and size == 2 else 32) and (
+            block_k >= 2 * problem.k or (not problem.aligned and block_k * size > 64)
+        ):
             block_k //= 2
         tiling = replace(base, block_k=block_k, stages=min(base.stages, max(-(-problem.k // block_k), 2)))
         if _fits(problem, tiling, target) and not _is_wasteful(problem, tiling):
@@ -237,6 +240,7 @@ def _wave(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, 
         + problem.column_sums / model.column_sum_rate
     )
     busy = (0 if tiling.persistent == 1 else model.start) + loop + area * epilogue * (1 + (blocks - 1) * model.crowding)
+    busy -= (1 - model.turn_cost) * (model.start + area / model.store_rate) * (problem.column_sums > 0)
     busy += model.side_wait * (problem.column_sums > 0 and problem.result_bytes > 2)
     return _overlapped(busy, memory_time(moved, target, model))
 

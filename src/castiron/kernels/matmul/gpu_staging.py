@@ -79,7 +79,7 @@ class GpuStaging(Staging[Point]):
             yield self._tile(writer.bind("number", tiles, turn * blocks + task))
 
     def _tiles_of_a_part(self) -> Iterator[Point]:
-        """Where the epilogue sums down columns, a block keeps to its columns, and takes turns with others at the rows."""
+        """Where the epilogue sums down columns, a block keeps to its columns and takes turns at the rows."""
         (down, across), parts = self._counts, self._parts
         part, columns = self.task // across, self._along(1, self._origin, self.task % across)
         self._sums = ColumnSums(self._emitter, *self._lanes, folds_tiles=True)
@@ -124,7 +124,9 @@ class GpuStaging(Staging[Point]):
                 here = tile.inside({k: start + lane} | ({j: step // rounds} if isinstance(j, Var) else {}))
                 here = replace(here, bounds=(inner - 1 - k,))
                 operands = (node, self._operands[0]), (node, right), *((x, operands_of(x)[1]) for x in partners)
-                values, scales = zip(*(load_operand(self._emitter, *x, position, here, lane) for x in operands), strict=True)
+                values, scales = zip(
+                    *(load_operand(self._emitter, *x, position, here, lane) for x in operands), strict=True
+                )
                 dtype = dot_dtype(values[0].dtype, values[1].dtype, node.dtype)
                 assert dtype is not None, "an integer matmul that no Dot takes is a Reduce"
                 left, *rights = (writer.cast(value, dtype) if dtype is node.dtype else value for value in values)
@@ -141,7 +143,7 @@ class GpuStaging(Staging[Point]):
         self._emitter.store(epilogue)
         if self._sums:
             rows = [var for var in self._logical[1:2] if isinstance(var, Var)]
-            self._sums.add(epilogue.values, self.writer.test(self._emitter.mask(tile, rows)))
+            self._sums.add((epilogue.values, self.writer.test(self._emitter.mask(tile, rows))))
 
 
 def _pieces(

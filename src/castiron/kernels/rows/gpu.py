@@ -151,7 +151,7 @@ class GpuRowKernel(RowKernel):
     def add_tile_to_columns(self, member: Member, value: Value, point: Point) -> None:
         if self.column_sums is None:
             return super().add_tile_to_columns(member, value, point)
-        return self.column_sums.add({member.node: value}, self.writer.test(self.emitter.mask(point, self.nest.rows)))
+        return self.column_sums.add(({member.node: value}, self.writer.test(self.emitter.mask(point, self.nest.rows))))
 
     def add_to_column(self, member: Member, value: Value, point: Point) -> None:
         if self.row_lane:

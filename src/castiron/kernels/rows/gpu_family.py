@@ -111,7 +111,9 @@ class GpuRows(Family[GpuRowsConfig]):
         if nest.is_pointwise and nest.rows and _column_operands(nest) > 1 and _contiguous_rows(nest) == 1:
             # Each thread loads those for itself, where a tile has fewer columns than threads. Else they are shared out.
             columns = fitting_tile(width, 2 * self.target.warp_size)
-            return GpuRowsConfig(min((4096 if rows * width > 8 * SMALL else 1024) // columns, power_of_two(rows)), columns, 4)
+            return GpuRowsConfig(
+                min((2048 if rows * width > 2 * SMALL else 1024) // columns, power_of_two(rows)), columns, 4
+            )
         if not held and not across and width > _LONG and nest.with_role(*ALONG_ROWS):
             parts = estimate(nest.parts_of(Role.SPLIT) or 1)
             tiling = _long_row_tiling(rows * parts, width // parts, self._reads_again, size, self._sums, processors)
@@ -171,7 +173,9 @@ class GpuRows(Family[GpuRowsConfig]):
         columns = min(config.columns, power_of_two(width))
         row_tiles, column_tiles, points = -(-rows // config.rows), -(-width // columns), config.rows * columns
         parts = estimate(nest.parts_of(Role.SPLIT) or (1 if nest.whole_rows else column_tiles))
-        blocks = parts * estimate(count(nest.batch) * (nest.parts_of(Role.COLUMNS) or 0) or -(-row_tiles // config.row_tiles))
+        blocks = parts * estimate(
+            count(nest.batch) * (nest.parts_of(Role.COLUMNS) or 0) or -(-row_tiles // config.row_tiles)
+        )
         sweeps = 1 + (self._reads_again and column_tiles > parts)
         # Each stream moves whole sectors, however little of them a tile covers along its contiguous dimension.
         traffic = float(nest.bytes) * (1 + (sweeps - 1) / 4)  # the second sweep mostly hits L2
@@ -197,7 +201,9 @@ def _column_operands(nest: Nest) -> int:
     """How many reads are the same in many rows, as a norm's statistics and weights are for channels-last images."""
     largest, columns = max((stream.bytes for stream in nest.streams), default=0), set(nest.widest)
     small = (stream for stream in nest.streams if _BROADCAST * stream.bytes <= largest and not stream.is_write)
-    return sum(not columns.isdisjoint(leaves(x.offset)) and nest.rows[-1] not in leaves(x.offset) for x in small if nest.rows)
+    return sum(
+        not columns.isdisjoint(leaves(x.offset)) and nest.rows[-1] not in leaves(x.offset) for x in small if nest.rows
+    )
 
 
 def _contiguous_rows(nest: Nest) -> int:

@@ -25,6 +25,7 @@ from castiron.schedule.inlining import size_in_bytes
 from castiron.schedule.layouts import preferred_strides
 
 _LONGEST_EPILOGUE = 24  # nodes, and as many for a prologue; it only bounds the time of this analysis
+_USUAL_BATCH = 32  # a symbolic batch is planned for as at least this, since small tiles lose most at large sizes
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,9 @@ def _window_reuse(node: Contract) -> float:
     if not isinstance(node, Convolution):
         return 1
     each = zip(map(estimate, node.taps), node.strides, strict=True)
-    return math.prod(taps * stride if node.computes == "input gradient" else max(taps / stride, 1) for taps, stride in each)
+    return math.prod(
+        taps * stride if node.computes == "input gradient" else max(taps / stride, 1) for taps, stride in each
+    )
 
 
 def _with_convolution(matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node | None]]) -> MatmulInfo:
@@ -166,9 +169,10 @@ def _with_convolution(matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node |
         known = {*inside, *more}
         more += [x for x in member.sources if isinstance(x, Map) and x not in known and known.issuperset(readers[x])]
     read = {x for member in (*chain, *more) for x in member.sources if x.numel == node.numel} - {*inside, *more}
-    stored = [x for x in chain if not {*inside, *more}.issuperset(readers[x])]
     size, last = node.left.dtype.size, matmul.library_result or node
-    moved = sum(x.dtype.size for x in read) + max(sum(min(x.dtype.size, size) for x in stored), size)
+    # A later kernel would rather widen a value again than read it wide.
+    stored = {x for x in chain if x.dtype.size <= size and not {*inside, *more}.issuperset(readers[x])} or {last}
+    moved = sum(x.dtype.size for x in read) + size * len(stored)
     # That pass reads the library's result, and moves all else that the epilogue would.
     again = moved + size * (last not in stored) - size * (len(reductions) > len(sums))
     saved = estimate(node.numel) * again if sums or inside - {node, last} else 0
@@ -176,6 +180,8 @@ def _with_convolution(matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node |
     channels = estimate(node.shape[2] if node.computes == "weight gradient" else node.extents[-1])
     problem = replace(problem, convolution=node.computes, idle=idle, channels=max(channels, 1))
     problem = replace(problem, column_sums=len(sums), result_bytes=moved)
+    if not isinstance(images := node.shape[0], int) and (times := _USUAL_BATCH // max(estimate(images), 1)) > 1:
+        problem, saved = replace(problem, m=problem.m * times), saved * times
     return replace(matmul, problem=problem, saved_bytes=saved, more=tuple(more))
 
 
@@ -247,7 +253,7 @@ def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) ->
             dtype or node.dtype,
             exact,
             aligned=all(_is_aligned(core, node, strides) for core in (left, right))
-            and (n < 64 or n * left.dtype.size % 16 == 0),
+            and (n < 64 or n * left.dtype.size % 16 == 0 or getattr(node, "computes", "") == "weight gradient"),
             expansion=min(_expansion(right, batch * n * k), 4),
             n_multiple=_n_multiple(right),
             is_matrix=batch == 1

@@ -43,7 +43,11 @@ def plans_for(matmul: MatmulInfo) -> Iterator[Plan]:
     # Split-K takes memory for each result, and only helps while there are few. These limits just prune the search.
     can_split = interval(node.numel)[1] <= 1 << 22 and not problem.paired
     most = min(problem.k // 256, estimate(node.extents[-1]) // 64) if can_split else 1
-    most = min(most, MOST_UNROLLED) if estimate(node.numel) > 1 << 15 and problem.convolution != "weight gradient" else most
+    most = (
+        min(most, MOST_UNROLLED)
+        if estimate(node.numel) > 1 << 15 and problem.convolution != "weight gradient"
+        else most
+    )
     for split_k in (1, *(split_k for split_k in _SPLIT_K if split_k <= most)) if matmul.has_dot else ():
         for tiling in list(costs.tilings(_partial(problem, split_k), matmul.target)) or [costs.GENERAL]:
             yield Plan("tiled", tiling, split_k)
@@ -76,7 +80,9 @@ def total_cost(plan: Plan, time: float) -> float:
 
 
 def _is_modelled(matmul: MatmulInfo) -> bool:
-    static = all(isinstance(size, int) for size in matmul.node.space)
+    # A convolution's M is large at any batch size. But split-K suits only the length of K that it was chosen for.
+    any_batch = matmul.problem.convolution in ("output", "input gradient")
+    static = all(isinstance(size, int) for size in matmul.node.space[any_batch:])
     return static and matmul.target.arch in _FITTED and matmul.problem.dtype.size <= 2 and matmul.problem.aligned
 
 

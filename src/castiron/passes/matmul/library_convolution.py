@@ -26,7 +26,9 @@ class Convolve:
         import torch
 
         if left.ndim == 3:  # PyTorch would move the channels outwards first
-            flat = replace(self, strides=(1, *self.strides), paddings=(0, *self.paddings), dilations=(1, *self.dilations))
+            flat = replace(
+                self, strides=(1, *self.strides), paddings=(0, *self.paddings), dilations=(1, *self.dilations)
+            )
             left, right = (x.movedim(1, -1).unsqueeze(1).movedim(-1, 1) for x in (left, right))
             (result,) = flat(left, right, groups, *shape[:2], 1, shape[2])
             return (result.squeeze(2),)
@@ -64,7 +66,9 @@ def suits_library(node: Convolution) -> bool:
     rank = len(node.taps)
     each = zip(image.shape[-rank:], node.taps, node.strides, node.paddings, node.dilations, strict=True)
     sizes = tuple((size + 2 * pad - (taps - 1) * gap - 1) // stride + 1 for size, taps, stride, pad, gap in each)
-    return rank <= 3 and sizes == result.shape[-rank:]
+    # A filter that covers its whole image makes a plain matmul, for which cuDNN has picked kernels 50 times slower.
+    is_matmul = set(sizes) == {1} and set(node.taps) != {1}
+    return rank <= 3 and sizes == result.shape[-rank:] and not is_matmul
 
 
 def _plain_shape(node: Convolution) -> Shape:

@@ -18,6 +18,7 @@ from castiron.ir.target import Target
 from castiron.targets.cuda import operations, packed
 from castiron.targets.cuda.dependent_launch import pdl_prologue
 from castiron.targets.cuda.indices import Indices, Lanes, expand, fits_int32, shape
+from castiron.targets.cuda.neighbours import first_neighbours
 from castiron.targets.cuda.peephole import peepholes
 from castiron.targets.cuda.precision import exact_registers
 from castiron.targets.cuda.repeated_loads import Repeats, repeating_reads
@@ -78,6 +79,8 @@ class _Printer:
         self.repeats = repeating_reads(kernel)
         self.pipelined = most_stages(kernel) > 1
         self.descriptors: dict[ir.Statement, str] = {}
+        self.neighbours = first_neighbours(kernel)
+        self.named: dict[str, str] = {}  # the variable that holds an expression
         self.lines: list[str] = []
         self.depth = 0
 
@@ -88,11 +91,11 @@ class _Printer:
     def block(self, head: str) -> Iterator[None]:
         self.line(head)
         self.depth += 1
-        names, length = dict(self.indices.names), len(self.lines)
+        names, named, length = dict(self.indices.names), dict(self.named), len(self.lines)
         yield
         if len(self.lines) == length:
             self.line("pass")
-        self.indices.names = names
+        self.indices.names, self.named = names, named
         self.depth -= 1
 
     def function(self, symbol: str) -> str:
@@ -156,6 +159,21 @@ class _Printer:
             return _spread(repr(memory), (), lanes)
         return _spread(f"{memory} + {self.indices.tile(offset, lanes)}", self.indices.lanes_of(offset), lanes)
 
+    def once(self, hint: str, text: str) -> str:
+        if text not in self.named:
+            self.named[text] = self.indices.fresh(hint)
+            self.line(f"{self.named[text]} = {text}")
+        return self.named[text]
+
+    def access(self, access: ir.Read | ir.Write, lanes: Lanes) -> tuple[str, str | None]:
+        """Its address and its mask. Those of a stencil's accesses share their parts, which Triton compiles faster."""
+        mask = self.mask(access.mask, lanes) if access.mask else None
+        if (first := self.neighbours.get((access.memory, access.offset))) is None:
+            return self.address(access.memory, access.offset, lanes), mask
+        base, distance = self.once("at", self.address(access.memory, first, lanes)), access.offset - first
+        mask = self.once("inside", mask) if mask and not access.mask.flag else mask  # a flag may be assigned again
+        return base if distance == 0 else f"{base} + {distance}", mask
+
     # Statements.
 
     def statements(self, body: Iterable[ir.Statement]) -> None:
@@ -183,9 +201,8 @@ class _Printer:
                 self.tma_copy(statement)
             case ir.Read() if statement in self.repeats:
                 self.read_runs(statement, self.repeats[statement])
-            case ir.Read(result, memory, offset, mask, reuse):
-                address = self.address(memory, offset, result.lanes)
-                guard = self.mask(mask, result.lanes) if mask else None
+            case ir.Read(result, memory, _, _, reuse):
+                address, guard = self.access(statement, result.lanes)
                 self.line(f"{result} = {self.load(address, guard, memory.dtype, _EVICTION[reuse])}")
             case ir.Write():
                 self.write(statement)
@@ -325,8 +342,7 @@ class _Printer:
     def write(self, write: ir.Write) -> None:
         dtype, op = write.memory.dtype, write.op
         lanes = self.mask_lanes(write.mask, write.offset)
-        address, value = self.address(write.memory, write.offset, lanes), self.value(write.value, lanes)
-        mask = self.mask(write.mask, lanes) if write.mask else None
+        (address, mask), value = self.access(write, lanes), self.value(write.value, lanes)
         guard = f", {mask}" if mask else ""
         if op and write.atomic:
             if (dtype in _ATOMIC_INTEGERS and op != "mul") or (dtype in _ATOMIC_FLOATS and op == "add"):
