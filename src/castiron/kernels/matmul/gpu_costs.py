@@ -57,8 +57,8 @@ class Model:
     step: float = 0.117  # an iteration of the K loop, however little it does
     exposed: float = 0.483  # the part of an asynchronous MMA that its warps still wait for
     warp_rate: float = 108000.0  # bytes that one warp can load, without TMA
-    window_cost: float = 0.279  # what a convolution's masks add to that
-    pixel_cost: float = 0.486  # what a weight gradient's divisions add to that, to find each pixel
+    window_cost: float = 0.173  # what a convolution's masks add to that
+    pixel_cost: float = 0.285  # what a weight gradient's divisions add to that, to find each pixel
     group_cost: float = 98.1  # a group of so many bytes takes twice as long to load
     expand_rate: float = 73600.0  # elements of a computed operand
     reread_cost: float = 0.0344  # of the weights, for each further tile of few rows
@@ -77,19 +77,20 @@ class Model:
     library_memory_rate: float = 34100.0
     library_k: float = 295.0  # a K so long goes at half the rate
     library_split: float = 1.06  # for split-K, each time that K doubles
-    column_sum_rate: float = 49600.0  # results, for each sum down the columns
-    turn_cost: float = 0.667  # the part of `start`, and of storing, that a block pays which takes tile after tile
-    side_wait: float = 2.81  # for what an epilogue with such sums reads, which it asks for only after the K loop
-    convolution_launch: float = 5.94
-    convolution_rate: float = 6.6e6
-    convolution_width: float = 23.3  # so many channels go at half the rate
-    convolution_depth: float = 39.5  # an image with fewer channels takes as long
-    convolution_run: float = 9.71  # so few channels move at half the rate
-    pointwise_launch: float = 0.72  # its share of the launch time, for a 1x1 filter
-    gradient_rate: float = 6.38e6  # of a weight gradient
-    gradient_launch: float = 3.88
-    grouped_rate: float = 15400.0  # bytes, for the widths of group that have kernels of their own
-    group_launch: float = 4.46  # for each group, at other widths
+    column_sum_rate: float = 54300.0  # results, for each sum down the columns
+    turn_cost: float = 0.58  # the part of `start`, and of storing, that a block pays which takes tile after tile
+    sum_pass_cost: float = 1.09  # a pass that makes those sums after a library call, over one that only moves bytes
+    side_wait: float = 2.95  # for what an epilogue with such sums reads, which it asks for only after the K loop
+    convolution_launch: float = 6.55
+    convolution_rate: float = 6.93e6
+    convolution_width: float = 13.7  # so many channels go at half the rate
+    convolution_depth: float = 39.7  # an image with fewer channels takes as long
+    convolution_run: float = 11.8  # so few channels move at half the rate
+    pointwise_launch: float = 0.536  # its share of the launch time, for a 1x1 filter
+    gradient_rate: float = 6.08e6  # of a weight gradient
+    gradient_launch: float = 4.05
+    grouped_rate: float = 17800.0  # bytes, for the widths of group that have kernels of their own
+    group_launch: float = 3.88  # for each group, at other widths
     pass_rate: float = 40100.0  # bytes, for an epilogue in a kernel of its own whose input is still in L2
 
 

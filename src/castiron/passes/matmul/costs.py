@@ -72,7 +72,7 @@ def expected_time(matmul: MatmulInfo, plan: Plan, model: costs.Model = costs.MOD
     if plan.kind == "padded library":
         each, passes = replace(each, aligned=True), [*passes, *[calls * each.bytes / 2] * 4]
     apart = sum(costs.pass_time(moved, target, model) for moved in passes if moved)
-    return calls * costs.library_time(each, target, model) + apart
+    return calls * costs.library_time(each, target, model) + apart * (model.sum_pass_cost if problem.column_sums else 1)
 
 
 def total_cost(plan: Plan, time: float) -> float:
