@@ -33,6 +33,7 @@ class Point:
     bounds: tuple[Index, ...] = ()  # guards, over logical variables, on every load and check
     flag: Value | None = None  # a guard that comes from data
     repeats: tuple[Index, ...] = ()  # at least zero in the lanes that an earlier tile has already counted
+    branches: tuple[Index, ...] = ()  # those of `bounds` outside which a load's value isn't used, and needn't be zero
     members: dict[Node, Value] = field(default_factory=dict)  # the members' values at this very point
     _loaded: dict[object, Value] = field(default_factory=dict)
 
@@ -41,7 +42,13 @@ class Point:
 
     def inside(self, places: Mapping[Atom, Index], limits: Mapping[Var, tuple[Index, ...]] | None = None) -> Point:
         """A point of an inner loop."""
-        return Point({**self.places, **places}, {**self.limits, **(limits or {})}, self.bounds, self.flag)
+        places, limits = {**self.places, **places}, {**self.limits, **(limits or {})}
+        return Point(places, limits, self.bounds, self.flag, branches=self.branches)
+
+    def outside_branches(self, at: Index) -> Point:
+        """For a load that is safe anywhere. If no branch is about its position, all of them can share it."""
+        idle = [x for x in self.branches if leaves(x).isdisjoint(leaves(at)) and not is_size(x)]
+        return replace(self, bounds=tuple(x for x in self.bounds if x not in idle)) if idle else self
 
     def unless_empty(self, sizes: Iterable[Index]) -> Point:
         """A read or a check that no loop varies is hoisted out of them, and must not happen if they are empty."""
@@ -108,7 +115,8 @@ class Emitter:
             if isinstance(node, Input):
                 at, in_range = offset(position, node.strides), all(map(below, position, node.shape))
                 dims = (dim for dim in zip(node.shape, position, node.strides, strict=True) if not below(0, dim[0]))
-                guarded = point.unless_empty(size for size, i, stride in dims if is_size(point.place(i * stride)))
+                guarded = point.outside_branches(at) if in_range else point
+                guarded = guarded.unless_empty(size for size, i, stride in dims if is_size(point.place(i * stride)))
                 found = self.read(self.argument(node.argument), at, guarded, in_range, reuse=self.reuse(node))
             elif isinstance(node, Empty):
                 found = self.writer.constant(0, node.dtype)
@@ -232,7 +240,9 @@ class Emitter:
         point = point or frame.point
         if isinstance(condition, Holds):
             bound = substitute(condition.index, frame.axes)
-            return replace(point, bounds=(*point.bounds, bound if taken else -1 - bound))
+            bound = bound if taken else -1 - bound
+            branches = point.branches if bound in point.bounds else (*point.branches, bound)
+            return replace(point, bounds=(*point.bounds, bound), branches=branches)
         if taken and isinstance(condition, Apply) and condition.op == "and":
             first, second = condition.operands
             return self._guarded(second, frame, True, self._guarded(first, frame, True, point))

@@ -167,7 +167,7 @@ def _worth_materialising(
     most_work = _MOST_WORK
     if _is_summed_first(node, readers):
         # The last reader runs in a later kernel than the sums, and what that loads anyway is free.
-        large, loads = large - _read_anyway(readers[0], inlined), len(large)
+        large, loads = large - _read_anyway(readers[0], inlined), cost.loads - len(cost.sources - large)
         is_epilogue = any(getattr(x, "column_axis", None) for source in large for x in source.sources)
         most_work = _MOST_WORK if is_epilogue else target.heuristics.summed_work
     return cost.work > most_work or loads > _MOST_RELOADS or sum(x.dtype.size for x in large) > node.dtype.size

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from castiron.ir.dtype import DType
 from castiron.ir.matmul import MatmulConfig
@@ -57,9 +58,9 @@ class Model:
     step: float = 0.117  # an iteration of the K loop, however little it does
     exposed: float = 0.483  # the part of an asynchronous MMA that its warps still wait for
     warp_rate: float = 108000.0  # bytes that one warp can load, without TMA
-    window_cost: float = 0.173  # what a convolution's masks add to that
-    pixel_cost: float = 0.285  # what a weight gradient's divisions add to that, to find each pixel
-    group_cost: float = 98.1  # a group of so many bytes takes twice as long to load
+    window_cost: float = 0.217  # what a convolution's masks add to that
+    pixel_cost: float = 0.376  # what a weight gradient's divisions add to that, to find each pixel
+    group_cost: float = 81.2  # a group of so many bytes takes twice as long to load
     expand_rate: float = 73600.0  # elements of a computed operand
     reread_cost: float = 0.0344  # of the weights, for each further tile of few rows
     start: float = 1.14  # of a thread block, until its first tiles arrive
@@ -77,21 +78,29 @@ class Model:
     library_memory_rate: float = 34100.0
     library_k: float = 295.0  # a K so long goes at half the rate
     library_split: float = 1.06  # for split-K, each time that K doubles
-    column_sum_rate: float = 54300.0  # results, for each sum down the columns
-    turn_cost: float = 0.58  # the part of `start`, and of storing, that a block pays which takes tile after tile
-    sum_pass_cost: float = 1.09  # a pass that makes those sums after a library call, over one that only moves bytes
-    side_wait: float = 2.95  # for what an epilogue with such sums reads, which it asks for only after the K loop
-    convolution_launch: float = 6.55
+    column_sum_rate: float = 75400.0  # results, for each sum down the columns
+    turn_cost: float = 0.635  # the part of `start`, and of storing, that a block pays which takes tile after tile
+    sum_pass_cost: float = 1.16  # a pass that makes those sums after a library call, over one that only moves bytes
+    side_wait: float = 3.27  # for what an epilogue with such sums reads, which it asks for only after the K loop
+    side_pressure: float = 0.237  # what the registers that such an epilogue takes add to the K loop
+    convolution_launch: float = 6.88
     convolution_rate: float = 6.93e6
-    convolution_width: float = 13.7  # so many channels go at half the rate
-    convolution_depth: float = 39.7  # an image with fewer channels takes as long
-    convolution_run: float = 11.8  # so few channels move at half the rate
+    convolution_width: float = 15.0  # so many channels go at half the rate
+    convolution_depth: float = 38.1  # an image with fewer channels takes as long
+    convolution_run: float = 11.2  # so few channels move at half the rate
     pointwise_launch: float = 0.536  # its share of the launch time, for a 1x1 filter
     gradient_rate: float = 6.08e6  # of a weight gradient
-    gradient_launch: float = 4.05
+    gradient_launch: float = 4.46
     grouped_rate: float = 17800.0  # bytes, for the widths of group that have kernels of their own
-    group_launch: float = 3.88  # for each group, at other widths
+    group_launch: float = 3.52  # for each group, at other widths
     pass_rate: float = 40100.0  # bytes, for an epilogue in a kernel of its own whose input is still in L2
+    convolution_memory: float = 0.72  # the share of those rates of memory on an H100, where convolutions were fitted
+
+    @cached_property
+    def for_convolutions(self) -> "Model":
+        share = self.convolution_memory
+        slower = {"memory_rate": self.memory_rate * share, "library_memory_rate": self.library_memory_rate * share}
+        return replace(self, pass_rate=self.pass_rate * (1 + share) / 2, **slower)  # half of a pass is from L2
 
 
 MODEL = Model()
@@ -156,10 +165,11 @@ def shared_bytes(tiling: MatmulConfig, dtype: DType) -> int:
 
 
 def _has_spare_registers(problem: Problem) -> bool:
-    """Exact accumulation of fp8, or a computed operand, needs room for a second tile in registers."""
+    """Exact accumulation of fp8, a computed operand or an epilogue that sums many tensors needs room for a second tile in registers."""
     size = problem.dtype.size
     is_exact_fp8 = size == 1 and problem.dtype.is_float and problem.exact
-    return problem.aligned and problem.expansion == 1 and size < 8 and not is_exact_fp8
+    is_crowded = problem.column_sums > 2 or (problem.column_sums > 0 and problem.result_bytes > 8)
+    return problem.aligned and problem.expansion == 1 and size < 8 and not is_exact_fp8 and not is_crowded
 
 
 def _fits(problem: Problem, tiling: MatmulConfig, target: Target) -> bool:
@@ -177,6 +187,8 @@ def _is_wasteful(problem: Problem, tiling: MatmulConfig) -> bool:
         return True
     if tiling.block_m == 16 < problem.m:
         return True
+    if problem.column_sums and problem.result_bytes > 2 and tiling.block_m < min(problem.m // 32, 128):
+        return True  # measured: each tile waits as long for its epilogue's reads, however few its rows
     if tiling.persistent == 1:  # a lone block on an SM only hides its epilogue behind a plain TMA store
         return problem.result_bytes != 2 or problem.paired or problem.column_sums > 0
     if tiling.block_m >= _WGMMA_ROWS or not on_tensor_cores(problem):
@@ -242,7 +254,7 @@ def _wave(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, 
     )
     busy = (0 if tiling.persistent == 1 else model.start) + loop + area * epilogue * (1 + (blocks - 1) * model.crowding)
     busy -= (1 - model.turn_cost) * (model.start + area / model.store_rate) * (problem.column_sums > 0)
-    busy += model.side_wait * (problem.column_sums > 0 and problem.result_bytes > 2)
+    busy += (model.side_wait + model.side_pressure * loop) * (problem.column_sums > 0 and problem.result_bytes > 2)
     return _overlapped(busy, memory_time(moved, target, model))
 
 

@@ -56,6 +56,7 @@ def plans_for(matmul: MatmulInfo) -> Iterator[Plan]:
 def expected_time(matmul: MatmulInfo, plan: Plan, model: costs.Model = costs.MODEL) -> float:
     """In microseconds, with the epilogue. Only timing can tell about a user's function, or an 8-bit library call."""
     problem, target, calls = matmul.problem, matmul.target, len(matmul.members)
+    model = model.for_convolutions if problem.convolution else model
     if plan.function or (plan.is_library and matmul.has_8bit_library):
         return math.inf
     if plan.tiling:
