@@ -121,7 +121,7 @@ def test_internal_failure_names_stage_and_line_and_can_be_reproduced(monkeypatch
         return y.softmax(-1)
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("castiron.plan.memory._lifetimes", broken)
+    monkeypatch.setattr("castiron.plan.memory.lifetimes_of", broken)
     error = failure_of(fn, torch.randn(4, 3), dynamic=dynamic)
     assert isinstance(error, castiron.InternalError)
     assert "while planning the inference graph" in str(error) and f"{__file__}:" in str(error)

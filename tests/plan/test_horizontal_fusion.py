@@ -103,7 +103,9 @@ def test_filters_with_other_taps_get_a_launch_of_their_own(gpu):
     assert shared(check(lambda *ws: list(map(channels_last, ws)), weights, machine=gpu)) == [4, 4]
 
 
-def test_casts_are_hoisted_and_gradients_are_sunk(gpu):
+def test_casts_are_hoisted_and_gradients_are_sunk(gpu, monkeypatch):
+    monkeypatch.setattr("castiron.passes.matmul.costs._SMALL", 0)  # a generated convolution would do the casts
+
     def net(x, *weights):
         for weight in weights:
             x = F.conv2d(x, weight.to(x.dtype), padding=1).tanh()

@@ -15,7 +15,6 @@ from castiron.ir.jagged import LongSort, Search, Segments, Tally
 from castiron.ir.kernel import Kernel
 from castiron.ir.matmul import Matmul
 from castiron.ir.target import Target
-from castiron.kernels.gpu_parts import COLUMN_BLOCKS_PER_SM, column_tile
 from castiron.targets.binary import Binary, Store
 
 # These are guesses.
@@ -66,6 +65,8 @@ class CudaBackend(Backend):
         return maximum(minimum(ceildiv(length * tile, _LEAST_PART), ceildiv(_BLOCKS_PER_SM * processors, blocks)), 1)
 
     def column_parts(self, length: Index, columns: Index, whole_rows: bool) -> Index:
+        from castiron.kernels.gpu_parts import COLUMN_BLOCKS_PER_SM, column_tile  # which a warm start doesn't need
+
         processors = self.target.processors
         if whole_rows:
             wanted = minimum(maximum(_COLUMNS_PER_SM // maximum(columns, 1), 1), _BLOCKS_PER_SM) * processors

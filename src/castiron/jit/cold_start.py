@@ -176,8 +176,8 @@ class ColdCompile:
                 frozen = self.options.freeze and role == "inference"
                 weights = weight_arguments(self.gm, self.inputs, gm) if frozen else frozenset()
                 saved = self.saved_layouts.free_results(gm) if role == "forward" else {}
-                settings = {"set_stage": set_stage, "is_backward": role == "backward", "saved": saved}
-                compile_one = partial(compile_aten, gm, inputs, weights=weights, **settings)
+                compile_one = partial(compile_aten, gm, inputs, weights=weights, set_stage=set_stage)
+                compile_one = partial(compile_one, is_backward=role == "backward", saved=saved)
                 code = compile_for_sizes(gm, self.options, compile_one, set_stage)
                 if saved:
                     self.saved_layouts.adopt(gm, code.program)

@@ -39,7 +39,7 @@ class SavedLayouts:
             n: placeholders[node.name]
             for n, node in enumerate(results)
             if n >= self._outputs and isinstance(node, Node) and node.name in placeholders
-            if is_contiguous(value := node.meta.get("val")) and value.ndim > 2 and not value.is_complex()
+            if is_contiguous(node.meta.get("val")) and node.meta["val"].ndim > 2 and not node.meta["val"].is_complex()
         }
 
     def adopt(self, forward: GraphModule, program: Program) -> None:

@@ -88,7 +88,7 @@ class _Assignment:
         self.fixed = _required_strides(graph)
         self.strides = preferred_strides(replace(graph, layouts={**graph.layouts, **self.fixed})) | self.fixed
         # What reads a constraint, as a convolution does, was laid out by its lowering.
-        seeds = {node for node in graph.nodes if isinstance(node, LayoutConstraint)}
+        seeds: set[Node] = {node for node in graph.nodes if isinstance(node, LayoutConstraint)}
         for node in graph.nodes:
             if not isinstance(node, Map | Reduce | Update) and not seeds.isdisjoint(node.sources):
                 seeds.add(node)
@@ -104,7 +104,8 @@ class _Assignment:
                 second[edge.reader] = order_by_steps(edge.steps(self._options(edge.source)[1]))
         for edge in reversed(self._edges):
             if edge.reader in second and edge.source in self._free and edge.source not in second:
-                if not isinstance(edge.source, Reduce):  # whose loops follow what it reads
+                # A Reduce's loops follow what it reads, and a matmul takes its operands either way round.
+                if not isinstance(edge.source, Reduce) and not isinstance(edge.reader, Contract):
                     second[edge.source] = edge.source_order(second[edge.reader])
         return len(second) > known
 
@@ -159,10 +160,12 @@ def _lies_in_order(node: LayoutConstraint, strides: Shape) -> bool:
 
 
 def _with_saved_as_they_lie(graph: Graph, strides: Mapping[Node, Shape]) -> Graph:
-    chosen = {n: strides[node] for n in graph.free_outputs if not isinstance(node := graph.outputs[n].node, Input)}
+    chosen: dict[object, Shape] = {
+        n: strides[node] for n in graph.free_outputs if not isinstance(node := graph.outputs[n].node, Input)
+    }
     outputs = tuple(Stored(output.node, chosen.get(n, output.strides)) for n, output in enumerate(graph.outputs))
     returns = tuple(
-        replace(item, strides=chosen[item.base]) if isinstance(item, Window) and item.base in chosen else item  # type: ignore[index]
+        replace(item, strides=chosen[item.base]) if isinstance(item, Window) and item.base in chosen else item
         for item in graph.returns
     )
     return replace(graph, outputs=outputs, returns=returns)
@@ -173,7 +176,8 @@ def assign_layouts(graph: Graph) -> Graph:
     if not constraints:
         return graph
     assignment = _Assignment(graph)
-    layouts = {**graph.layouts, **assignment.changes(), **{node: assignment.fixed[node] for node in constraints}}
+    layouts = {**graph.layouts, **assignment.changes()}
+    layouts.update((node, assignment.fixed[node]) for node in constraints)
     strides = preferred_strides(replace(graph, layouts=layouts)) | assignment.fixed
     needless: dict[Node, Node] = {}  # constraints that what they load already meets
     for node in constraints:

@@ -92,6 +92,17 @@ def test_gradients_of_an_image_with_padded_channels(machine, channels, libraries
     check(lambda x, w: F.conv2d(x, w, None, 2, 1), args, machine=machine, libraries=libraries, tolerance=0.03)
 
 
+@pytest.mark.parametrize("machine", ["interpreted-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_library_serves_all_image_sizes(machine):
+    def fn(x, weight):
+        return F.conv2d(x, weight, None, 2, 1).tanh()
+
+    images = (2, 8, 9, 12), (4, 8, 14, 7)
+    args = [[torch.randn(shape, requires_grad=True) for shape in (image, (16, 8, 3, 3))] for image in images]
+    compiled = check(fn, *args, machine=machine, dynamic=True, tolerance=1e-3)
+    assert len(compiled.programs) == 2 and len(calls(compiled)) == 3
+
+
 def test_only_the_input_and_the_weights_are_copied(machine):
     def fn(x, first, second, third):
         y = F.max_pool2d(F.conv2d(x, first, padding=1).relu(), 2)

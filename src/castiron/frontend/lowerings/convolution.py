@@ -34,7 +34,7 @@ def _vendor_call(ctx: Context, fake: Any, tensors: Sequence[Value], *settings: A
 def _nodes(ctx: Context, weight: Value, geometry: Sequence[Sequence[Index]], groups: Index) -> ConvolutionNodes:
     taps = weight.shape[2:]
     window = map(Axis, taps, *(list(each) * len(taps) if len(each) == 1 else each for each in geometry))
-    return ConvolutionNodes(ctx, groups, list(window))
+    return ConvolutionNodes(ctx, weight.dtype, groups, list(window))
 
 
 def _only_suits_the_library(ctx: Context, x: Value, geometry: Sequence[Sequence[Index]]) -> bool:

@@ -10,10 +10,11 @@ from castiron.frontend.lowerings.pooling import over_window
 from castiron.frontend.values import At, Value
 from castiron.ir.convolution import Computes, Convolution, Depthwise, channels_last
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Contract, Map
+from castiron.ir.graph import Map
 from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum, nonnegative, product
 from castiron.ir.layout import Shape, axes, dense_strides, offset, unflatten
 from castiron.ir.layout_constraint import LayoutConstraint
+from castiron.ir.matmul import Matmul
 from castiron.ir.scalar import Guard, Load, Scalar, guard, holds
 
 Sums = Callable[[At], Scalar]  # an element of PyTorch's tensor, before it is rounded
@@ -78,6 +79,7 @@ def _without_zero_padding(x: Value, window: Sequence[Axis]) -> tuple[Value, Sequ
 @dataclass(frozen=True)
 class ConvolutionNodes:
     ctx: Context
+    dtype: DType
     groups: Index
     window: Sequence[Axis]
 
@@ -89,9 +91,10 @@ class ConvolutionNodes:
         """With one of these `channels` to a group it is no matmul, and it vectorises across the groups."""
         return channels == self.groups != 1
 
-    def _has_depthwise_kernel(self, x: Value) -> bool:
+    @property
+    def _has_depthwise_kernel(self) -> bool:
         numbers = (number for axis in self.window for number in vars(axis).values())
-        return self.ctx.target.is_simt and x.dtype.is_float and all(isinstance(number, int) for number in numbers)
+        return self.ctx.target.is_simt and self.dtype.is_float and all(isinstance(number, int) for number in numbers)
 
     def _pixel(self, x: Value, image: Index, channel: Index, place: At, tap: At) -> Scalar:
         """What the result at `place` multiplies by a tap."""
@@ -110,10 +113,11 @@ class ConvolutionNodes:
     def _matmul(self, computes: Computes, shape: Shape, extents: Shape, left: Factor, right: Factor) -> Sums:
         """An implicit GEMM, marked where it can be so that the library's kernel is a candidate too."""
         ctx, first = self.ctx, int(computes != "weight gradient")
-        node = contract(ctx, shape, extents, left, right).node
         geometry = tuple(zip(*((axis.stride, axis.padding, axis.dilation) for axis in self.window), strict=True))
-        if isinstance(node, Contract) and node.dtype.is_float and not ctx.runs_on_cpu:
-            exact = node.left.dtype is not DType.F32 or not ctx.options.tf32_convolution
+        is_static = all(isinstance(number, int) for numbers in geometry for number in numbers)
+        exact = self.dtype is not DType.F32 or not ctx.options.tf32_convolution
+        node = contract(ctx, shape, extents, left, right, None if ctx.runs_on_cpu else exact).node
+        if isinstance(node, Matmul) and node.dtype.is_float and is_static:
             fields = shape, node.dtype, node.device, extents, node.left, node.right
             node = ctx.builder.add(Convolution(*fields, computes, exact, self._taps, *geometry))
         order = (0, *range(3, len(shape)), 1, 2) if first else (0, 1, *range(3, len(shape)), 2)
@@ -128,7 +132,7 @@ class ConvolutionNodes:
         def factors(at: At, tap: At) -> tuple[Scalar, Scalar]:
             return left(at, tap).to(wide), filters[at[1], 0, *tap].to(wide)
 
-        if self._has_depthwise_kernel(x) and product(shape) != shape[1]:
+        if self._has_depthwise_kernel and product(shape) != shape[1]:
             space = axes(shape + self._taps)
             operands = factors(space[: len(shape)], space[len(shape) :])
             node = Depthwise(shape, wide, ctx.device, self._taps, *operands, phases=tuple(map(estimate, phases)))
@@ -171,12 +175,14 @@ class ConvolutionNodes:
         # With a stride most taps meet no result. A library skips those, and so does a depthwise kernel.
         overlaps = not all(nonnegative(axis.stride - axis.reach) for axis in self.window)
         has_library = ctx.options.libraries and not ctx.runs_on_cpu and overlaps
-        if set(strides) != {1} and not (self._has_depthwise_kernel(grad) if is_depthwise else has_library):
+        if set(strides) != {1} and not (self._has_depthwise_kernel if is_depthwise else has_library):
             return self._by_phases(grad, weight, sizes)
         grad = with_channels_last(ctx, grad)
         if is_depthwise:
             shape = (grad.shape[0], outputs, *sizes)
-            return self._depthwise(grad, weight, shape, lambda at, k: self._reader(grad, *at[:2], at[2:], k), strides)
+            return self._depthwise(
+                grad, weight, shape, lambda at, k: self._reader(grad, at[0], at[1], at[2:], k), strides
+            )
         filters = with_channels_last(ctx, weight)
         return self._matmul(
             "input gradient",
@@ -240,7 +246,7 @@ class ConvolutionNodes:
     def weight_gradient(self, grad: Value, x: Value) -> Sums:
         share, inputs, pixels = grad.shape[1] // self.groups, x.shape[1] // self.groups, (x.shape[0], *grad.shape[2:])
         if self._is_depthwise(x.shape[1]):
-            total = self._depthwise_weight_gradient(*(with_channels_last(self.ctx, each) for each in (grad, x)), pixels)
+            total = self._depthwise_weight_gradient(grad, x, pixels)
             return lambda at: total[at[0], *at[2:]]
 
         if (merged := self._groups_to_merge(inputs, share)) > 1:
@@ -266,6 +272,7 @@ class ConvolutionNodes:
 
     def _depthwise_weight_gradient(self, grad: Value, x: Value, pixels: Shape) -> Value:
         ctx, wide, channels = self.ctx, x.dtype.widened, grad.shape[1]
+        grad, x = with_channels_last(ctx, grad), with_channels_last(ctx, x)
 
         def factors(channel: Index, tap: At, image: Index, *place: Index) -> tuple[Scalar, Scalar]:
             pixel = self._pixel(x, image, channel // (channels // self.groups), place, tap)
@@ -275,7 +282,7 @@ class ConvolutionNodes:
             return Scalar.__mul__(*(factor.to(wide) for factor in factors(at[0], at[1:], *k)))
 
         shape = (channels, *self._taps)
-        if not self._has_depthwise_kernel(x):
+        if not self._has_depthwise_kernel:
             return Value(ctx.builder.reduce("add", shape, pixels, term))
         *outer, length = pixels
         width = _stretch(length)
@@ -286,7 +293,7 @@ class ConvolutionNodes:
         part, channel, *tap, row, column = axes((parts, *shape, each, width))
         *place, stretch = unflatten(part * each + row, rows)
         exists = holds(product(rows) - 1 - part * each - row, length - 1 - stretch * width - column)
-        operands = (guard(exists, x, 0).to(wide) for x in factors(channel, tap, *place, stretch * width + column))
-        node = ctx.builder.add(Depthwise((parts, *shape), wide, ctx.device, (each, width), *operands, sums_pixels=True))
+        left, right = (guard(exists, x, 0).to(wide) for x in factors(channel, tap, *place, stretch * width + column))
+        node = ctx.builder.add(Depthwise((parts, *shape), wide, ctx.device, (each, width), left, right, True))
         ctx.builder.layouts[node] = dense_strides(node.shape, channels_last(len(node.shape)))
         return Value(ctx.builder.reduce("add", shape, [parts], lambda at, which: Value(node)[*which, *at]))

@@ -153,10 +153,10 @@ class DepthwiseKernel:
         writer, totals, block = self._writer, self._accumulators(self._taps), self._lanes[0]
         with writer.loop("tile", 0, tiles) as tile:
             pixels = self._at(point, self._pixels, tile * block.extent + block)
-            for _, tap, here, factors in self._products(pixels):
-                total = writer.compute("fma", *factors, totals[tap])
+            for _, n, here, factors in self._products(pixels):
+                total = writer.compute("fma", *factors, totals[n])
                 if self._real(here) != self._real(pixels):  # it shares a load with a pixel that exists
-                    total = writer.compute("select", self._real(here), total, totals[tap])
-                writer.assign(totals[tap], total)
+                    total = writer.compute("select", self._real(here), total, totals[n])
+                writer.assign(totals[n], total)
         for tap, total in zip(self._offsets(self._taps), totals, strict=True):
             self._emitter.finish(self._position(tap)[: len(self._node.shape)], writer.fold("add", total, block), point)

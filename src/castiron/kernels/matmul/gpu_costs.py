@@ -165,7 +165,7 @@ def shared_bytes(tiling: MatmulConfig, dtype: DType) -> int:
 
 
 def _has_spare_registers(problem: Problem) -> bool:
-    """Exact accumulation of fp8, a computed operand or an epilogue that sums many tensors needs room for a second tile in registers."""
+    """Exact sums of fp8, a computed operand or an epilogue that sums many tensors need registers for a second tile."""
     size = problem.dtype.size
     is_exact_fp8 = size == 1 and problem.dtype.is_float and problem.exact
     is_crowded = problem.column_sums > 2 or (problem.column_sums > 0 and problem.result_bytes > 8)

@@ -171,7 +171,8 @@ def _with_convolution(matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node |
     read = {x for member in (*chain, *more) for x in member.sources if x.numel == node.numel} - {*inside, *more}
     size, last = node.left.dtype.size, matmul.library_result or node
     # A later kernel would rather widen a value again than read it wide.
-    stored = {x for x in chain if x.dtype.size <= size and not {*inside, *more}.issuperset(readers[x])} or {last}
+    stored: list[Node] = [x for x in chain if x.dtype.size <= size and not {*inside, *more}.issuperset(readers[x])]
+    stored = stored or [last]
     moved = sum(x.dtype.size for x in read) + size * len(stored)
     # That pass reads the library's result, and moves all else that the epilogue would.
     again = moved + size * (last not in stored) - size * (len(reductions) > len(sums))
