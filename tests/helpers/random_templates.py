@@ -78,6 +78,41 @@ def convolution(pick, dtype, gradient):
     return lambda x, w, bias: ending(torch.convolution(x, w, bias, *settings)), args
 
 
+def network(pick, dtype, gradient):
+    """A few convolutions with what lies between them in real networks, and always with gradients."""
+    dims, channels = pick.choice((1, 2, 2, 2, 3)), pick.choice((3, 8, 12, 16, 40))
+    sizes = [pick.randint(*((40, 200), (7, 15), (4, 6))[dims - 1]) for _ in range(dims)]
+    args, layers = [tensor(pick, dtype, pick.choice((1, 2, 5)), channels, *sizes, gradient=pick.random() < 0.5)], []
+    pool, mode = getattr(F, f"avg_pool{dims}d"), pick.choice(("nearest", ("linear", "bilinear", "trilinear")[dims - 1]))
+    convolve, ones, margins = getattr(F, f"conv{dims}d"), (..., *[None] * dims), [1, 2] * dims
+    between = (
+        lambda x, w, b: F.silu(F.batch_norm(x, None, None, w, b, True)),
+        lambda x, w, b: F.batch_norm(x, None, None, w, None, True) + x * b.mean(),
+        lambda x, w, b: F.gelu(F.group_norm(x, 4, w, b)),
+        lambda x, w, b: F.instance_norm(x, weight=w, bias=b).tanh(),
+        lambda x, w, b: F.layer_norm(x.movedim(1, -1), w.shape, w, b).movedim(-1, 1),
+        lambda x, w, b: x * (x.flatten(2).mean(2) * w + b).sigmoid()[ones],
+        lambda x, w, b: torch.cat([x[:, :4] * w[0], pool(x.float(), 3, 1, 1)[:, 4:].to(x.dtype) + b[0]], 1),
+        lambda x, w, b: F.pad(x * w[0] + b[0], margins),
+        lambda x, w, b: F.interpolate(x * w[0] + b[0], scale_factor=2.0, mode=mode),
+    )
+    for _ in range(pick.randint(1, 3)):
+        groups = pick.choice((1, 1, channels, channels, 4)) if channels % 4 == 0 else 1
+        outputs = channels if groups == channels else pick.choice((8, 24, 32, 72))
+        taps, stride = pick.choice((1, 3, 3, 5)[: 5 - dims // 3 * 2]), pick.choice((1, 1, 2)) if not layers else 1
+        weight = torch.randn(outputs, channels // groups, *[taps] * dims) / (channels // groups * taps**dims) ** 0.5
+        args += [x.to(dtype).requires_grad_() for x in (weight, torch.randn(outputs), torch.randn(outputs))]
+        layers.append(((stride, taps // 2, 1, groups), pick.choice(between)))
+        channels = outputs
+
+    def function(x, *weights):
+        for n, (settings, after) in enumerate(layers):
+            x = after(convolve(x, weights[3 * n], None, *settings), *weights[3 * n + 1 : 3 * n + 3])
+        return x
+
+    return function, args
+
+
 def attention(pick, dtype, gradient):
     batch, heads, share = pick.choice((1, 2)), pick.choice((1, 2, 3)), pick.choice((1, 1, 2, 4))
     queries, keys = pick.choice((1, 1, 1, 1, *SIZES[:-3])), pick.choice((*SIZES, 1100))
@@ -124,11 +159,11 @@ def _random_plan(pick):
     return choose
 
 
-def check(seed, machine):
+def check(seed, machine, builds=None):
     pick = random.Random(seed)
     torch.manual_seed(seed)
     torch.compiler.reset()
-    build, dtype = pick.choice((product, product, convolution, attention, attention, experts)), pick.choice(FLOATS)
+    build, dtype = pick.choice(builds or (product, product, convolution, attention, attention, experts)), pick.choice(FLOATS)
     function, args = build(pick, dtype, gradient=pick.random() < 0.25)
     wide = torch.float32 if build is experts else torch.float64
     precise = [x.detach().to(wide).requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in args]
@@ -158,7 +193,7 @@ def check(seed, machine):
 if __name__ == "__main__":
     for seed in range(int(sys.argv[2]), int(sys.argv[3])):
         try:
-            check(seed, sys.argv[1])
+            check(seed, sys.argv[1], [globals()[name] for name in sys.argv[4:]])
         except Exception:
             print(f"seed {seed}: {traceback.format_exc(-2)}", flush=True)
         if seed % 20 == 19:

@@ -108,6 +108,18 @@ PROGRAMS = {
         (7, 9),
         (5, 13),
     ),
+    "depthwise and its backward": (
+        lambda x, w: F.batch_norm(F.conv2d(x, w, None, 2, 1, groups=24), None, None, training=True).tanh(),
+        lambda m, n: [normal(3, 24, m, n, requires_grad=True), normal(24, 1, 3, 3, requires_grad=True)],
+        (15, 13),
+        (5, 20),
+    ),
+    "group norm of channels-last images": (
+        lambda x: F.group_norm(x.movedim(-1, 1), 4),
+        lambda m, n: [normal(3, m, n, 24)],
+        (15, 13),
+        (5, 20),
+    ),
     "attention": (
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
         lambda m, n: [normal(1, 2, size, 32) for size in (m, n, n)],
