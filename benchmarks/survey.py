@@ -53,8 +53,10 @@ def time_one(name: str, contender: str, options: argparse.Namespace, folder: Pat
         return []
     eager, run = runner(job), contender_runner(contender, job, folder)
     expected = measure.vectors(eager(), bool(job.wrt), SAMPLE)
-    if gpu:
+    by_kernels = WORKLOADS[name][0] in ("fusion", "gemm")  # these are compared by their kernels' time
+    if profiles := gpu and (by_kernels or options.top):
         measure.gpu_profile(lambda: torch.ones(1, device=device), 1)  # the first profile is slow
+    if gpu:
         torch.cuda.empty_cache()
     before = sum(os.times()[:4])
     measure.seconds(run, device)
@@ -67,14 +69,14 @@ def time_one(name: str, contender: str, options: argparse.Namespace, folder: Pat
         calls = max(2, int(0.01 / measure.seconds(run, device)))
         rounds = [measure.seconds(run, device, calls) for _ in range(5)]
         row |= {"time": min(rounds), "median": statistics.median(rounds)}
-        if gpu:
-            profile, row["reserved"] = measure.gpu_profile(run, 2), torch.cuda.memory_reserved()
+        row |= {"reserved": torch.cuda.memory_reserved()} if gpu else {}
+        profile = measure.gpu_profile(run, 2) if profiles else None
         eager_row = {"time": min(measure.seconds(eager, device) for _ in range(4))}
-        if gpu and WORKLOADS[name][0] in ("fusion", "gemm"):  # compared by kernel time
+        if gpu and by_kernels:
             eager_row["kernels"] = measure.kernel_seconds(eager, 2)
         bandwidth = measure.copy_bandwidth(device) if job.least_bytes else 0
         torch.cuda.empty_cache()
-    if gpu:
+    if profile:
         kernels = measure.kernels(profile, 2)
         row |= {"kernels": sum(x[1] for x in kernels), "launches": sum(x[2] for x in kernels)}
         row |= {"top": [(kernel[:110], *rest) for kernel, *rest in kernels[: options.top]]} if options.top else {}

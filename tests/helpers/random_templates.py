@@ -163,7 +163,10 @@ def check(seed, machine, builds=None):
     pick = random.Random(seed)
     torch.manual_seed(seed)
     torch.compiler.reset()
-    build, dtype = pick.choice(builds or (product, product, convolution, attention, attention, experts)), pick.choice(FLOATS)
+    build, dtype = (
+        pick.choice(builds or (product, product, convolution, attention, attention, experts)),
+        pick.choice(FLOATS),
+    )
     function, args = build(pick, dtype, gradient=pick.random() < 0.25)
     wide = torch.float32 if build is experts else torch.float64
     precise = [x.detach().to(wide).requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in args]

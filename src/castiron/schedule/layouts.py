@@ -4,13 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 
 from castiron.ir.graph import Computed, Graph, Input, Map, Node, Result, Update
-from castiron.ir.index import Atom, Index, Symbol, Var, estimate, evaluate, leaves
+from castiron.ir.index import Atom, Index, Symbol, Var, estimate, evaluate, leaves, terms_of
 from castiron.ir.layout import Shape, axes, dense_strides, is_dense, offset, stride_order
 from castiron.ir.scalar import Load, Scalar, walk
 
 
 def steps(index: Index, variables: Sequence[Index]) -> list[int]:
     """Roughly how far `index` moves for one step along each variable."""
+    factors = terms_of(index)
+    if all(len(monomial) < 2 and all(isinstance(atom, Var) for atom in monomial) for monomial in factors):
+        return [abs(factors.get((var,), 0)) if isinstance(var, Var) else 0 for var in variables]
     origin: dict[Atom, int] = {leaf: estimate(leaf) if isinstance(leaf, Symbol) else 0 for leaf in leaves(index)}
     start = evaluate(index, origin)
 

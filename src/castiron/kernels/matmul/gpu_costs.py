@@ -205,13 +205,13 @@ def tilings(problem: Problem, target: Target) -> Iterator[MatmulConfig]:
     more = _PERSISTENT_TILINGS * persistent + _CONVOLUTION_TILINGS * bool(problem.convolution)
     for base in _TENSOR_TILINGS + more if tensor else _SCALAR_TILINGS:
         block_k = base.block_k * 2 // size if tensor else base.block_k
-        while block_k > (16 if problem.convolution and size == 2 else 32) and (
-            block_k >= 2 * problem.k or (not problem.aligned and block_k * size > 64)
-        ):
+        while block_k > 32 and (block_k >= 2 * problem.k or (not problem.aligned and block_k * size > 64)):
             block_k //= 2
         tiling = replace(base, block_k=block_k, stages=min(base.stages, max(-(-problem.k // block_k), 2)))
         if _fits(problem, tiling, target) and not _is_wasteful(problem, tiling):
             yield tiling
+            if problem.convolution and size == 2 and problem.k <= 16 and block_k == 32:
+                yield replace(tiling, block_k=16)
 
 
 def _overlapped(*times: float) -> float:

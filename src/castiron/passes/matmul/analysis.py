@@ -43,6 +43,7 @@ class MatmulInfo:
     order: tuple[int, ...]  # of the result's dimensions in memory
     has_8bit_library: bool = False  # for int8 or fp8. The model knows nothing of its speed, so only timing picks it.
     more: tuple[Node, ...] = ()  # reductions down its columns, and the Maps that only they and the epilogue read
+    named_for: Problem | None = None  # a convolution's, as a plain matmul: that is how a choices file knows it
     partner: "MatmulInfo | None" = None  # the other half of a dual matmul, which `problem` and `epilogue` include
 
     @property
@@ -52,13 +53,13 @@ class MatmulInfo:
     @property
     def name(self) -> str:
         """Equal for matmuls that can share a choice. It is part of the format of the choices file."""
-        problem = self.problem
+        problem = self.problem if self.partner else self.named_for or self.problem
         sizes = "x".join(map(str, (problem.batch, problem.m, problem.n, problem.k)))
         notes = {
             f"epilogue={problem.epilogue_ops}": True,
             f"expands={problem.expansion:.1f}": problem.expansion > 1,
             f"grain={problem.n_multiple}": problem.n_multiple < problem.n,
-            f"sums={problem.column_sums}": problem.column_sums > 0,
+            f"sums={self.problem.column_sums}": self.problem.column_sums > 0,
             "paired": problem.paired,
             "inexact": not problem.exact,
             "unaligned": not problem.aligned,
@@ -156,9 +157,11 @@ def _window_reuse(node: Contract) -> float:
     )
 
 
-def _with_convolution(matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node | None]]) -> MatmulInfo:
+def _with_convolution(
+    matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node | None]], numbers: Mapping[Node, int]
+) -> MatmulInfo:
     """Statistics of its channels can be a part of its epilogue, where a library call would need a pass for them."""
-    node, problem, chain = matmul.node, matmul.problem, matmul.epilogue
+    node, problem, chain = matmul.node, matmul.problem, _without_later_work(matmul.node, matmul.epilogue, numbers)
     assert isinstance(node, Convolution)
     inside = {node, *chain}
     reductions = dict.fromkeys(x for member in (node, *chain) for x in readers[member] if isinstance(x, Reduce))
@@ -180,10 +183,12 @@ def _with_convolution(matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node |
     idle = math.prod(node.strides) if node.computes == "input gradient" else 1
     channels = estimate(node.shape[2] if node.computes == "weight gradient" else node.extents[-1])
     problem = replace(problem, convolution=node.computes, idle=idle, channels=max(channels, 1))
-    problem = replace(problem, column_sums=len(sums), result_bytes=moved)
+    problem = replace(problem, column_sums=len(sums), result_bytes=moved, epilogue_ops=epilogue_ops(chain))
     if not isinstance(images := node.shape[0], int) and (times := _USUAL_BATCH // max(estimate(images), 1)) > 1:
         problem, saved = replace(problem, m=problem.m * times), saved * times
-    return replace(matmul, problem=problem, saved_bytes=saved, more=tuple(more))
+    return replace(
+        matmul, problem=problem, epilogue=chain, saved_bytes=saved, more=tuple(more), named_for=matmul.problem
+    )
 
 
 def _library_ending(node: Contract, readers: Sequence[Node | None]) -> Node | None:
@@ -245,7 +250,6 @@ def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) ->
         batch, m, n, k = map(estimate, sort_axes(node).sizes)
         exact = getattr(node, "exact", node.left.dtype.size < 4 or not options.tf32_matmul)
         chain = epilogue_of(node, readers)
-        chain = _without_later_work(node, chain, numbers) if isinstance(node, Convolution) else chain
         problem = Problem(
             batch,
             m,
@@ -275,5 +279,5 @@ def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) ->
         matmul = MatmulInfo(
             node, target, problem, dtype is not None, has_library, last, chain, saved, layout, functions, order
         )
-        matmul = _with_convolution(matmul, readers) if isinstance(node, Convolution) else matmul
+        matmul = _with_convolution(matmul, readers, numbers) if isinstance(node, Convolution) else matmul
         yield _with_8bit_library(matmul, readers[node]) if options.libraries else matmul
