@@ -134,7 +134,7 @@ def test_the_candidates_for_a_gpu_are_well_formed_and_agree(monkeypatch, tmp_pat
             self.run = lambda args: run_program(program, args, targets)
 
     tune_without_a_gpu(monkeypatch, tmp_path, Interpreted, timing.Bench)
-    monkeypatch.setattr(CudaBackend, "prepare_timing", lambda self: None)
+    monkeypatch.setattr(CudaBackend, "release_memory", lambda self: None)
     monkeypatch.setattr(CudaBackend, "time_rounds", lambda *args: [1.0])
     monkeypatch.setattr(jobs, "_LEAST_LAUNCHES", 0)
     args = torch.randn(37, 101), torch.randint(37, (50,))

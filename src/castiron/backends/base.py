@@ -125,8 +125,8 @@ class Backend(ABC):
     def can_time(self, device: str) -> bool:
         """Whether the device is this very target. An export traces on the CPU, whatever its target is."""
 
-    def prepare_timing(self) -> None:
-        """Called before a tuning site's inputs are allocated."""
+    def release_memory(self) -> None:
+        """Gives back what timing has left in the allocator's cache. Called before each tuning site, and at the end."""
         return
 
     @abstractmethod

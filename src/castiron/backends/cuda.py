@@ -123,7 +123,7 @@ class CudaBackend(Backend):
     def can_time(self, device: str) -> bool:
         return device.startswith("cuda")
 
-    def prepare_timing(self) -> None:
+    def release_memory(self) -> None:
         from castiron.targets.cuda.device import release_graph_memory
 
         release_graph_memory()

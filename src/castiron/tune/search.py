@@ -122,6 +122,8 @@ def search(sites: Sequence[Site[Any]]) -> dict[str, Times]:
             yield json.dumps(times)
 
     results = divided(list(shares), work)
+    for target in {site.target for site, _ in shares.values()}:
+        backend_for(target).release_memory()
     for key, (site, _) in shares.items():
         if times := found.get(site.name, {}) | json.loads(results[key]):
             found[site.name] = times

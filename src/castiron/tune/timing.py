@@ -30,7 +30,7 @@ class Bench:
         self._device, self._integers, self._program = torch.device(site.device), site.integers, programs[0]
         self._inputs = {n: program.buffers[buffer] for program in programs for n, buffer in program.inputs.items()}
         self._backend, self._partials = backend_for(site.target), site.partials
-        self._backend.prepare_timing()
+        self._backend.release_memory()
         size = sum(estimate(span(x.shape, x.strides)) * x.dtype.size for x in self._inputs.values())
         self._count = min(2 * site.target.llc_bytes // max(size, 1) + 1, _MOST_COPIES)
         self._positive = False
