@@ -18,9 +18,9 @@ POOLS = {
 }
 
 
-def with_ties(shape):
+def with_ties(shape, least=-torch.inf):
     x = torch.randn(shape).round()
-    x.view(-1)[::37], x.view(-1)[5:40] = torch.nan, -torch.inf
+    x.view(-1)[::37], x.view(-1)[5:40] = torch.nan, least
     return x.requires_grad_()
 
 
@@ -36,7 +36,9 @@ def test_the_backward_reads_bytes(machine, name):
 
 
 def test_any_size_and_channels_last(machine):
-    images = (with_ties(shape).contiguous(memory_format=torch.channels_last) for shape in ((2, 5, 9, 12), (3, 4, 6, 5)))
+    shapes = (2, 5, 9, 12), (3, 4, 6, 5)
+    # In this layout alone, eager's CUDA kernel loses the gradient of a window that holds only -inf.
+    images = (with_ties(shape, -9).contiguous(memory_format=torch.channels_last) for shape in shapes)
     compiled = check(POOLS["resnet"][0], *((x,) for x in images), machine=machine, dynamic=True)
     assert saved_integers(compiled) == {DType.U8}
 

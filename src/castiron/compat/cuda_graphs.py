@@ -66,8 +66,6 @@ def convolve_into(result: Any, image: Any, filters: Any, *geometry: Sequence[int
     """Has cuDNN write the result, unless PyTorch would use another kernel. Takes strides, paddings and dilations."""
     rank, groups = image.ndim - 2, image.shape[1] // max(filters.shape[1], 1)
     strides, paddings, dilations = (list(part) * (rank // len(part)) for part in geometry)
-    if not (result.is_contiguous() or result.movedim(1, -1).is_contiguous()):
-        return False
     if rank == 1:
         flat = (x.movedim(1, -1).unsqueeze(1).movedim(-1, 1) for x in (result, image, filters))
         result, image, filters = flat
@@ -76,8 +74,12 @@ def convolve_into(result: Any, image: Any, filters: Any, *geometry: Sequence[int
     backend = private._select_conv_backend(
         image, filters, None, strides, paddings, dilations, False, [0] * rank, groups
     )
-    if backend != private._ConvBackend.Cudnn:
+    # PyTorch caches cuDNN's plans by the layout that it infers from the operands, so a result in any other layout
+    # would run a wrong plan. Filters with one input channel are in both layouts at once.
+    layout = private._conv_determine_backend_memory_format(image, filters, backend)
+    if backend != private._ConvBackend.Cudnn or filters.shape[1] == 1 or not result.is_contiguous(memory_format=layout):
         return False
+    result = result.as_strided(result.shape, torch.empty(result.shape, device="meta", memory_format=layout).stride())
     cudnn: Any = torch.backends.cudnn
     deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
     settings = cudnn.benchmark, deterministic, cudnn.conv.fp32_precision == "tf32"

@@ -68,8 +68,8 @@ class _Side:
         """The most results that read one element, with one to spare at each end for rounding."""
         if self.factor and not aligned:
             return math.ceil(taps * self.factor) + 2
-        old = torch.sym_max(self.size - aligned, 1)
-        return (taps * (self.count - aligned) + old - 1) // old + 2
+        old, new = torch.sym_max(self.size - int(aligned), 1), self.count - int(aligned)
+        return (taps * new + old - 1) // old + 2
 
     def inside(self, places: Tensor) -> Tensor:
         return places.minimum(self.old - 1).clamp(min=0)
