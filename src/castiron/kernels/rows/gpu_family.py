@@ -108,12 +108,12 @@ class GpuRows(Family[GpuRowsConfig]):
             columns = column_tile(rows, width, self.target)
             tile = min(2048 // columns, power_of_two(rows // max(estimate(count(nest.batch) * blocks), 1)))
             return self._pipelined(GpuRowsConfig(tile, columns, 4))
-        if nest.is_pointwise and nest.rows and _column_operands(nest) > 1 and _contiguous_rows(nest) == 1:
+        points = 2048 if rows * width > 2 * SMALL else 1024
+        fills_gpu = rows * width >= points * processors
+        if nest.is_pointwise and fills_gpu and _column_operands(nest) > 1 and _contiguous_rows(nest) == 1:
             # Each thread loads those for itself, where a tile has fewer columns than threads. Else they are shared out.
             columns = fitting_tile(width, 2 * self.target.warp_size)
-            return GpuRowsConfig(
-                min((2048 if rows * width > 2 * SMALL else 1024) // columns, power_of_two(rows)), columns, 4
-            )
+            return GpuRowsConfig(min(points // columns, power_of_two(rows)), columns, 4)
         if not held and not across and width > _LONG and nest.with_role(*ALONG_ROWS):
             parts = estimate(nest.parts_of(Role.SPLIT) or 1)
             tiling = _long_row_tiling(rows * parts, width // parts, self._reads_again, size, self._sums, processors)
