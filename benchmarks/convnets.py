@@ -3,7 +3,6 @@
 python benchmarks/survey.py --import convnets timm_train
 """
 
-import timm
 import torch
 import torch.nn.functional as F
 from workloads import WORKLOADS
@@ -25,6 +24,8 @@ FAMILIES = {
 
 def training(name):
     def build(device):
+        import timm
+
         batch = images(device, 2, 64).float()
         labels = torch.randint(1000, (len(batch),), device=device)
         return train(device, timm.create_model(name), lambda m, x, y: F.cross_entropy(m(x), y), batch, labels)

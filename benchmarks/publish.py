@@ -9,6 +9,7 @@ import math
 import re
 from pathlib import Path
 
+import convnets  # noqa: F401
 import jinja2
 import ratios
 import results
