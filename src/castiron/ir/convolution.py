@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from castiron.ir.graph import Contract
+from castiron.ir.index import Index
 from castiron.ir.layout import Shape
 
 Computes = Literal["output", "input gradient", "weight gradient"]
@@ -11,6 +12,24 @@ Computes = Literal["output", "input gradient", "weight gradient"]
 
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One spatial dimension of a convolution. `padding` is that before the first pixel."""
+
+    taps: Index
+    stride: Index
+    padding: Index
+    dilation: Index
+
+    @property
+    def reach(self) -> Index:
+        return (self.taps - 1) * self.dilation + 1
+
+    def outputs(self, size: Index) -> Index:
+        """With as much padding after the last pixel."""
+        return (size + 2 * self.padding - self.reach) // self.stride + 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)

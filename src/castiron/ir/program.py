@@ -137,6 +137,10 @@ class Program:
     returns: tuple[View | Index | None, ...]
     written: frozenset[int] = frozenset()  # the arguments that the program changes
 
+    @property
+    def returned_buffers(self) -> set[int]:
+        return {view.buffer for view in self.returns if isinstance(view, View)}
+
 
 NOTHING = Program(0, (), {}, {}, (), (), ())
 

@@ -12,7 +12,7 @@ from castiron.ir.builder import symbols_in
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index, Symbol, ceildiv, estimate, nonnegative, total
 from castiron.ir.layout import span
-from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, ReadBack, Release, Require, Step, View
+from castiron.ir.program import Allocate, Buffer, Invoke, Launch, Program, ReadBack, Release, Require, Step
 from castiron.ir.target import Target
 
 
@@ -83,7 +83,7 @@ def _settling(steps: Sequence[Step]) -> dict[Symbol, list[int]]:
 def plan_memory(program: Program, targets: Mapping[str, Target]) -> Program:
     steps, buffers = program.steps, list(program.buffers)
     lifetimes, settling = lifetimes_of(steps, buffers), _settling(steps)
-    returned = {view.buffer for view in program.returns if isinstance(view, View)}
+    returned = program.returned_buffers
     invokes = [step for step in steps if isinstance(step, Invoke)]
     given = {*program.inputs.values(), *program.constants, *(buffer for step in invokes for buffer in step.results)}
     lent = {view.buffer for step in invokes for view in step.operands}  # an operator may keep these

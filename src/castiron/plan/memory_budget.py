@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence, Set
 from itertools import accumulate
 
 from castiron.ir.index import estimate
-from castiron.ir.program import Invoke, Program, View
+from castiron.ir.program import Invoke, Program
 from castiron.ir.target import Target
 from castiron.plan.memory import buffers_of, size_of
 
@@ -46,7 +46,7 @@ class MemoryBudget:
 
     def __init__(self, program: Program, device: str, target: Target) -> None:
         self._end = len(program.steps)
-        self._returned = {view.buffer for view in program.returns if isinstance(view, View)}
+        self._returned = program.returned_buffers
         self._inputs = inputs = {*program.inputs.values(), *program.constants}
         self._lives: dict[int, tuple[int, int]] = {}
         for time, step in enumerate(program.steps):

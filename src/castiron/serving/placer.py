@@ -9,8 +9,8 @@ import torch
 from castiron.compat import cuda_graphs
 from castiron.compat.tensors import real_tensors
 from castiron.ir.builder import symbols_in
-from castiron.ir.index import Atom, evaluate
-from castiron.ir.program import Allocate, View
+from castiron.ir.index import Atom, evaluate, round_up
+from castiron.ir.program import Allocate
 from castiron.plan.memory import lifetimes_of, size_of
 from castiron.runtime.encode import device_number
 from castiron.runtime.executable import Executable
@@ -29,7 +29,7 @@ class Placer:
         self._executable, self._is_backward = executable, training.is_backward
         self._program = program = executable.program
         self._gpu, self._lifetimes = device_number(device), lifetimes_of(program.steps, program.buffers)
-        self._returned = {view.buffer for view in program.returns if isinstance(view, View)}
+        self._returned = program.returned_buffers
         usable = {n for n in training.placeable(program) if program.buffers[n].device == device}
         usable &= self._lifetimes.keys()
         allocated = [x.buffer for x in program.steps if isinstance(x, Allocate) and x.buffer in usable]
@@ -141,4 +141,4 @@ class Placer:
 
 
 def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
+    return round_up(size, _ALIGNMENT)

@@ -7,10 +7,11 @@ import torch
 
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
-from castiron.frontend.lowerings.convolution_nodes import Axis, ConvolutionNodes, Sums, with_channels_last
+from castiron.frontend.lowerings.convolution_nodes import ConvolutionNodes, Sums, with_channels_last
+from castiron.frontend.lowerings.pooling import for_each_dimension
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Value, map_leaves
-from castiron.ir.convolution import channels_last
+from castiron.ir.convolution import Axis, channels_last
 from castiron.ir.dtype import DType
 from castiron.ir.index import Index
 from castiron.ir.scalar import Scalar
@@ -33,7 +34,7 @@ def _vendor_call(ctx: Context, fake: Any, tensors: Sequence[Value], *settings: A
 
 def _nodes(ctx: Context, weight: Value, geometry: Sequence[Sequence[Index]], groups: Index) -> ConvolutionNodes:
     taps = weight.shape[2:]
-    window = map(Axis, taps, *(list(each) * len(taps) if len(each) == 1 else each for each in geometry))
+    window = map(Axis, taps, *(for_each_dimension(each, len(taps)) for each in geometry))
     return ConvolutionNodes(ctx, weight.dtype, groups, list(window))
 
 

@@ -8,7 +8,7 @@ from castiron.frontend.lowerings.concat_pad import inside
 from castiron.frontend.lowerings.matmul import contract
 from castiron.frontend.lowerings.pooling import over_window
 from castiron.frontend.values import At, Value
-from castiron.ir.convolution import Computes, Convolution, Depthwise, channels_last
+from castiron.ir.convolution import Axis, Computes, Convolution, Depthwise, channels_last
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Map
 from castiron.ir.index import Index, ceildiv, estimate, maximum, minimum, nonnegative, product
@@ -25,24 +25,6 @@ _NARROWEST_GROUP = 16  # channels; the side of a tensor core's tile
 _LONGEST_ROW = 256  # pixels; longer rows are cut, so that a few long signals still make many parts
 _LEAST_PART = 512  # pixels
 _CHANNELS_PER_SM = 256  # over all parts: enough thread blocks to fill it
-
-
-@dataclass(frozen=True)
-class Axis:
-    """One spatial dimension of a convolution. `padding` is that before the first pixel."""
-
-    taps: Index
-    stride: Index
-    padding: Index
-    dilation: Index
-
-    @property
-    def reach(self) -> Index:
-        return (self.taps - 1) * self.dilation + 1
-
-    def outputs(self, size: Index) -> Index:
-        """With as much padding after the last pixel."""
-        return (size + 2 * self.padding - self.reach) // self.stride + 1
 
 
 def _stretch(length: Index) -> int:

@@ -9,7 +9,14 @@ from castiron.ir.convolution import Depthwise
 from castiron.ir.index import estimate, product, round_up
 from castiron.ir.program import Variant
 from castiron.kernels.costs import kernel_time, work
-from castiron.kernels.depthwise.kernel import DepthwiseConfig, DepthwiseKernel, pixel_axes, tap_axes, unrolling
+from castiron.kernels.depthwise.kernel import (
+    DepthwiseConfig,
+    DepthwiseKernel,
+    pixel_axes,
+    row_axis,
+    tap_axes,
+    unrolling,
+)
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import TemplateFamily
 from castiron.kernels.gpu_parts import fitting_tile, power_of_two
@@ -43,10 +50,7 @@ class GpuDepthwise(TemplateFamily[DepthwiseConfig, Depthwise]):
     def default(self) -> DepthwiseConfig:
         """Measured on sm_90. A block is as large as leaves about four thread blocks' registers on an SM."""
         node, axes = self.node, tap_axes(self.node)
-        taps, last = (
-            [estimate(node.space[axis]) for axis in axes],
-            len(node.space if node.sums_pixels else node.shape) - 1,
-        )
+        taps, last = [estimate(node.space[axis]) for axis in axes], row_axis(node)
         channels = estimate(node.shape[1])
         tile = fitting_tile(channels, 64 if 10 * channels >= 9 * round_up(channels, 64) else 32)
         along = memory_steps(node.left, node.space)
@@ -78,7 +82,7 @@ class GpuDepthwise(TemplateFamily[DepthwiseConfig, Depthwise]):
 
     def _others(self) -> Iterator[DepthwiseConfig]:
         node, taps = self.node, tap_axes(self.node)
-        last, has_rows = len(node.space if node.sums_pixels else node.shape) - 1, len(taps) > 1
+        last, has_rows = row_axis(node), len(taps) > 1
         heights = self._lengths(last - 1, (1, 2)) if has_rows and not node.sums_pixels else [1]
         tap_rows = {1, estimate(node.space[taps[-2]])} if has_rows else {1}
         channels = {fitting_tile(estimate(node.shape[1]), widest) for widest in (32, 64)}

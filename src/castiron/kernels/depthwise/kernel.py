@@ -43,6 +43,11 @@ def pixel_axes(node: Depthwise) -> tuple[int, ...]:
     return (0, *range(2, rank - 2), rank - 1, rank - 2) if rank > 3 else (0, 2)
 
 
+def row_axis(node: Depthwise) -> int:
+    """The axis along a row of pixels."""
+    return len(node.space if node.sums_pixels else node.shape) - 1
+
+
 def tap_axes(node: Depthwise) -> range:
     return range(2, len(node.shape)) if node.sums_pixels else range(len(node.shape), len(node.space))
 
@@ -50,7 +55,7 @@ def tap_axes(node: Depthwise) -> range:
 def unrolling(node: Depthwise, config: DepthwiseConfig) -> dict[int, int]:
     """By how much each axis is unrolled."""
     *others, along = tap_axes(node)
-    taps, last = estimate(node.space[along]), len(node.space if node.sums_pixels else node.shape) - 1
+    taps, last = estimate(node.space[along]), row_axis(node)
     factors = {last: config.width, along: max(n for n in range(1, MOST_TAPS + 1) if taps % n == 0)}
     if others:
         factors |= {others[-1]: config.tap_rows} | ({} if node.sums_pixels else {last - 1: config.height})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from castiron.ir.builder import Builder, load
-from castiron.ir.convolution import Computes, Convolution, channels_last
+from castiron.ir.convolution import Axis, Computes, Convolution, channels_last
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Call, Map, Node, Result, Stored
 from castiron.ir.layout import Shape, axes, dense_strides
@@ -64,8 +64,8 @@ def suits_library(node: Convolution) -> bool:
         node.computes
     ]
     rank = len(node.taps)
-    each = zip(image.shape[-rank:], node.taps, node.strides, node.paddings, node.dilations, strict=True)
-    sizes = tuple((size + 2 * pad - (taps - 1) * gap - 1) // stride + 1 for size, taps, stride, pad, gap in each)
+    window = map(Axis, node.taps, node.strides, node.paddings, node.dilations)
+    sizes = tuple(map(Axis.outputs, window, image.shape[-rank:]))
     # A filter that covers its whole image makes a plain matmul, for which cuDNN has picked kernels 50 times slower.
     is_matmul = set(sizes) == {1} and set(node.taps) != {1}
     return rank <= 3 and sizes == result.shape[-rank:] and not is_matmul

@@ -3,11 +3,12 @@
 from collections.abc import Container, Sequence
 
 from castiron.ir.graph import Map, Node
-from castiron.ir.index import estimate
+from castiron.ir.index import estimate, round_up
 from castiron.ir.scalar import Load, walk
 from castiron.ir.target import Target
 from castiron.kernels.gpu_parts import power_of_two
 from castiron.passes.scatter.analysis import RowScatter, varies_with
+from castiron.schedule.inlining import size_in_bytes
 
 # These are estimates.
 _ATOMIC_BYTES = 1.5  # of memory traffic that take as long as one byte of atomics that hit the cache
@@ -41,14 +42,14 @@ def sort_time(scatter: RowScatter, target: Target) -> float:
 
 
 def atomics_time(scatter: RowScatter, target: Target) -> float:
-    written, result = _bytes_of_rows(scatter, scatter.update.dtype.size, target), _size(scatter.update)
+    written, result = _bytes_of_rows(scatter, scatter.update.dtype.size, target), size_in_bytes(scatter.update)
     traffic = _read(scatter, target) + 2 * written * _miss_rate(result, target)
     filling = target.launch_time + _moving(result, target) if isinstance(scatter.update.base, Map) else 0
     return filling + target.launch_time + _moving(max(traffic, _ATOMIC_BYTES * written), target)
 
 
 def segments_time(scatter: RowScatter, shared: Container[Node], target: Target) -> float:
-    base, result = scatter.update.base, _size(scatter.update)
+    base, result = scatter.update.base, size_in_bytes(scatter.update)
     # Atomics leave alone the rows of a base that is in memory already.
     passing = result if isinstance(base, Map) else 2 * result
     if scatter.only_counts:
@@ -59,7 +60,7 @@ def segments_time(scatter: RowScatter, shared: Container[Node], target: Target) 
         chunk_length(scatter, target),
     )
     stored = {x.node for x in _row_loads(scatter) if isinstance(x.node, Map) and x.node not in shared}
-    traffic = _read(scatter, target) + passing + sum(map(_size, stored))
+    traffic = _read(scatter, target) + passing + sum(map(size_in_bytes, stored))
     waits = _tiles(scatter) * ((rows + items / chunk) * _ROW_WAITS + items / _STEP_ITEMS)
     waiting = waits * target.memory_latency / (target.processors * target.sm_blocks)
     # With skewed indices, each of the two kernels may end with a whole chunk.
@@ -71,10 +72,6 @@ def _tiles(scatter: RowScatter) -> int:
     return -(-estimate(scatter.columns) // _TASK_COLUMNS)
 
 
-def _size(node: Node) -> int:
-    return estimate(node.numel) * node.dtype.size
-
-
 def _moving(traffic: float, target: Target) -> float:
     return traffic / (target.processors * target.memory_rate)
 
@@ -84,8 +81,7 @@ def _miss_rate(size: int, target: Target) -> float:
 
 
 def _bytes_of_rows(scatter: RowScatter, element: int, target: Target) -> int:
-    sectors = -(-estimate(scatter.columns) * element // target.sector_bytes)
-    return estimate(scatter.destinations.items) * sectors * target.sector_bytes
+    return estimate(scatter.destinations.items) * round_up(estimate(scatter.columns) * element, target.sector_bytes)
 
 
 def _row_loads(scatter: RowScatter) -> list[Load]:
@@ -96,6 +92,6 @@ def _row_loads(scatter: RowScatter) -> list[Load]:
 def _read(scatter: RowScatter, target: Target) -> float:
     """Bytes from memory. A gather finds some of its rows in the cache."""
     return sum(
-        _bytes_of_rows(scatter, x.dtype.size, target) * (_miss_rate(_size(x.node), target) if x.children else 1)
+        _bytes_of_rows(scatter, x.dtype.size, target) * (_miss_rate(size_in_bytes(x.node), target) if x.children else 1)
         for x in _row_loads(scatter)
     )
