@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import product
+from itertools import combinations, product
 
 from castiron.ir.index import estimate, exact_quotient, leaves
 from castiron.ir.program import Variant
@@ -110,7 +110,8 @@ class GpuRows(Family[GpuRowsConfig]):
             return self._pipelined(GpuRowsConfig(tile, columns, 4))
         points = 2048 if rows * width > 2 * SMALL else 1024
         fills_gpu = rows * width >= points * processors
-        if nest.is_pointwise and fills_gpu and _column_operands(nest) > 1 and _contiguous_rows(nest) == 1:
+        can_cut_rows = nest.is_pointwise and _contiguous_rows(nest) == 1 and not _mixes_columns(nest)
+        if can_cut_rows and fills_gpu and _column_operands(nest) > 1:
             # Each thread loads those for itself, where a tile has fewer columns than threads. Else they are shared out.
             columns = fitting_tile(width, 2 * self.target.warp_size)
             return GpuRowsConfig(min(points // columns, power_of_two(rows)), columns, 4)
@@ -204,6 +205,12 @@ def _column_operands(nest: Nest) -> int:
     return sum(
         not columns.isdisjoint(leaves(x.offset)) and nest.rows[-1] not in leaves(x.offset) for x in small if nest.rows
     )
+
+
+def _mixes_columns(nest: Nest) -> bool:
+    """Whether a row is read at several places, as in a rotary embedding. One thread block then loads it only once."""
+    gaps = (a.offset - b.offset for a, b in combinations(large_reads(nest), 2) if a.slot == b.slot)
+    return any(isinstance(gap, int) and 0 < abs(gap) < estimate(count(nest.widest)) for gap in gaps)
 
 
 def _contiguous_rows(nest: Nest) -> int:
