@@ -82,6 +82,14 @@ def test_gradients_are_generated_or_the_librarys(machine, name, libraries, monke
     assert libraries or not calls(compiled)
 
 
+@pytest.mark.parametrize(("name", "generated"), [("pointwise", True), ("patches", True), ("strided", False)])
+def test_a_cpu_generates_the_gradients_that_are_plain_matmuls(name, generated):
+    convolve, image, filters, geometry = PLAIN[name]
+    args = torch.randn(image, requires_grad=True), torch.randn(filters, requires_grad=True)
+    compiled = check(lambda *args: convolve(*args, **geometry), args, machine="cpu", tolerance=1e-3)
+    assert calls(compiled) == ([] if generated else ["aten.convolution_backward.default"])
+
+
 @pytest.mark.parametrize("libraries", [False, True])
 @pytest.mark.parametrize("channels", [3, 10])
 def test_gradients_of_an_image_with_padded_channels(machine, channels, libraries, monkeypatch):

@@ -13,7 +13,7 @@ from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Value, map_leaves
 from castiron.ir.convolution import Axis, channels_last
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index
+from castiron.ir.index import Index, estimate, product
 from castiron.ir.scalar import Scalar
 
 
@@ -43,6 +43,20 @@ def _only_suits_the_library(ctx: Context, x: Value, geometry: Sequence[Sequence[
     is_static = all(isinstance(number, int) for numbers in geometry for number in numbers)
     on_gpu = ctx.options.libraries and not ctx.runs_on_cpu
     return on_gpu and x.dtype.is_float and (x.dtype is DType.F64 or not is_static)
+
+
+def _quicker_in_onednn(nodes: ConvolutionNodes, weight: Value) -> tuple[bool, bool]:
+    """For the input gradient and the weight gradient. Where windows don't overlap, both are plain matmuls.
+
+    Elsewhere a generated kernel packs each pixel once for every tap, and oneDNN's direct kernels don't.
+    """
+    ctx = nodes.ctx
+    if not (ctx.runs_on_cpu and ctx.options.libraries):
+        return False, False
+    # A group that doesn't fill a vector is gathered element by element.
+    is_narrow = estimate(weight.shape[1]) * 4 < ctx.target.vector_bytes
+    is_matmul = not nodes.overlaps and not (is_narrow and nodes.groups != 1)
+    return not is_matmul, not is_matmul or (is_narrow and product(weight.shape[2:]) != 1)
 
 
 @lowers("convolution.default _convolution.default")
@@ -79,16 +93,17 @@ def convolution_backward(ctx: Context, grad: Value, x: Value, weight: Value, *se
     grads: list[Value | None] = [None, None]
     if any(0 in each.shape for each in (grad, x, weight)):
         grads = [ctx.full(each.shape, 0, each.dtype) if wanted[n] else None for n, each in enumerate((x, weight))]
-    elif any(wanted[:2]) and (_only_suits_the_library(ctx, x, geometry) or (ctx.runs_on_cpu and ctx.options.libraries)):
-        fake = (*(each if asked else None for each, asked in zip(ctx.fake[:2], wanted, strict=False)), None)
-        grads = _vendor_call(ctx, fake, (grad, x, weight), *settings[:-1], [*wanted[:2], False])[:2]
     else:
         nodes = _nodes(ctx, weight, geometry, groups)
+        vendors = (True, True) if _only_suits_the_library(ctx, x, geometry) else _quicker_in_onednn(nodes, weight)
+        if any(asked := [wanted[n] and vendors[n] for n in range(2)]):
+            fake = (*(each if is_asked else None for each, is_asked in zip(ctx.fake[:2], asked, strict=True)), None)
+            grads = list(_vendor_call(ctx, fake, (grad, x, weight), *settings[:-1], [*asked, False])[:2])
         # The weight gradient goes first, so that the input gradient's kernel is next to those that read it.
-        if wanted[1]:
+        if wanted[1] and not asked[1]:
             sums = nodes.weight_gradient(x, grad) if transposed else nodes.weight_gradient(grad, x)
             grads[1] = ctx.result(sums, ctx.outs[1])
-        if wanted[0]:
+        if wanted[0] and not asked[0]:
             sums = (nodes.output if transposed else nodes.input_gradient)(grad, weight, x.shape[2:])
             grads[0] = ctx.result(sums, ctx.outs[0])
     if not wanted[2]:

@@ -69,6 +69,11 @@ class ConvolutionNodes:
     def _taps(self) -> Shape:
         return tuple(axis.taps for axis in self.window)
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether a pixel may be in more than one window."""
+        return not all(nonnegative(axis.stride - axis.reach) for axis in self.window)
+
     def _is_depthwise(self, channels: Index) -> bool:
         """With one of these `channels` to a group it is no matmul, and it vectorises across the groups."""
         return channels == self.groups != 1
@@ -155,8 +160,7 @@ class ConvolutionNodes:
         ctx, (outputs, inputs, *_), strides = self.ctx, weight.shape, [axis.stride for axis in self.window]
         share, is_depthwise = outputs // self.groups, inputs == 1 and self._is_depthwise(outputs)
         # With a stride most taps meet no result. A library skips those, and so does a depthwise kernel.
-        overlaps = not all(nonnegative(axis.stride - axis.reach) for axis in self.window)
-        has_library = ctx.options.libraries and not ctx.runs_on_cpu and overlaps
+        has_library = ctx.options.libraries and not ctx.runs_on_cpu and self.overlaps
         if set(strides) != {1} and not (self._has_depthwise_kernel if is_depthwise else has_library):
             return self._by_phases(grad, weight, sizes)
         grad = with_channels_last(ctx, grad)
