@@ -12,7 +12,7 @@ from castiron.ir.program import Launch
 from castiron.jit.code import Code
 from castiron.jit.machine import target_for
 from castiron.jit.partition import partition
-from castiron.jit.saved_layouts import SavedLayouts, with_free_outputs
+from castiron.jit.saved_layouts import SavedLayouts
 from castiron.options import Options
 from castiron.pipeline import compile_graph
 from castiron.targets.cuda.features import named_target
@@ -39,10 +39,11 @@ class Compiled:
             "cpu": named_target("sm_90", processors=4) if self.machine == "interpreted-gpu" else target_for("cpu")
         }
         targets |= {"cuda:0": target_for("cuda:0")} if self.machine == "cuda" else {}
-        saved = self.saved.free_results(gm) if role == "forward" else {}
-        graph = with_free_outputs(lower_graph(gm, inputs, self.options, targets), saved)
+        graph = lower_graph(gm, inputs, self.options, targets)
+        if role == "forward":
+            graph = self.saved.join(gm, graph, lambda *backward: lower_graph(*backward, self.options, targets))
         program = compile_graph(graph, self.options, targets, checks=self.checks)
-        if saved:
+        if role == "forward":
             self.saved.adopt(gm, program)
         self.programs.append(program)
         executable = (

@@ -78,6 +78,19 @@ def test_only_what_the_user_sees_has_eagers_strides():
     torch.testing.assert_close(*(torch.autograd.grad(x[0].sum() + x[1].sum(), args) for x in (got, want)))
 
 
+def test_the_backward_has_a_say_in_what_the_forward_saves(machine):
+    """The forward alone would keep eager's order for `pooled`. The backward reads it beside an input gradient."""
+
+    def fn(x, scale, weight):
+        pooled = F.avg_pool2d(x, 2)
+        return F.conv2d(F.silu(pooled * scale), weight).mean((2, 3)), pooled * 2
+
+    args = torch.randn(3, 16, 18, 18), *leaves((16, 1, 1), (8, 16, 3, 3))
+    backward = check(fn, args, machine=machine, libraries=False, tolerance=1e-3).programs[1]
+    images = [backward.buffers[n] for n in backward.inputs.values() if backward.buffers[n].shape == (3, 16, 9, 9)]
+    assert images and all(image.strides[1] == 1 for image in images)
+
+
 @pytest.mark.parametrize("groups", [1, 24], ids=["dense", "depthwise"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_statistics_come_from_the_convolutions_epilogue(machine, groups, dynamic):

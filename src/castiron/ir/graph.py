@@ -313,7 +313,9 @@ class Graph:
     effects: tuple[Node, ...] = ()  # computed although nothing reads them
     layouts: Mapping[Node, Shape] = field(default_factory=dict)  # preferred strides; only their order counts
     origins: Mapping[Node, Origin] = field(default_factory=dict)
-    free_outputs: frozenset[int] = frozenset()  # those that may get other strides, each with its one Window
+    # Outputs that may get other strides. Each has one Window, and is that argument of the `backward`.
+    saved: Mapping[int, int] = field(default_factory=dict)
+    backward: Graph | None = None  # only to weigh those strides; it is compiled on its own
 
 
 def fields_of(node: Node) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Compiles one ATen graph."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,13 @@ from castiron.compat.tracing import device_of
 from castiron.frontend.boundary import boundary_of
 from castiron.frontend.lower import UnsupportedGraph, lower_graph
 from castiron.frontend.values import flatten
+from castiron.ir.graph import Graph
 from castiron.ir.target import Target
 from castiron.jit.background_build import BackgroundBuilds
 from castiron.jit.code import Code
 from castiron.jit.machine import devices_of, target_for
 from castiron.jit.opaque_arguments import Passthrough
-from castiron.jit.saved_layouts import with_free_outputs
+from castiron.jit.saved_layouts import SavedLayouts
 from castiron.options import Options
 from castiron.pass_manager import PassRecord, Unit, run_passes
 from castiron.pipeline import PASSES
@@ -34,16 +35,21 @@ def compile_aten(
     weights: Set[int] = frozenset(),
     set_stage: Callable[[str], None] = lambda stage: None,
     is_backward: bool = False,
-    saved: Container[int] = (),
+    saved: SavedLayouts | None = None,
 ) -> Code:
-    """`weights` are the arguments that may be treated as constants, and `saved` the results that may have any layout.
+    """`weights` are the arguments that may be treated as constants, and `saved` is given for a forward.
 
     `set_stage` is called as each stage begins.
     """
     boundary = boundary_of(gm)
     options = replace(options, freeze=options.freeze and bool(weights) and boundary is None)
+
+    def lower(module: GraphModule, inputs: Sequence[Any]) -> Graph:
+        return lower_graph(module, inputs, options, lowering_targets(module))
+
     with tracing_lock(), _without_objects(gm) as passthrough:
-        graph = with_free_outputs(lower_graph(gm, example_inputs, options, lowering_targets(gm)), saved)
+        graph = lower(gm, example_inputs)
+        graph = saved.join(gm, graph, lower) if saved else graph
     targets = {device: target_for(device) for device in sorted({"cpu", *devices_of(graph)})}
     builds = BackgroundBuilds(open_store())
     checks = Policy(early=not is_backward, traps=True)  # a backward's checks repeat those that its forward passed

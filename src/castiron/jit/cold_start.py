@@ -175,12 +175,12 @@ class ColdCompile:
                 overlap_collectives(gm)
                 frozen = self.options.freeze and role == "inference"
                 weights = weight_arguments(self.gm, self.inputs, gm) if frozen else frozenset()
-                saved = self.saved_layouts.free_results(gm) if role == "forward" else {}
+                saved = self.saved_layouts if role == "forward" else None
                 compile_one = partial(compile_aten, gm, inputs, weights=weights, set_stage=set_stage)
                 compile_one = partial(compile_one, is_backward=role == "backward", saved=saved)
                 code = compile_for_sizes(gm, self.options, compile_one, set_stage)
                 if saved:
-                    self.saved_layouts.adopt(gm, code.program)
+                    saved.adopt(gm, code.program)
                 adapter = autograd_adapter(gm, role, self.is_nonlinear)
                 code = replace(code, autograd_adapter=adapter, training=self.training.get(role))
                 run = code.load_all(self.store, self.watch and partial(self.watch, role, gm))

@@ -1,7 +1,7 @@
-"""Lets the forward save its activations in the layout that suits it, and has the backward expect them so."""
+"""Lets the forward save its activations in the layout that suits both passes, and has the backward expect them so."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +9,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from castiron.compat.joint import is_contiguous
+from castiron.errors import CastironError
 from castiron.ir.graph import Graph, Window
 from castiron.ir.layout import dense_strides, same_strides, stride_order
+from castiron.ir.layout_constraint import LayoutConstraint
 from castiron.ir.program import Program, View
-
-
-def with_free_outputs(graph: Graph, saved: Container[int]) -> Graph:
-    """Frees the layouts of the `saved` results that are whole tensors, of which no view is returned."""
-    windows = Counter(item.base for item in graph.returns if isinstance(item, Window))
-    free = set()
-    for n, item in enumerate(graph.returns):
-        if n in saved and isinstance(item, Window) and isinstance(item.base, int) and windows[item.base] == 1:
-            node, strides = graph.outputs[item.base].node, graph.outputs[item.base].strides
-            free |= {item.base} if item == Window(item.base, node.dtype, node.shape, strides or ()) else set()
-    return replace(graph, free_outputs=frozenset(free))
 
 
 class SavedLayouts:
@@ -31,7 +22,7 @@ class SavedLayouts:
     def __init__(self, backward: GraphModule, outputs: int) -> None:
         self._backward, self._outputs = backward, outputs
 
-    def free_results(self, forward: GraphModule) -> dict[int, Node]:
+    def _free_results(self, forward: GraphModule) -> dict[int, Node]:
         """The results that only the backward sees, each with its placeholder there."""
         placeholders = {node.name: node for node in self._backward.graph.find_nodes(op="placeholder")}
         results: Any = forward.graph.output_node().args[0]
@@ -42,10 +33,29 @@ class SavedLayouts:
             if is_contiguous(node.meta.get("val")) and node.meta["val"].ndim > 2 and not node.meta["val"].is_complex()
         }
 
+    def join(self, forward: GraphModule, graph: Graph, lower: Callable[[GraphModule, Sequence[Any]], Graph]) -> Graph:
+        """Gives the forward's `graph` its backward, and frees the saved results of which no view is returned."""
+        if not any(isinstance(node, LayoutConstraint) for node in graph.nodes):
+            return graph
+        arguments = {node: n for n, node in enumerate(self._backward.graph.find_nodes(op="placeholder"))}
+        windows = Counter(item.base for item in graph.returns if isinstance(item, Window))
+        saved = {}
+        for n, placeholder in self._free_results(forward).items():
+            if isinstance(item := graph.returns[n], Window) and isinstance(item.base, int) and windows[item.base] == 1:
+                node, strides = graph.outputs[item.base].node, graph.outputs[item.base].strides
+                if item == Window(item.base, node.dtype, node.shape, strides or ()):
+                    saved[item.base] = arguments[placeholder]
+        try:
+            return (
+                replace(graph, saved=saved, backward=lower(self._backward, [None] * len(arguments))) if saved else graph
+            )
+        except CastironError:  # which is reported if the backward is ever run
+            return graph
+
     def adopt(self, forward: GraphModule, program: Program) -> None:
         """The backward's graph stays right for PyTorch too, with a copy to the traced strides that castiron skips."""
         graph = self._backward.graph
-        for n, placeholder in self.free_results(forward).items():
+        for n, placeholder in self._free_results(forward).items():
             view, traced = program.returns[n], placeholder.meta["val"]
             if not isinstance(view, View) or same_strides(view.shape, view.strides, dense_strides(view.shape)):
                 continue

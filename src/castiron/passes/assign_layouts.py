@@ -2,8 +2,8 @@
 
 Each constraint's order is carried through the graph in both directions, which gives the values around it a second
 candidate. A minimum cut then chooses between the two, so that the fewest elements are read across their layout. So the
-channels stay innermost from a network's first convolution to its last, and what the forward saves stays that way for
-the backward.
+channels stay innermost from a network's first convolution to its last. A forward's cut takes in its backward, so what
+it saves lies as suits both.
 """
 
 from collections import defaultdict
@@ -82,20 +82,34 @@ def _strides(node: Node, order: Order) -> Shape:
     return dense_strides(node.shape, [axis for axis in order if axis < len(node.shape)])
 
 
+def _saved_values(graph: Graph) -> dict[Node, Node]:
+    """For the backward's inputs, the forward's values."""
+    values = {argument: graph.outputs[n].node for n, argument in graph.saved.items()}
+    nodes = graph.backward.nodes if graph.backward else ()
+    return {node: values[node.argument] for node in nodes if isinstance(node, Input) and node.argument in values}
+
+
 class _Assignment:
     def __init__(self, graph: Graph) -> None:
-        self._edges = list(_edges(graph))
-        self.fixed = _required_strides(graph)
-        self.strides = preferred_strides(replace(graph, layouts={**graph.layouts, **self.fixed})) | self.fixed
+        graphs = [graph, graph.backward] if graph.backward else [graph]
+        nodes, saved = [node for each in graphs for node in each.nodes], _saved_values(graph)
+        self.fixed: dict[Node, Shape] = {}
+        self.strides: dict[Node, Shape] = {}
+        for each in graphs:
+            self.fixed |= (fixed := _required_strides(each))
+            self.strides |= preferred_strides(replace(each, layouts={**each.layouts, **fixed})) | fixed
         # What reads a constraint, as a convolution does, was laid out by its lowering.
-        seeds: set[Node] = {node for node in graph.nodes if isinstance(node, LayoutConstraint)}
-        for node in graph.nodes:
+        seeds: set[Node] = {node for node in nodes if isinstance(node, LayoutConstraint)}
+        for node in nodes:
             if not isinstance(node, Map | Reduce | Update) and not seeds.isdisjoint(node.sources):
                 seeds.add(node)
-        self._free = {x for x in graph.nodes if isinstance(x, Map | Reduce | Update) and x not in self.fixed} - seeds
+        self._free = {x for x in nodes if isinstance(x, Map | Reduce | Update) and x not in self.fixed} - seeds
         self._second: dict[Node, Order] = {node: stride_order(self.strides[node]) for node in seeds}
-        while self._spread():
-            pass
+        self._edges: list[_Edge] = []
+        for each in graphs:  # a saved value gets its second candidate from the forward, if that has one for it
+            self._edges += (replace(x, source=saved[x.source]) if x.source in saved else x for x in _edges(each))
+            while self._spread():
+                pass
 
     def _spread(self) -> bool:
         known, second = len(self._second), self._second
@@ -144,7 +158,7 @@ class _Assignment:
 
 
 def _required_strides(graph: Graph) -> dict[Node, Shape]:
-    outputs = (output for n, output in enumerate(graph.outputs) if n not in graph.free_outputs)
+    outputs = (output for n, output in enumerate(graph.outputs) if n not in graph.saved)
     stored = [*(x for node in graph.nodes if isinstance(node, Call) for x in node.operands), *outputs]
     found = {item.node: item.strides for item in stored if item.strides is not None and isinstance(item.node, Computed)}
     found |= {value: target.strides for target, value in graph.writes if isinstance(value, Computed)}
@@ -161,14 +175,14 @@ def _lies_in_order(node: LayoutConstraint, strides: Shape) -> bool:
 
 def _with_saved_as_they_lie(graph: Graph, strides: Mapping[Node, Shape]) -> Graph:
     chosen: dict[object, Shape] = {
-        n: strides[node] for n in graph.free_outputs if not isinstance(node := graph.outputs[n].node, Input)
+        n: strides[node] for n in graph.saved if not isinstance(node := graph.outputs[n].node, Input)
     }
     outputs = tuple(Stored(output.node, chosen.get(n, output.strides)) for n, output in enumerate(graph.outputs))
     returns = tuple(
         replace(item, strides=chosen[item.base]) if isinstance(item, Window) and item.base in chosen else item
         for item in graph.returns
     )
-    return replace(graph, outputs=outputs, returns=returns)
+    return replace(graph, outputs=outputs, returns=returns, saved={}, backward=None)
 
 
 def assign_layouts(graph: Graph) -> Graph:
@@ -176,7 +190,8 @@ def assign_layouts(graph: Graph) -> Graph:
     if not constraints:
         return graph
     assignment = _Assignment(graph)
-    layouts = {**graph.layouts, **assignment.changes()}
+    changes = assignment.changes()
+    layouts = {**graph.layouts, **{node: changes[node] for node in graph.nodes if node in changes}}
     layouts.update((node, assignment.fixed[node]) for node in constraints)
     strides = preferred_strides(replace(graph, layouts=layouts)) | assignment.fixed
     needless: dict[Node, Node] = {}  # constraints that what they load already meets

@@ -69,7 +69,6 @@ def hoist_constants(graph: Graph, weights: Container[int]) -> tuple[Graph | None
         returns=tuple(Window(n, node.dtype, node.shape, strides[node]) for n, node in enumerate(stored)),
         writes=(),
         effects=(),
-        free_outputs=frozenset(),
     )
     numbers = {node: graph.arguments + n for n, node in enumerate(stored)}
     upcoming = iter(graph.nodes)
