@@ -2,29 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from castiron.compat.garbage import collecting_rarely
 from castiron.exporting.loading import Model
 from castiron.targets.cpu.fenv import ieee_arithmetic
-
-_RARELY = 500_000  # allocations between two collections
-
-
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Makes garbage collection rare. Scanning PyTorch's millions of objects otherwise takes a quarter of the time."""
-    usual = gc.get_threshold()
-    with ExitStack() as undo:
-        if 0 < usual[0] < _RARELY:  # otherwise the user, or another thread's export, has already changed it
-            gc.set_threshold(_RARELY, *usual[1:])
-            undo.callback(gc.set_threshold, *usual)
-        yield
 
 
 def export(
@@ -57,7 +43,7 @@ def export(
 
     machine = choose_machine(target, archs, platform, cublaslt)
     check_request(Path(path), name, machine)
-    with started_compiler(machine, open_store()) as compiler, _collecting_rarely(), ieee_arithmetic():
+    with started_compiler(machine, open_store()) as compiler, collecting_rarely(), ieee_arithmetic():
         from castiron.jit.torch_version import check_torch  # these imports take seconds
 
         check_torch()

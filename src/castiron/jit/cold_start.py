@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from castiron.compat import argument_views, autograd, dynamo
 from castiron.compat.aot_wrapper import AotWrapper, Boxed
+from castiron.compat.garbage import collecting_rarely
 from castiron.compat.output_aliases import alias_groups
 from castiron.compat.threads import tracing_lock
 from castiron.compat.weights import weight_arguments
@@ -100,6 +101,7 @@ class ColdCompile:
         self.save: Callable[[], None] = lambda: None
 
     @ieee_arithmetic()
+    @collecting_rarely()
     def run(self) -> tuple[Compiled, Callable[..., Any]]:
         keep = self.cache_entry is not None or dynamo.compiling_ahead_of_time()
         related = alias_groups(self.gm)
@@ -159,6 +161,7 @@ class ColdCompile:
         return runner
 
     @ieee_arithmetic()
+    @collecting_rarely()
     def _backward(self, gm: GraphModule, inputs: Sequence[Any]) -> tuple[Code | None, Boxed]:
         with progress("lowering", self.spent) as set_stage, _with_default_dtype(self.default_dtype):
             return self._make(gm, inputs, "backward", set_stage)
