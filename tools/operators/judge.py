@@ -121,6 +121,10 @@ def _compiled(case: Case, fallbacks: set[str] | None):
     return torch.compile(case.function, backend=backend, fullgraph=True, dynamic=case.dynamic)
 
 
+def _with_dtype_of(x, traced):
+    return x.to(traced.dtype) if torch.is_tensor(x) and torch.is_tensor(traced) else x
+
+
 def _interpreted(case: Case, fallbacks: set[str] | None, emulator=None):
     settings = {"dynamic": case.dynamic, "keep_inference_input_mutations": True}
     if fallbacks is None:
@@ -143,7 +147,9 @@ def _interpreted(case: Case, fallbacks: set[str] | None, emulator=None):
         if emulator:
             run = emulator.in_use()(partial(run_program, compile_graph(graph, options, targets), targets=targets))
         run = partial(boundary.call, run) if boundary else run
-        return make_boxed_func(lambda *args: run(list(args)))
+        # As in a compiled backward, a gradient gets the dtype that it was traced with.
+        traced = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
+        return make_boxed_func(lambda *args: run(list(map(_with_dtype_of, args, traced))))
 
     def seeded(then):
         def step(gm, *args, **kwargs):
