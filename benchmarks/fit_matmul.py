@@ -26,9 +26,10 @@ from castiron.jit.machine import target_for
 from castiron.kernels.matmul.gpu_costs import MODEL
 from castiron.options import Options
 from castiron.passes.assign_layouts import assign_layouts
-from castiron.passes.matmul.analysis import matmuls_in, readers_in
+from castiron.passes.matmul.analysis import matmuls_in
 from castiron.passes.matmul.costs import expected_time, plans_for, total_cost
 from castiron.passes.matmul.dual import pair_of
+from castiron.passes.matmul.epilogue import readers_in
 from castiron.passes.matmul.select import shortlist, site_of
 from castiron.passes.pad_channels import pad_channels
 from castiron.pipeline import write_program

@@ -62,6 +62,7 @@ class Nest:
     columns: Mapping[Index, Loops]  # by the members' width
     positions: Mapping[Node, Shape]  # each member's axes, in terms of the loops
     streams: tuple[Stream, ...]
+    batch: Loops  # the outer row loops, within which sums down columns start again
 
     @cached_property
     def members(self) -> dict[Node, Member]:
@@ -89,11 +90,6 @@ class Nest:
 
     def parts_of(self, role: Role) -> Index | None:
         return next((x.node.parts for x in self.with_role(role) if isinstance(x.node, Partial)), None)
-
-    @property
-    def batch(self) -> Loops:
-        """The outer row loops, within which sums down columns start again."""
-        return tuple(loop for loop in self.rows if loop.name.startswith("b"))
 
     @property
     def whole_rows(self) -> bool:
@@ -202,8 +198,8 @@ def find_nest(job: Job, least_run: int = 0) -> Nest:
     def single(name: str, extent: Index) -> Loops:
         return () if extent == 1 else (Var(name, extent),)
 
-    batch = next((node.batch_size for node in members if isinstance(node, Partial)), 1)
-    rows = (*single("b", batch), *single("r", exact_quotient(rows_of(job.members), batch) or 0))
+    batch = single("b", next((node.batch_size for node in members if isinstance(node, Partial)), 1))
+    rows = (*batch, *single("r", exact_quotient(rows_of(job.members), count(batch)) or 0))
     columns = {width: single(f"c{n}", width) for n, width in enumerate(dict.fromkeys(m.width for m in job.members))}
 
     def positions() -> dict[Node, Shape]:
@@ -228,10 +224,10 @@ def find_nest(job: Job, least_run: int = 0) -> Nest:
         new = (Var(old.name + "a", times), Var(old.name + "b", size))
         values: dict[Atom, Index] = {old: flatten(new)}
         traffic = [(recombine(substitute(index, values)), slot, is_write) for index, slot, is_write in traffic]
-        rows = _replaced(rows, old, new)
+        batch, rows = _replaced(batch, old, new), _replaced(rows, old, new)
         columns = {width: _replaced(loops, old, new) for width, loops in columns.items()}
     streams = [_stream(job, at, slot, is_write) for at, slot, is_write in dict.fromkeys(traffic) if slot is not None]
-    return Nest(job, rows, columns, positions(), tuple(streams))
+    return Nest(job, rows, columns, positions(), tuple(streams), batch)
 
 
 def _replaced(loops: Loops, old: Var, new: Loops) -> Loops:

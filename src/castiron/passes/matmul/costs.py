@@ -7,7 +7,7 @@ from dataclasses import replace
 from castiron.ir.index import estimate, interval, product
 from castiron.kernels.matmul import gpu_costs as costs
 from castiron.kernels.matmul.contraction import sort_axes
-from castiron.passes.matmul.analysis import MatmulInfo
+from castiron.passes.matmul.info import MatmulInfo
 from castiron.passes.matmul.library import is_plain, padded_size
 from castiron.passes.matmul.plans import MOST_UNROLLED, Plan
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from castiron.ir.graph import Graph, Node
 from castiron.ir.scalar import Load
-from castiron.passes.matmul.analysis import MatmulInfo, epilogue_ops, readers_in, result_bytes
 from castiron.passes.matmul.costs import pays_to_pair
+from castiron.passes.matmul.epilogue import epilogue_ops, readers_in, result_bytes
+from castiron.passes.matmul.info import MatmulInfo
 from castiron.schedule.inlining import size_in_bytes
 
 

@@ -12,7 +12,8 @@ from castiron.ir.graph import Call, Contract, Graph, Input, Map, Node
 from castiron.ir.index import Index
 from castiron.ir.layout import Shape, axes
 from castiron.ir.scalar import Load, Scalar, guard, holds, rewrite
-from castiron.passes.matmul.analysis import MatmulInfo, readers_in
+from castiron.passes.matmul.epilogue import readers_in
+from castiron.passes.matmul.info import MatmulInfo
 from castiron.passes.matmul.library import is_plain, library_epilogue
 
 _MOST = 4  # weights in one matmul; a guess, which covers queries, keys and values

@@ -12,7 +12,7 @@ from castiron.ir.index import ceildiv
 from castiron.ir.layout import axes, dense_strides
 from castiron.ir.matmul import Matmul, MatmulConfig
 from castiron.ir.scalar import guard, holds, rewrite
-from castiron.passes.matmul.analysis import MatmulInfo
+from castiron.passes.matmul.info import MatmulInfo
 from castiron.passes.matmul.library import Library
 from castiron.passes.matmul.library_8bit import call_8bit_matmul
 from castiron.passes.matmul.library_convolution import call_convolution

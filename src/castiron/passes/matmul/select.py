@@ -11,10 +11,12 @@ from castiron.ir.program import Program
 from castiron.ir.scalar import Load, walk
 from castiron.ir.target import Target
 from castiron.options import Options
-from castiron.passes.matmul.analysis import MatmulInfo, matmuls_in, readers_in
+from castiron.passes.matmul.analysis import matmuls_in
 from castiron.passes.matmul.costs import default_plan, expected_time, pays_to_fuse, plans_for, trusts_model
 from castiron.passes.matmul.dual import with_pairs
+from castiron.passes.matmul.epilogue import readers_in
 from castiron.passes.matmul.horizontal_fusion import fuse_horizontally, fusible_groups
+from castiron.passes.matmul.info import MatmulInfo
 from castiron.passes.matmul.plans import Plan, with_plans
 from castiron.passes.subgraph import subgraph
 from castiron.schedule.layouts import preferred_strides
