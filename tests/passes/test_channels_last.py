@@ -109,6 +109,13 @@ def test_statistics_come_from_the_convolutions_epilogue(machine, groups, dynamic
         assert {Moments, Partial} <= set().union(*summing)
 
 
+def test_each_image_has_its_own_mean_where_its_size_is_a_sum_of_symbols(machine):
+    def fn(x, weight, margin):
+        return F.pad(F.conv2d(x, weight, padding=margin), (margin, 1, 0, margin)).flatten(2).mean(2)
+
+    check(fn, (torch.randn(3, 8, 14, 12), torch.randn(24, 8, 5, 5), 2), machine=machine, dynamic=True, tolerance=1e-3)
+
+
 @pytest.mark.parametrize("norm", ["batch", "group"])
 def test_a_norm_reads_its_input_twice_each_way(norm):
     x, *affine = leaves((4, 32, 16, 16), 32, 32)

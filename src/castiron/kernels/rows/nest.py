@@ -180,14 +180,19 @@ def _find_split(index: Index, loops: Sequence[Var], least: int) -> tuple[Var, In
     return None
 
 
-def _position(member: Member, rows: Loops, columns: Loops) -> Shape:
-    """Where whole dimensions make up the rows, they mention no column, whether or not the algebra could show that."""
-    extents = member.extents
-    for n in range(1, len(extents)):
-        if (product(extents[:n]), product(extents[n:])) == (count(rows), count(columns)):
-            parts = (*unflatten(flatten(rows), extents[:n]), *unflatten(flatten(columns), extents[n:]))
-            return tuple(parts[member.order.index(axis)] for axis in sorted(member.order))
-    return member.position(flatten(rows + columns))
+def _unflattened(extents: Shape, groups: Sequence[Loops]) -> Shape:
+    """Where whole dimensions make up the last group, the others don't mention it, whatever the algebra could show."""
+    *outer, last = groups
+    loops = sum(outer, ())
+    for n in range(1, len(extents)) if loops else ():
+        if (product(extents[:n]), product(extents[n:])) == (count(loops), count(last)):
+            return (*_unflattened(extents[:n], outer), *unflatten(flatten(last), extents[n:]))
+    return unflatten(flatten(loops + last), extents)
+
+
+def _position(member: Member, *groups: Loops) -> Shape:
+    parts = _unflattened(member.extents, groups)
+    return tuple(parts[member.order.index(axis)] for axis in sorted(member.order))
 
 
 def find_nest(job: Job, least_run: int = 0) -> Nest:
@@ -203,7 +208,7 @@ def find_nest(job: Job, least_run: int = 0) -> Nest:
     columns = {width: single(f"c{n}", width) for n, width in enumerate(dict.fromkeys(m.width for m in job.members))}
 
     def positions() -> dict[Node, Shape]:
-        return {m.node: _position(m, rows, columns[m.width]) for m in job.members}
+        return {m.node: _position(m, batch, rows[len(batch) :], columns[m.width]) for m in job.members}
 
     first = positions()
     traffic = [
