@@ -91,6 +91,17 @@ def test_the_backward_has_a_say_in_what_the_forward_saves(machine):
     assert images and all(image.strides[1] == 1 for image in images)
 
 
+def test_a_forward_for_one_size_saves_what_the_backward_expects():
+    def fn(x, first, second):
+        return F.conv2d(F.conv2d(x, first).tanh(), second).square().sum()
+
+    compiled = torch.compile(fn, backend="castiron", options={"compile_sizes": [4]})
+    for batch in 3, 4:
+        args = leaves((batch, 16, 9, 9), (16, 16, 3, 3), (8, 16, 1, 1))
+        torch._dynamo.mark_dynamic(args[0], 0)
+        torch.testing.assert_close(*(torch.autograd.grad(f(*args), args) for f in (compiled, fn)), rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize("groups", [1, 24], ids=["dense", "depthwise"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_statistics_come_from_the_convolutions_epilogue(machine, groups, dynamic):

@@ -46,11 +46,10 @@ class SavedLayouts:
                 if item == Window(item.base, node.dtype, node.shape, strides or ()):
                     saved[item.base] = arguments[placeholder]
         try:
-            return (
-                replace(graph, saved=saved, backward=lower(self._backward, [None] * len(arguments))) if saved else graph
-            )
+            backward = lower(self._backward, [None] * len(arguments)) if saved else None
         except CastironError:  # which is reported if the backward is ever run
-            return graph
+            backward = None
+        return replace(graph, saved=saved, backward=backward)
 
     def adopt(self, forward: GraphModule, program: Program) -> None:
         """The backward's graph stays right for PyTorch too, with a copy to the traced strides that castiron skips."""
