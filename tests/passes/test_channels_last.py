@@ -91,6 +91,19 @@ def test_the_backward_has_a_say_in_what_the_forward_saves(machine):
     assert images and all(image.strides[1] == 1 for image in images)
 
 
+def test_attention_after_a_convolution_saves_heads_that_need_no_copy():
+    def fn(x, filters, weight):
+        tokens = F.conv2d(x, filters, stride=2).flatten(2).mT
+        q, k = ((tokens @ each).float().unflatten(2, (4, 16)).transpose(1, 2) * 0.3 for each in weight)
+        return (q @ k.mT).sum(-1).tanh()
+
+    args = [x.detach().half().requires_grad_() for x in leaves((6, 8, 40, 40), (32, 8, 2, 2), (2, 32, 64))]
+    compiled = check(fn, tuple(args), machine="interpreted-gpu", tolerance=0.1)
+    saved = (compiled.programs[1].buffers[n] for n in compiled.programs[1].inputs.values())
+    heads = [x for x in saved if x.shape[:2] == (6, 4) and len(x.shape) == 4]
+    assert heads and all(x.strides[0] == 4 * x.strides[1] for x in heads)
+
+
 def test_a_forward_for_one_size_saves_what_the_backward_expects():
     def fn(x, first, second):
         return F.conv2d(F.conv2d(x, first).tanh(), second).square().sum()

@@ -189,7 +189,10 @@ def assign_layouts(graph: Graph) -> Graph:
     constraints = [node for node in graph.nodes if isinstance(node, LayoutConstraint)]
     if not constraints:
         return graph
-    assignment = _Assignment(graph)
+    # A saved value starts from the strides that it was traced with, which may be those of a copy for a matmul.
+    saved = (graph.outputs[n] for n in graph.saved)
+    traced = {x.node: x.strides for x in saved if type(x.node) is Map and x.strides is not None}
+    assignment = _Assignment(graph := replace(graph, layouts={**graph.layouts, **traced}))
     changes = assignment.changes()
     layouts = {**graph.layouts, **{node: changes[node] for node in graph.nodes if node in changes}}
     layouts.update((node, assignment.fixed[node]) for node in constraints)
