@@ -166,3 +166,11 @@ def test_half_precision_is_summed_in_float32(always):
     compiled = Compiled(F.embedding, "interpreted-gpu")
     compiled.run(ids, table).sum().backward()
     assert sorts(compiled) == 1 and table.grad[0].eq(1000).all() and not table.grad[1:].any()
+
+
+@on_gpus
+@pytest.mark.parametrize("width", [192, 384, 1100])
+def test_many_wide_rows(machine, always, width):
+    rows = 2500 if machine == "cuda" else 70  # more than the GPU holds thread blocks
+    calls = [arguments(index, rows, width) for index in spreads(rows, 4 * rows)[:2]]
+    assert sorts(check(SCATTERS["gathered"], *calls, machine=machine, tolerance=2e-3))

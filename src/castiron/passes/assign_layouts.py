@@ -191,7 +191,7 @@ def assign_layouts(graph: Graph) -> Graph:
         return graph
     # A saved value starts from the strides that it was traced with, which may be those of a copy for a matmul.
     saved = (graph.outputs[n] for n in graph.saved)
-    traced = {x.node: x.strides for x in saved if type(x.node) is Map and x.strides is not None}
+    traced: dict[Node, Shape] = {x.node: x.strides for x in saved if type(x.node) is Map and x.strides}
     assignment = _Assignment(graph := replace(graph, layouts={**graph.layouts, **traced}))
     changes = assignment.changes()
     layouts = {**graph.layouts, **{node: changes[node] for node in graph.nodes if node in changes}}

@@ -98,13 +98,16 @@ class GpuJagged(_Jagged):
         """A block loads enough items at once to keep memory busy.
 
         A row waits for its limits, then its ids, then their data. Where the rows outnumber the blocks that the GPU
-        holds, blocks of one warp let more of them wait together.
+        holds, blocks of one warp let more of them wait together. Wide rows then give each warp its own columns, since
+        adding up items across warps takes several times as long as loading them.
         """
         lanes, items = self._lanes(_GPU_LANES), power_of_two(self._steps)
         if isinstance(self.node, Search):
             return JaggedConfig(lanes)
-        if estimate(self.node.shape[0]) <= _FEW_ROWS * self.target.processors or lanes > 128:
+        if estimate(self.node.shape[0]) * -(-self._columns // lanes) <= _FEW_ROWS * self.target.processors:
             return JaggedConfig(lanes, items=min(items, 1024 // lanes))
+        if (wide := self._lanes(4 * _GPU_LANES)) > lanes:
+            return JaggedConfig(wide, items=min(items, 2), warps=wide // _GPU_LANES)
         least = 32 if items >= 32 and lanes <= 64 else 1  # an id for each thread, if their rows fit in registers
         # So many blocks of a few short loads start more slowly than they run.
         is_brief = (
