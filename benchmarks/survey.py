@@ -57,6 +57,7 @@ def time_one(name: str, contender: str, options: argparse.Namespace, folder: Pat
     if profiles := gpu and (by_kernels or options.top):
         measure.gpu_profile(lambda: torch.ones(1, device=device), 1)  # the first profile is slow
     if gpu:
+        time.sleep(0.5)  # autograd's thread can still hold eager's gradients
         torch._C._cuda_clearCublasWorkspaces()  # or they keep the segments of eager's largest tensors reserved
         torch.cuda.empty_cache()
     before = sum(os.times()[:4])
