@@ -9,9 +9,7 @@ from dataclasses import replace
 from castiron.ir.convolution import Convolution
 from castiron.ir.graph import Contract, Map, Node, Reduce
 from castiron.ir.index import estimate, product
-from castiron.passes.matmul.epilogue import (
-    epilogue_ops,
-)
+from castiron.passes.matmul.epilogue import epilogue_ops
 from castiron.passes.matmul.info import MatmulInfo
 
 _USUAL_BATCH = 32  # a symbolic batch is planned for as at least this, since small tiles lose most at large sizes
