@@ -46,6 +46,7 @@ class Unit:
     on_routine: OnRoutine = lambda routine, device: None
     records: list[PassRecord] | None = None  # a list to add to, for a dump
     prefix: str = ""  # of the names of its passes, if it is a part of another unit
+    donated: Container[int] = ()  # the arguments whose memory a call may be able to take over
     verified: set[Kernel] = field(default_factory=set)
 
     # Each of these is set by a pass.
@@ -65,9 +66,8 @@ class Unit:
 
     def part(self, name: str, graph: Graph) -> "Unit":
         """For a graph whose Program becomes a part of this unit's."""
-        return replace(
-            self, graph=graph, weights=None, checks=None, prefix=f"{self.prefix}{name}.", constants=None, prepare=None
-        )
+        own = replace(self, weights=None, checks=None, donated=(), constants=None, prepare=None)
+        return replace(own, graph=graph, prefix=f"{self.prefix}{name}.")
 
 
 @dataclass(frozen=True)

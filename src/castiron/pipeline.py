@@ -19,6 +19,7 @@ from castiron.passes.prepack_scales import prepack_scales
 from castiron.passes.prepack_weights import prepack_weights
 from castiron.passes.prepare_sorts_and_scans import prepare_sorts_and_scans
 from castiron.passes.recognise_attention import recognise_attention
+from castiron.passes.save_padded import save_padded
 from castiron.passes.scatter.segments import scatter_by_segments
 from castiron.passes.select_attention import select_attention
 from castiron.passes.simplify import simplify
@@ -64,6 +65,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("lay_out_operands", "graph", lambda u: lay_out_operands(u.graph, u.targets)),
     Pass("select_matmuls", "graph", lambda u: select_matmuls(
         u.graph, u.options, u.targets, lambda trial: write_program(trial, _untuned(u.options), u.targets))),
+    Pass("save_padded", "graph", lambda u: save_padded(u.graph)),
 
     # The work on frozen weights alone becomes a program of its own, which runs once.
     Pass("hoist_constants", "constants, graph", lambda u: hoist_constants(u.graph, u.weights or ()), _is_frozen),
@@ -75,7 +77,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("split_reductions", "graph", lambda u: split_reductions(u.graph, u.targets)),
     Pass("place", "placement", lambda u: place(u.graph, u.targets)),
     Pass("fuse", "schedule", lambda u: fuse(u.placement, u.targets, u.options.deterministic)),
-    Pass("reuse_buffers", "sharing", lambda u: reuse_buffers(u.placement, u.schedule)),
+    Pass("reuse_buffers", "sharing", lambda u: reuse_buffers(u.placement, u.schedule, u.donated)),
     Pass("make_jobs", "instances", lambda u: make_jobs(u.placement, u.schedule, u.sharing.in_place)),
 
     # What the host does.
@@ -113,10 +115,14 @@ SCHEDULING: tuple[Pass, ...] = _between("tile_statistics", "plan_memory")
 
 
 def compile_graph(
-    graph: Graph, options: Options, targets: Mapping[str, Target], checks: Policy | None = None
+    graph: Graph,
+    options: Options,
+    targets: Mapping[str, Target],
+    checks: Policy | None = None,
+    donated: Container[int] = (),
 ) -> Program:
     """`targets` has the machine for each device that the graph names. With no `checks`, the host waits for them all."""
-    return run_passes(PASSES, Unit(graph, options, targets, checks=checks)).program
+    return run_passes(PASSES, Unit(graph, options, targets, checks=checks, donated=donated)).program
 
 
 def compile_frozen(

@@ -42,7 +42,8 @@ class Compiled:
         graph = lower_graph(gm, inputs, self.options, targets)
         if role == "forward":
             graph = self.saved.join(gm, graph, lambda *backward: lower_graph(*backward, self.options, targets))
-        program = compile_graph(graph, self.options, targets, checks=self.checks)
+        donated = range(graph.arguments) if role == "backward" and self.options.cuda_graphs else ()
+        program = compile_graph(graph, self.options, targets, self.checks, donated)
         if role == "forward":
             self.saved.adopt(gm, program)
         self.programs.append(program)

@@ -122,7 +122,7 @@ class MockGpu:
         def compile_one(aten, inputs, role):
             if role == "inference":
                 functionalize_random(aten)
-            program = compile_aten(aten, inputs, options).program
+            program = compile_aten(aten, inputs, options, is_backward=role == "backward").program
             buffers = tuple(replace(buffer, device=GPU) for buffer in program.buffers)
             program = replace(program, buffers=buffers, steps=tuple(map(self._moved, program.steps)))
             graphed = GraphedExecutable(program, options, {GPU: host_target()}, self.build, None, training.get(role))

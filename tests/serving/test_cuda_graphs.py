@@ -280,6 +280,31 @@ def test_held_activations_and_gradients_are_not_overwritten(gpu, hold):
     assert all(torch.equal(contents(x), before) for x, before in held)
 
 
+@pytest.mark.parametrize(
+    ("loop", "dynamic"), [(plain_step, False), (plain_step, True), (two_forwards, False), (retaining_the_graph, False)]
+)
+def test_the_gradient_of_logits_is_written_over_them_unless_they_are_held(gpu, loop, dynamic):
+    def loss(x, weight):
+        return -gpu.matmul(x.tanh(), weight).log_softmax(1)[:, 1].mean()
+
+    rows, classes = (48, 500) if MOCKED else (4096, 5003)
+    fast, start, held = gpu.compile(loss, dynamic), gpu.randn(32, classes), []
+    models = [(f, [torch.nn.Parameter(start.clone())]) for f in (fast, loss)]
+    for step in range(6):
+        x = gpu.randn(rows - 8 * (step % 2) * dynamic, 32)
+        for f, weights in models:
+            loop(f, weights, x, step)
+        assert_close(*(weights[0].grad for _, weights in models), rtol=1e-3, atol=1e-4)
+    for hold in (lambda t: t, alias):
+        result = fast(x, *models[0][1])
+        logits = hold(max(result.grad_fn.saved_tensors, key=torch.numel))
+        before = logits.clone()
+        result.backward()
+        held.append((logits.clone(), before))
+    assert_close(*held[0], rtol=0, atol=0)
+    assert_close(held[1][0][:, 2:], held[1][1].softmax(1)[:, 2:] / len(x), rtol=1e-3, atol=1e-7)
+
+
 def test_training_with_a_dynamic_batch(gpu):
     models = perceptron(gpu, dynamic=True)
     for rows in (48, 96, 16, 33) * 3 + (200, 96, 16, 200, 96):

@@ -122,7 +122,7 @@ def check(seed, machine):
     graph = maker.graph()
     verify_graph(graph)
     targets = {"cpu": named_target("sm_90", 4) if machine == "interpreted-gpu" else target_for("cpu")}
-    program = compile_graph(graph, Options(), targets)
+    program = compile_graph(graph, Options(), targets, donated=range(graph.arguments))
     verify_program(program, targets)
 
     def outcome(run):

@@ -112,7 +112,8 @@ class Traced:
         if stage == "graph":
             return functools.partial(run_graph, graph)
         targets = self.gpu if stage in ("cuda", "ptx") else self.native
-        program = compile_graph(graph, replace(self.options, libraries=stage != "ptx"), targets)
+        options = replace(self.options, libraries=stage != "ptx")
+        program = compile_graph(graph, options, targets, donated=range(graph.arguments))
         verify_program(program, targets)
         if self.general:
             program = replace(program, steps=tuple(map(_last_variant, program.steps)))

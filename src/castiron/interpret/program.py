@@ -79,7 +79,9 @@ class _Run:
             case Allocate():
                 buffer = self.program.buffers[step.buffer]
                 shape, strides = self.sizes.ints(buffer.shape), self.sizes.ints(buffer.strides)
-                self.live[step.buffer] = fresh(buffer.dtype, shape, strides)
+                self.live[step.buffer] = memory = fresh(buffer.dtype, shape, strides)
+                if (old := buffer.replaces) is not None and old not in self.program.returned_buffers:
+                    self.live[old] = self.laid_out(old, memory).copy_(self.live[old])  # as if it were donated
             case Release():
                 self.tensor(step.buffer)
                 del self.live[step.buffer]

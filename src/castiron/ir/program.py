@@ -20,7 +20,8 @@ class Buffer:
 
     It is an input, a constant, a tensor that an Allocate or an Invoke makes, or a part `within` a workspace. A
     workspace is an allocated buffer of bytes. A part needs no step of its own, and may be the operand of an Invoke
-    only if the operator doesn't keep it.
+    only if the operator doesn't keep it. An allocated buffer may start at the address of the input that it `replaces`,
+    in a call where nothing else holds that input.
     """
 
     dtype: DType
@@ -28,6 +29,7 @@ class Buffer:
     strides: Shape
     device: str
     within: tuple[int, Index] | None = None  # the workspace, and an offset in bytes that is a multiple of 64
+    replaces: int | None = None
 
 
 @dataclass(frozen=True)

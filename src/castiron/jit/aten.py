@@ -55,12 +55,19 @@ def compile_aten(
     checks = Policy(early=not is_backward, traps=True)  # a backward's checks repeat those that its forward passed
     records: list[PassRecord] | None = [] if options.dump else None
     unit = Unit(graph, options, targets, weights if options.freeze else None, checks, builds.add, records)
+    unit.donated = _activations(gm) if is_backward and options.cuda_graphs else ()  # only the arena can tell
     with builds.finishing():
         set_stage("optimising and writing kernels")
         run_passes(PASSES, unit)
         set_stage("building kernels")
     passes = tuple(records or ())
     return Code(unit.program, boundary, options, targets, passthrough, unit.prepare, builds.binaries, passes=passes)
+
+
+def _activations(backward: GraphModule) -> set[int]:
+    """The arguments that the forward made."""
+    nodes = backward.graph.find_nodes(op="placeholder")
+    return {n for n, node in enumerate(nodes) if not node.name.startswith(("primals", "tangents"))}
 
 
 def lowering_targets(gm: GraphModule) -> dict[str, Target]:

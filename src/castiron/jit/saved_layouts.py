@@ -30,13 +30,11 @@ class SavedLayouts:
             n: placeholders[node.name]
             for n, node in enumerate(results)
             if n >= self._outputs and isinstance(node, Node) and node.name in placeholders
-            if is_contiguous(node.meta.get("val")) and node.meta["val"].ndim > 2 and not node.meta["val"].is_complex()
+            if is_contiguous(node.meta.get("val")) and node.meta["val"].ndim > 1 and not node.meta["val"].is_complex()
         }
 
     def join(self, forward: GraphModule, graph: Graph, lower: Callable[[GraphModule, Sequence[Any]], Graph]) -> Graph:
-        """Gives the forward's `graph` its backward, and frees the saved results of which no view is returned."""
-        if not any(isinstance(node, LayoutConstraint) for node in graph.nodes):
-            return graph
+        """Frees the forward's saved results of which no view is returned. Layout assignment also gets the backward."""
         arguments = {node: n for n, node in enumerate(self._backward.graph.find_nodes(op="placeholder"))}
         windows = Counter(item.base for item in graph.returns if isinstance(item, Window))
         saved = {}
@@ -45,8 +43,9 @@ class SavedLayouts:
                 node, strides = graph.outputs[item.base].node, graph.outputs[item.base].strides
                 if item == Window(item.base, node.dtype, node.shape, strides or ()):
                     saved[item.base] = arguments[placeholder]
+        has_choice = saved and any(isinstance(node, LayoutConstraint) for node in graph.nodes)
         try:
-            backward = lower(self._backward, [None] * len(arguments)) if saved else None
+            backward = lower(self._backward, [None] * len(arguments)) if has_choice else None
         except CastironError:  # which is reported if the backward is ever run
             backward = None
         return replace(graph, saved=saved, backward=backward)
@@ -63,9 +62,16 @@ class SavedLayouts:
                     torch.ops.aten.clone.default, (placeholder,), {"memory_format": torch.contiguous_format}
                 )
             placeholder.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
-            order = stride_order(view.strides)
             with traced.fake_mode:
-                laid_out = traced.new_empty([traced.shape[dim] for dim in order])
-                placeholder.meta["val"] = laid_out.permute(sorted(range(len(order)), key=order.__getitem__))
+                placeholder.meta["val"] = _laid_out(traced, view)
             copy.meta["val"] = traced
         self._backward.recompile()
+
+
+def _laid_out(traced: torch.Tensor, view: View) -> torch.Tensor:
+    """A fake tensor with the view's strides. Those are numbers, or else dense in some order."""
+    if len(numbers := [stride for stride in view.strides if isinstance(stride, int)]) == traced.ndim:
+        return traced.new_empty_strided(traced.shape, numbers)
+    order = stride_order(view.strides)
+    dense = traced.new_empty([traced.shape[dim] for dim in order])
+    return dense.permute(sorted(range(len(order)), key=order.__getitem__))

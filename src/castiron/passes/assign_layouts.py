@@ -182,13 +182,15 @@ def _with_saved_as_they_lie(graph: Graph, strides: Mapping[Node, Shape]) -> Grap
         replace(item, strides=chosen[item.base]) if isinstance(item, Window) and item.base in chosen else item
         for item in graph.returns
     )
-    return replace(graph, outputs=outputs, returns=returns, saved={}, backward=None)
+    return replace(graph, outputs=outputs, returns=returns, backward=None)
 
 
 def assign_layouts(graph: Graph) -> Graph:
     constraints = [node for node in graph.nodes if isinstance(node, LayoutConstraint)]
     if not constraints:
         return graph
+    free = graph.saved
+    graph = replace(graph, saved={n: x for n, x in free.items() if len(graph.outputs[n].node.shape) > 2})  # images
     # A saved value starts from the strides that it was traced with, which may be those of a copy for a matmul.
     saved = (graph.outputs[n] for n in graph.saved)
     traced: dict[Node, Shape] = {x.node: x.strides for x in saved if type(x.node) is Map and x.strides}
@@ -210,4 +212,5 @@ def assign_layouts(graph: Graph) -> Graph:
         is_needless = next(upcoming) in needless
         return builder.map(node.shape, lambda _: node.body) if is_needless and isinstance(node, Map) else None
 
-    return transform(replace(_with_saved_as_they_lie(graph, strides), layouts=layouts, effects=effects), drop)
+    graph = replace(_with_saved_as_they_lie(graph, strides), layouts=layouts, effects=effects, saved=free)
+    return transform(graph, drop)

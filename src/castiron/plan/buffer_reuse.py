@@ -6,10 +6,13 @@ at another index in the same kernel. Anywhere else there is a copy.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from castiron.ir.graph import Computed, Constant, Empty, Input, Map, Node, Reduce, Result, Update
-from castiron.ir.layout import same_strides
+from castiron.ir.index import nonnegative
+from castiron.ir.layout import axes, same_strides
 from castiron.ir.scalar import Scalar
 from castiron.schedule.groups import Group, Schedule
 from castiron.schedule.inlining import size_in_bytes
@@ -17,6 +20,7 @@ from castiron.schedule.members import Member, Role
 from castiron.schedule.placement import Placement
 
 _LARGE = 1 << 24  # bytes; a guess at where an output is worth writing over a dead operand, to lower peak memory
+_WORTH_DONATING = 0.025  # of peak memory; a kernel that may work in place can't load ahead
 
 
 @dataclass(eq=False)
@@ -26,6 +30,7 @@ class Storage:
     nodes: list[Node]
     last: int  # the step that last touches it
     ends_in: Node | int | None = None  # the input or the output that it must finally be
+    replaces: Input | None = None  # whose memory it takes, in a call that donates that
 
 
 @dataclass
@@ -35,8 +40,12 @@ class Sharing:
     in_place: set[Group] = field(default_factory=set)  # kernels that write over something that they read
 
 
-def reuse_buffers(placement: Placement, schedule: Schedule) -> Sharing:
-    return _Sharer(placement, schedule).sharing
+def reuse_buffers(placement: Placement, schedule: Schedule, donated: Container[int] = ()) -> Sharing:
+    """`donated` has the arguments whose memory a call may be able to take over."""
+    sharer = _Sharer(placement, schedule)
+    if donated:
+        sharer.replace_donated(donated)
+    return sharer.sharing
 
 
 class _Sharer:
@@ -145,11 +154,53 @@ class _Sharer:
                 self._merge(old, new)
                 return
 
+    def replace_donated(self, donated: Container[int]) -> None:
+        """At the peak of memory, a large temporary may replace an argument, as the logits' gradient does the logits."""
+        storages, changes = dict.fromkeys(self._storages.values()), [0] * (len(self._groups) + 2)
+        for storage in storages:
+            changes[max(self._steps[storage.nodes[0]], 0)] += (size := size_in_bytes(storage.nodes[0]))
+            changes[max(storage.last, 0) + 1] -= size
+        live = list(accumulate(changes))
+        peak = live.index(max(live))
+        for old in storages:
+            given = old.nodes[0]
+            if not isinstance(given, Input) or given.argument not in donated or old.ends_in is not None:
+                continue
+            if old.last < peak or size_in_bytes(given) < _WORTH_DONATING * live[peak]:
+                continue
+            group = self._groups[old.last]
+            for node in (member.node for member in group.members):
+                new = self._storages[node]
+                is_free = new.ends_in is None and new.replaces is None and self._steps[new.nodes[0]] <= peak
+                if is_free and new.last > old.last and self._fills(node, given) and self._is_in_step(node, old):
+                    self.sharing.in_place.add(group)
+                    new.replaces = given
+                    break
+
+    def _fills(self, node: Node, given: Input) -> bool:
+        """Whether the node has the argument's layout, and is the only one so far to write where that would lie."""
+        strides, chain = self._placement.strides[node], self._storages[node].nodes
+        is_alike = node.dtype is given.dtype and len(strides) == len(given.strides)
+        if not is_alike or not same_strides(given.shape, strides, given.strides):
+            return False
+
+        def is_padding(other: Node) -> bool:
+            pairs = zip(other.target, given.shape, strict=True) if isinstance(other, Update) else ()
+            return any(not isinstance(index, Scalar) and nonnegative(index - size) for index, size in pairs)
+
+        writers = [x for x in chain if self._steps[x] <= self._steps[node] and not isinstance(x, Empty)]
+        if [x for x in writers if not is_padding(x)] != [node]:
+            return False
+        if isinstance(node, Update):
+            return isinstance(chain[0], Empty) and (node.extents, node.target) == (given.shape, axes(given.shape))
+        return isinstance(node, Map) and node.shape == given.shape
+
     def _replaces(self, node: Node, old: Storage) -> bool:
+        return isinstance(node, Map | Reduce) and self._is_in_step(node, old)
+
+    def _is_in_step(self, node: Node, old: Storage) -> bool:
         """Whether a kernel reads each element of `old` only at the point where it writes `node` over it."""
         group = self._groups[self._steps[node]]
-        if not isinstance(node, Map | Reduce):
-            return False
         writer = next(member for member in group.members if member.node is node)
         if not writer.is_row_value and (writer.gathered or any(m.stage > writer.stage for m in group.members)):
             return False

@@ -91,7 +91,7 @@ def _sharing_requests(program: Program, targets: Mapping[str, Target]) -> dict[i
 
 
 def _gathered(program: Program, sharing: Mapping[int, Request], targets: Mapping[str, Target]) -> list[_Batch]:
-    batches = [_batch(time, step) for time, step in enumerate(program.steps)]
+    batches = [_batch(time, step, program) for time, step in enumerate(program.steps)]
     for time, request in sharing.items():
         batches[time].requests = [request]
         batches[time].is_small = _is_small(request, program, targets[request.job.device])
@@ -100,10 +100,11 @@ def _gathered(program: Program, sharing: Mapping[int, Request], targets: Mapping
     return _hoisted(reversed(_hoisted(batches, budgets)), budgets)[::-1]
 
 
-def _batch(time: int, step: Step) -> _Batch:
+def _batch(time: int, step: Step, program: Program) -> _Batch:
     if isinstance(step, Launch):
         request = step.requests[0]
         writes = {request.buffers[slot] for slot in request.job.stores if slot is not None}
+        writes |= {old for n in writes if (old := program.buffers[n].replaces) in request.buffers and old is not None}
         is_pointwise = all(isinstance(member.node, Map) for member in request.job.members)
         return _Batch(time, set(request.buffers) - writes, writes, is_pointwise=is_pointwise)
     # Nothing passes a check, a size that comes from data, control flow, or a call that may have other effects.

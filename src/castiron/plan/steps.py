@@ -79,8 +79,9 @@ class _StepWriter:
         if storage not in self._numbers:
             owner = storage.nodes[0]
             strides = owner.strides if isinstance(owner, Input) else self._placement.strides[owner]
+            replaces = storage.replaces and self._buffer(storage.replaces)
             self._numbers[storage] = len(self._buffers)
-            self._buffers.append(Buffer(owner.dtype, owner.shape, strides, owner.device))
+            self._buffers.append(Buffer(owner.dtype, owner.shape, strides, owner.device, replaces=replaces))
         return self._numbers[storage]
 
     def _view(self, place: Place) -> View:

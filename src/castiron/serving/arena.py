@@ -36,7 +36,8 @@ class Cell:
 class Placement:
     """The cells of one program's buffers, for one state of the arena.
 
-    A backward may reuse the cells of the `donated` arguments, each once it has read it for the last time.
+    A backward may reuse the cells of the `donated` arguments, each once it has read it for the last time. It writes
+    over the `replaced` ones element by element, as it reads them.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Placement:
         cells: Iterable[Cell],
         returned: Sequence[Cell],
         donated: Mapping[int, Cell],
+        replaced: Sequence[int],
         gradients: Collection[tuple[int, int]],
     ) -> None:
         self.argument = argument  # what the runtime takes
@@ -53,6 +55,7 @@ class Placement:
         ranges = sorted((cell.start, cell.end) for cell in cells)
         self._starts, self._reach = [start for start, _ in ranges], [0, *accumulate((end for _, end in ranges), max)]
         self._donated = {argument: cell for argument, cell in donated.items() if self._overlaps(cell)}
+        self._replaced = replaced
         self._conflicts: dict[object, tuple[list[Cell], int]] = {}
         self._name = object()  # as a key, it makes no reference cycle
 
@@ -65,6 +68,8 @@ class Placement:
             return False
         key_of, is_last = cuda_graphs.storage_key, cuda_graphs.is_last_reference
         if not all(key_of(args[n]) == cell.key and is_last(args, n) for n, cell in self._donated.items()):
+            return False
+        if any(args[n].storage_offset() for n in self._replaced):
             return False
         for other in lent:
             if other._name not in self._conflicts:

@@ -87,7 +87,9 @@ class Placer:
     def _plan(self, arena: Arena, plans: Plans, args: list[Any]) -> Placement:
         buffers, slots, packer = self._program.buffers, self._executable.slots, Packer(arena.sizes)
         donated = self._keep_clear(packer, arena.lent(), args)
-        addresses = self._pack(packer, plans.room, plans.gradients)
+        replacing = self._replace_donated(packer, plans.room, donated, args)
+        others = {n: size for n, size in plans.room.items() if n not in replacing}
+        addresses = {n: donated[x].start for n, x in replacing.items()} | self._pack(packer, others, plans.gradients)
         if packer.overflow:
             arena.grow(packer.overflow)
         cells = {
@@ -99,7 +101,8 @@ class Placer:
             plans.gradients |= {(cell.start, _aligned(plans.room[n])): n for n, cell in returned.items()}
         self.count += 1
         argument = self.count, tuple(map(tensors.get, range(max(tensors, default=-1) + 1)))
-        return Placement(argument, cells.values(), list(returned.values()), donated, plans.gradients)
+        replaced = list(replacing.values())
+        return Placement(argument, cells.values(), list(returned.values()), donated, replaced, plans.gradients)
 
     def _keep_clear(self, packer: Packer, lent: Iterable[Placement], args: list[Any]) -> dict[int, Cell]:
         """Takes the memory that others hold. Returns the cells that only an argument holds, which are free after it."""
@@ -116,6 +119,19 @@ class Placer:
         for address, size in avoided:
             packer.take(address, Need(size, 0, FOREVER))
         return donated
+
+    def _replace_donated(
+        self, packer: Packer, sizes: Mapping[int, int], donated: Mapping[int, Cell], args: list[Any]
+    ) -> dict[int, int]:
+        """Puts buffers in the cells of the arguments that they may replace. Returns each one's argument."""
+        arguments, replacing = {self._donors[n]: n for n in donated}, {}
+        for n, size in sizes.items():
+            if (old := self._program.buffers[n].replaces) is not None and old in arguments:
+                cell = donated[arguments[old]]
+                if size <= cell.end - cell.start and not args[arguments[old]].storage_offset():
+                    packer.take(cell.start, Need(_aligned(size), *self._lifetimes[n]))
+                    replacing[n] = arguments[old]
+        return replacing
 
     def _pack(
         self, packer: Packer, sizes: Mapping[int, int], gradients: Mapping[tuple[int, int], int]
