@@ -98,6 +98,16 @@ def test_residual_stream_is_not_rebuilt_from_the_start():
     ]
 
 
+def test_a_stream_that_is_wider_than_its_addends_is_rebuilt_a_few_values_at_a_time():
+    def blocks(x, weight):
+        for _ in range(17):
+            x = x + F.layer_norm(x, (64,)).float() @ weight
+        return x
+
+    halves = Halves(blocks, leaf(32, 64, dtype=torch.float64), (leaf(64, 64) / 64).detach().requires_grad_())
+    assert halves.saved_like(32, 64).count(torch.float64) == 1 + 3  # the input, and every fourth but the last
+
+
 def test_what_is_compared_with_its_maximum_is_not_recomputed():
     halves = Halves(lambda x: x.tanh().t().amax(1), leaf(32, 64))
     assert halves.calls(aten.tanh.default) == 0

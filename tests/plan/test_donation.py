@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers.scheduling import check
 
 from castiron.ir.program import View
 from castiron.passes.matmul import select
 from castiron.passes.matmul.plans import Plan
+from helpers.scheduling import check
 
 
 def replacements(compiled):
@@ -58,6 +58,16 @@ def test_an_activation_is_replaced_only_where_each_element_is_read_as_it_is_writ
         return mix(x @ weight).sin().sum()
 
     args = [torch.randn(shape).div(4).requires_grad_() for shape in ((128, 16), (16, 128))]
+    assert len(replacements(check(loss, args, machine=machine, mode="reduce-overhead", tolerance=1e-3))) == count
+
+
+@pytest.mark.parametrize(("order", "count"), [((0, 1, 2), 1), ((0, 2, 1), 0)])
+def test_a_gradient_may_have_another_shape_than_the_logits(machine, order, count):
+    def loss(x, weight):
+        y = x @ weight
+        return (y.permute(order).contiguous() * y).sin().sum()
+
+    args = [torch.randn(shape).div(4).requires_grad_() for shape in ((4, 64, 16), (16, 64))]
     assert len(replacements(check(loss, args, machine=machine, mode="reduce-overhead", tolerance=1e-3))) == count
 
 

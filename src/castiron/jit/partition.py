@@ -4,6 +4,8 @@ Edge weights are bytes of memory traffic. Each forward value has two vertices, "
 saved if the cut separates the two, and recomputed if both fall on the backward's side.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -66,6 +68,7 @@ class _Partitioner:
                 self.backward.add(node)
         self.stage = self._stages()
         self.compared = self._compared()
+        self.residual_checkpoints = self._residual_checkpoints()
 
     def _compared(self) -> set[Node]:
         """Values that backward compares for equality, as to find a maximum. Recomputing may round differently."""
@@ -88,6 +91,24 @@ class _Partitioner:
             stage[node] = max((stage[source] for source in node.all_input_nodes), default=0)
             stage[node] += node.op == "call_function" and node not in self.fusing
         return stage
+
+    def _residual_checkpoints(self) -> set[Node]:
+        """Every √n-th of a chain of n values that each build on one from an earlier kernel, as a residual stream's do.
+
+        The backward needs the last of them first, so all that it recomputes in a row are in memory together.
+        """
+        depths: dict[Node, int] = defaultdict(int)
+        links = []
+        for node in self.nodes:
+            if node in self.fusing and node not in self.backward and (size := recompute_costs.elements(node)):
+                sources = [x for x in node.all_input_nodes if x in self.fusing and recompute_costs.elements(x) == size]
+                depths[node] = max((depths[source] for source in sources), default=0)
+                is_later = any(self.stage[source] < self.stage[node] for source in sources)
+                if is_later and not self.backward.isdisjoint(self.readers(node)):
+                    depths[node] += 1
+                    links.append(node)
+        period = max(math.ceil(math.sqrt(max(depths.values(), default=0))), 2)
+        return {node for node in links if depths[node] % period == 0}
 
     def readers(self, node: Node) -> list[Node]:
         """The nodes that read the elements of a value, directly or through views."""
@@ -138,7 +159,7 @@ class _Partitioner:
         if cost is None or recompute_costs.is_view(node):
             return cost
         stored_again = any(user in self.backward and user not in self.fusing for user in self.readers(node))
-        return cost + 2 * recompute_costs.size_in_bytes(node) * stored_again
+        return cost + 2 * recompute_costs.size_in_bytes(node) * (stored_again or node in self.residual_checkpoints)
 
     @staticmethod
     def is_tensor(node: Node) -> bool:

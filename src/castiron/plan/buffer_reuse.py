@@ -12,7 +12,7 @@ from itertools import accumulate
 
 from castiron.ir.graph import Computed, Constant, Empty, Input, Map, Node, Reduce, Result, Update
 from castiron.ir.index import nonnegative
-from castiron.ir.layout import axes, same_strides
+from castiron.ir.layout import axes, is_dense, offset, same_strides
 from castiron.ir.scalar import Scalar
 from castiron.schedule.groups import Group, Schedule
 from castiron.schedule.inlining import size_in_bytes
@@ -169,31 +169,39 @@ class _Sharer:
             if old.last < peak or size_in_bytes(given) < _WORTH_DONATING * live[peak]:
                 continue
             group = self._groups[old.last]
-            for node in (member.node for member in group.members):
-                new = self._storages[node]
+            for member in group.members:
+                new = self._storages[member.node]
                 is_free = new.ends_in is None and new.replaces is None and self._steps[new.nodes[0]] <= peak
-                if is_free and new.last > old.last and self._fills(node, given) and self._is_in_step(node, old):
+                if (
+                    is_free
+                    and new.last > old.last
+                    and self._fills(member, given)
+                    and self._is_in_step(member.node, old)
+                ):
                     self.sharing.in_place.add(group)
                     new.replaces = given
                     break
 
-    def _fills(self, node: Node, given: Input) -> bool:
-        """Whether the node has the argument's layout, and is the only one so far to write where that would lie."""
-        strides, chain = self._placement.strides[node], self._storages[node].nodes
-        is_alike = node.dtype is given.dtype and len(strides) == len(given.strides)
-        if not is_alike or not same_strides(given.shape, strides, given.strides):
+    def _fills(self, member: Member, given: Input) -> bool:
+        """Whether the member covers the argument's elements, and is the only one so far to write where they lie."""
+        node, strides, chain = member.node, self._placement.strides[member.node], self._storages[member.node].nodes
+        if node.dtype is not given.dtype:
             return False
+        if isinstance(node, Map) and node.shape != given.shape:
+            is_reshape = node.numel == given.numel and is_dense(given.shape, given.strides)
+            fits = is_reshape and member.flat == offset(axes(node.shape), strides)
+        elif isinstance(node, Update):
+            fits = isinstance(chain[0], Empty) and (node.extents, node.target) == (given.shape, axes(given.shape))
+            fits = fits and same_strides(given.shape, strides, given.strides)
+        else:
+            fits = isinstance(node, Map) and same_strides(given.shape, strides, given.strides)
 
         def is_padding(other: Node) -> bool:
             pairs = zip(other.target, given.shape, strict=True) if isinstance(other, Update) else ()
             return any(not isinstance(index, Scalar) and nonnegative(index - size) for index, size in pairs)
 
-        writers = [x for x in chain if self._steps[x] <= self._steps[node] and not isinstance(x, Empty)]
-        if [x for x in writers if not is_padding(x)] != [node]:
-            return False
-        if isinstance(node, Update):
-            return isinstance(chain[0], Empty) and (node.extents, node.target) == (given.shape, axes(given.shape))
-        return isinstance(node, Map) and node.shape == given.shape
+        writers = (x for x in chain if x is not node and self._steps[x] <= self._steps[node])
+        return fits and all(isinstance(x, Empty) or (isinstance(node, Update) and is_padding(x)) for x in writers)
 
     def _replaces(self, node: Node, old: Storage) -> bool:
         return isinstance(node, Map | Reduce) and self._is_in_step(node, old)
@@ -214,4 +222,6 @@ class _Sharer:
             return False
         point = reader.flat // reader.width if writer.is_row_value else reader.flat
         in_step = writer.is_row_value or reader.width == writer.width
+        if isinstance(writer.node, Map) and writer.node.shape != old.nodes[0].shape:  # it counts points as they lie
+            return all(in_step and offset(x.position, self._placement.strides[x.node]) == point for x in reads)
         return all(in_step and writer.number(access.position) == point for access in reads)

@@ -79,7 +79,7 @@ class _StepWriter:
         if storage not in self._numbers:
             owner = storage.nodes[0]
             strides = owner.strides if isinstance(owner, Input) else self._placement.strides[owner]
-            replaces = storage.replaces and self._buffer(storage.replaces)
+            replaces = self._buffer(storage.replaces) if storage.replaces else None
             self._numbers[storage] = len(self._buffers)
             self._buffers.append(Buffer(owner.dtype, owner.shape, strides, owner.device, replaces=replaces))
         return self._numbers[storage]

@@ -83,7 +83,7 @@ class GpuRows(Family[GpuRowsConfig]):
         return replace(
             tiling,
             across=across,
-            hoist_loads=has_registers and not job.in_place,
+            hoist_loads=has_registers,
             peel_from=_PEEL_FROM,
             streaming=tuple(streaming),
             sorts=GPU_SORTS[: bool(nest.with_role(Role.SORT))],
@@ -163,7 +163,7 @@ class GpuRows(Family[GpuRowsConfig]):
                     tiles.append({"rows": rows, "columns": columns, "warps": warps, "stages": stages})
         others: list[dict[str, object]] = [{"sorts": (sort,)} for sort in GPU_SORTS if default.sorts]
         others += [{"streaming": ()}]
-        others += [{"hoist_loads": not default.hoist_loads}] * (not self.job.in_place)
+        others += [{"hoist_loads": not default.hoist_loads}]
         others += [{"across": not default.across}] * (nest.can_go_across and not self._in_order)
         others += [{"row_tiles": 3 - default.row_tiles}] * (not sums_columns and most_rows > default.rows)
         return variations(default, tiles, others)
