@@ -58,7 +58,7 @@ def versions(device: str) -> dict[str, str]:
 def command() -> str:
     """This process's command line, without the options that change no result."""
     words = " ".join(map(shlex.quote, sys.argv[1:]))
-    words = re.sub(r"--(json|commit|seconds|peer-cache)[ =]\S+ ?|--resume ?", "", words)
+    words = re.sub(r"--(json|commit|seconds|peer-cache|caches)[ =]\S+ ?|--resume ?", "", words)
     return f"python benchmarks/{Path(sys.argv[0]).name} {words}".strip()
 
 

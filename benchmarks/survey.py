@@ -140,7 +140,9 @@ class Workers:
 
 def attempt(name: str, contender: str, core: int, options: argparse.Namespace, workers: Workers) -> list[dict]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile("w+") as log:
-        env = os.environ | measure.caches_in(folder) | measure.KEEP_FREED_MEMORY
+        caches = (options.caches or Path(folder)) / f"{name}-{contender.partition('-')[0]}"
+        is_cold = not caches.exists()
+        env = os.environ | measure.caches_in(caches) | measure.KEEP_FREED_MEMORY
         env |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": str(options.threads or 1)}
         pinned = [] if options.threads else ["taskset", "-c", str(core)]
         command = [*pinned, sys.executable, __file__, *sys.argv[1:], "--worker", name, contender, folder]
@@ -156,7 +158,7 @@ def attempt(name: str, contender: str, core: int, options: argparse.Namespace, w
         return [selection.label(name, contender) | {cause: " ".join(errors[-1].split())[:200]}]
     if warnings := [line[:300] for line in said.splitlines() if "castiron" in line and "Warning" in line]:
         print(f"{name} under {contender}:", *warnings[:5], sep="\n  ", file=sys.stderr, flush=True)
-    return rows
+    return [{key: value for key, value in row.items() if is_cold or key != "first"} for row in rows]
 
 
 def survey(pairs: list[tuple[str, str]], options: argparse.Namespace, kept: results.Results) -> None:
@@ -194,8 +196,11 @@ def main() -> int:
     results.add_arguments(parser, resumable=True)
     parser.add_argument("--seconds", type=float, default=3600, help="stop then, and keep what has been measured")
     parser.add_argument("--jobs", type=int, default=16, help="the most workers at once")
+    parser.add_argument("--threads", type=int, help="give each worker so many, and no core of its own, as on a CPU")
     parser.add_argument(
-        "--threads", type=int, help="for --device cpu: give each worker so many, and no core of its own"
+        "--caches",
+        type=lambda text: Path(text).resolve(),
+        help="keep the compilers' caches in this folder between runs; `first` is taken only where they start empty",
     )
     parser.add_argument("--top", type=int, default=0, help="keep so many of the costliest kernels in each row")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)

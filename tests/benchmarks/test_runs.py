@@ -91,6 +91,11 @@ def test_survey_goes_on_after_a_worker_crashes_in_its_turn(run):
     assert rows["tiny_mlp", "castiron"]["error"] < 1e-5 and rows["tiny_mlp", "eager"]["time"] > 0
 
 
+def test_survey_takes_no_first_call_from_a_warm_cache(run, tmp_path):
+    cold, warm = (run("survey.py", f"--caches {tmp_path}/kept tiny_mlp")[2]["tiny_mlp", "castiron"] for _ in range(2))
+    assert cold["first"] > 0 and "first" not in warm and warm["error"] < 1e-5
+
+
 def test_survey_stops_at_its_deadline(run):
     done, _, rows = run("survey.py", "--jobs 1 --seconds 1 hangs tiny_mlp")
     assert done.returncode == 1

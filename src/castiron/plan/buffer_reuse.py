@@ -169,7 +169,8 @@ class _Sharer:
             if old.last < peak or size_in_bytes(given) < _WORTH_DONATING * live[peak]:
                 continue
             group = self._groups[old.last]
-            for member in group.members:
+            reads = (x.node for member in group.members for x in self._dependences.footprints[member.node].accesses)
+            for member in group.members if given in reads else ():
                 new = self._storages[member.node]
                 is_free = new.ends_in is None and new.replaces is None and self._steps[new.nodes[0]] <= peak
                 if (

@@ -23,6 +23,11 @@ class Packer:
         self._taken = [(n * SLAB + size, (n + 1) * SLAB, 0, FOREVER) for n, size in enumerate(slabs)]
         self._new = self._top = len(slabs) * SLAB
 
+    def copy(self) -> "Packer":
+        other = Packer(())
+        other._taken, other._new, other._top = self._taken.copy(), self._new, self._top
+        return other
+
     @property
     def overflow(self) -> int:
         return self._top - self._new

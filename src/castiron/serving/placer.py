@@ -1,7 +1,7 @@
 """Runs a forward or a backward with its buffers at planned addresses in the arena, so that every step has the same."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -89,9 +89,13 @@ class Placer:
         donated = self._keep_clear(packer, arena.lent(), args)
         replacing = self._replace_donated(packer, plans.room, donated, args)
         others = {n: size for n, size in plans.room.items() if n not in replacing}
-        addresses = {n: donated[x].start for n, x in replacing.items()} | self._pack(packer, others, plans.gradients)
-        if packer.overflow:
-            arena.grow(packer.overflow)
+        overflow, addresses = self._pack(packer.copy(), others, plans.gradients, _by_size)
+        if overflow:  # either order can leave holes that the other fills
+            other = self._pack(packer, others, plans.gradients, _by_area)
+            overflow, addresses = other if other[0] < overflow else (overflow, addresses)
+        if overflow:
+            arena.grow(overflow)
+        addresses |= {n: donated[argument].start for n, argument in replacing.items()}
         cells = {
             n: arena.cell(at, plans.room[n], getattr(torch, buffers[n].dtype.label)) for n, at in addresses.items()
         }
@@ -134,11 +138,16 @@ class Placer:
         return replacing
 
     def _pack(
-        self, packer: Packer, sizes: Mapping[int, int], gradients: Mapping[tuple[int, int], int]
-    ) -> dict[int, int]:
+        self,
+        packer: Packer,
+        sizes: Mapping[int, int],
+        gradients: Mapping[tuple[int, int], int],
+        order: Callable[[Need], tuple[int, int]],
+    ) -> tuple[int, dict[int, int]]:
         """Two stacks: activations grow upwards and are freed downwards, and gradients follow them from the top.
 
         Gradients go where they have been before if they can, or a forward that must avoid them would never settle.
+        Returns the bytes that don't fit in the arena, and the addresses.
         """
         needs = {n: Need(_aligned(size), *self._lifetimes[n]) for n, size in sizes.items()}
         results = sorted(needs.keys() & self._returned, key=lambda n: (needs[n].first, n))
@@ -151,9 +160,18 @@ class Placer:
             at = packer.take_one_of(before.get(n, ()), needs[n]) if self._is_backward else packer.take_lowest(needs[n])
             if at is not None:
                 addresses[n] = at
-        for n in sorted(needs.keys() - self._returned, key=lambda n: (-needs[n].size, needs[n].first, n)):
+        for n in sorted(needs.keys() - self._returned, key=lambda n: (order(needs[n]), n)):
             addresses[n] = packer.take_lowest(needs[n])
-        return addresses | {n: packer.take_highest(needs[n]) for n in results if n not in addresses}
+        addresses |= {n: packer.take_highest(needs[n]) for n in results if n not in addresses}
+        return packer.overflow, addresses
+
+
+def _by_size(need: Need) -> tuple[int, int]:
+    return -need.size, need.first
+
+
+def _by_area(need: Need) -> tuple[int, int]:
+    return -need.size * (need.last - need.first + 1), need.first
 
 
 def _aligned(size: int) -> int:
