@@ -49,7 +49,7 @@ static int run_warp(machine *m, warp *w) {
         else if (operation == EXIT) w->alive &= ~now.active;
         else if (operation == TRAP) fault(s, "the kernel trapped");
         else if (operation < JOIN) stops = copy_in_bulk(s);
-        else if (operation == BARRIER) w->waits = 1;
+        else if (operation == BARRIER) w->waits = 1 + REG(0)[0], w->company = REG(1)[0];
         else if (operation < MMA) exchange(s);
         else multiply(s);
         int jumps = operation == BRA && now.active;
@@ -59,6 +59,15 @@ static int run_warp(machine *m, warp *w) {
         together = 0;
         if (stops) return steps > 1 || w->waits;
     }
+    return 1;
+}
+
+/* Lets go the warps at this one's barrier, if all have come. */
+static int pass_barrier(warp *warps, int count, const warp *one) {
+    uint32_t barrier = one->waits, there = 0, alive = 0;
+    for (int n = 0; n < count; n++) there += 32 * (warps[n].waits == barrier), alive += 32 * !!warps[n].alive;
+    if (!barrier || there != (one->company ? one->company : alive)) return 0;
+    for (int n = 0; n < count; n++) warps[n].waits *= warps[n].waits != barrier;
     return 1;
 }
 
@@ -72,15 +81,14 @@ static void run_block(machine *m, warp *warps) {
         for (int l = 0; l < 32; l++) w->registers[CTAID][l] = launch->block;
     }
     for (int alive = 1; alive;) {
-        int moved = 0, all_wait = 1;
+        int moved = 0;
         alive = 0;
         for (int n = 0; n < count; n++) {
             warp *w = warps + (backwards ? count - 1 - n : n);
             if (w->alive && !w->waits) moved |= run_warp(m, w);
             alive |= w->alive != 0;
-            all_wait &= !w->alive || w->waits;
         }
-        for (int n = 0; n < count && all_wait; n++) warps[n].waits = 0;
+        for (int n = 0; n < count; n++) moved |= pass_barrier(warps, count, warps + n);
         if (!moved) fault(&(step){m, .is = launch->code + warps->places[0]}, "the block hangs");
     }
 }

@@ -14,7 +14,7 @@ _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|([^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
 _TABLE = re.compile(r"^\.(?:global|const) .* \.b8 (\S+)\[\d+\] = \{(.*)\};", re.MULTILINE)
-_WITHOUT_RESULT = ("st", "stmatrix", "copy", "bra", "set_map", "copy_map", "read_box", "write_box", "init")
+_WITHOUT_RESULT = ("st", "stmatrix", "copy", "bra", "set_map", "copy_map", "read_box", "write_box", "init", "barrier")
 _SPECIAL = {"_": "sink", "%tid.x": "tid", "%ctaid.x": "ctaid", "%nctaid.x": "nctaid", "%laneid": "laneid"}
 _NUMBERS = {"%ctaid.y": 0, "%ctaid.z": 0, "%nctaid.y": 1, "%nctaid.z": 1, "global_smem": _SHARED_START}
 _PARAMETER_BYTES = range(0, 16, 4)
@@ -32,7 +32,7 @@ class Decoded:
         self.texts, self._code, self._operands = [], [], []
         self._initial = [1 if name == "true" else _JUNK for name in SPECIALS]
         self._scope = collections.ChainMap({name: SPECIALS[special] for name, special in _SPECIAL.items()})
-        self._numbers, self._local_bytes = {}, 0
+        self._numbers, self._local_bytes, self._targets = {}, 0, []
         entry, *functions = sorted(_FUNCTION.finditer(ptx), key=lambda found: found[1] != "entry")
         self.name, self.threads = entry[3], int(re.search(r"\.reqntid (\d+)", entry[0])[1])
         self._signatures = {found[3]: _parameters(found[2]) + _parameters(found[4]) for found in functions}
@@ -90,6 +90,10 @@ class Decoded:
                     return
             elif label:  # only the labels of inline assembly repeat
                 self._initial[self._named(label, -2 if label.startswith("$") else 0)] = len(self._code)
+            elif text.startswith(".branchtargets"):
+                self._targets = re.findall(r"\$\w+", text)
+            elif text.startswith("brx"):
+                self._switch(text)
             elif text.startswith("."):
                 self._declare(text)
             elif text == "ret":
@@ -111,6 +115,12 @@ class Decoded:
         self._code.append([*head, code.flags | flags, guard, *tail])
         self._operands += operands
         self.texts.append(" ".join(text.split()))
+
+    def _switch(self, text):
+        index, chosen = self._register(text.split()[1].rstrip(",")), self._new()
+        for number, target in enumerate(self._targets):
+            self._emit(text, "setp.eq.u32", [chosen, index, self._number(number)], 1)
+            self._emit(text, "bra", [self._register(target)], guard=chosen)
 
     def _call(self, text, operands):
         (function,) = (operand.strip() for operand in operands if not operand.startswith("("))
@@ -136,6 +146,8 @@ class Decoded:
         is_parameter = ".param" in name and not re.search(r"\[\s*(%|castiron_)", rest)  # the kernel's are in memory
         operation = "mov" if is_parameter else opcode(name).operation
         texts = [] if operation in ("nothing", "join") else texts[:-1] if "L2::cache_hint" in name else texts
+        if operation in ("barrier", "arrive") and len(texts) == 1 + (operation == "arrive"):
+            texts.append("0")  # all the block's threads, or no bytes
         groups, offsets = [], []
         for operand in texts:
             names = re.split(r"[,|]", re.sub(r"[\[\]{}]", "", operand))

@@ -34,7 +34,8 @@ enum { LOCAL_BYTES = 256, SHARED_START = 1024 };
 typedef uint64_t lanes[32];
 typedef struct {
     lanes *registers;
-    uint32_t places[32], alive, number, waits;
+    uint32_t places[32], alive, number;
+    uint32_t waits, company; /* one more than the barrier that it is at, and the threads that must come, or 0 for all */
     char local[32][LOCAL_BYTES];
 } warp;
 

@@ -16,7 +16,7 @@ TYPES |= {f"b{bits}": TYPES[f"u{bits}"] for bits in (8, 16, 32, 64)}
 _BY_PREFIX = {
     **dict.fromkeys(("cp.async.commit", "cp.async.wait", "cp.async.bulk.commit", "cp.async.bulk.wait"), "nothing"),
     **dict.fromkeys(("cp.async.bulk.prefetch", "griddepcontrol", "createpolicy", "fence", "mbarrier.inval"), "nothing"),
-    **dict.fromkeys(("wgmma.fence", "wgmma.commit", "wgmma.wait", "bar.warp"), "join"),
+    **dict.fromkeys(("wgmma.fence", "wgmma.commit", "wgmma.wait", "bar.warp", "setmaxnreg"), "join"),
     **dict.fromkeys(("bar.sync", "barrier.sync"), "barrier"),
     **dict.fromkeys(("tensormap.replace.tile.interleave_layout", "tensormap.replace.tile.fill_mode"), "nothing"),
     "cp.async.bulk.tensor.2d.shared": "read_box",
@@ -24,7 +24,7 @@ _BY_PREFIX = {
     "cp.async.c": "copy",
     "tensormap.cp_fenceproxy": "copy_map",
     "mbarrier.init": "init",
-    "mbarrier.arrive.expect_tx": "arrive",
+    "mbarrier.arrive": "arrive",
     "mbarrier.try_wait.parity": "try_wait",
 }
 _RENAMED = {"cvta": "mov", "fma": "mad", "red": "atom", "tensormap": "set_map"}

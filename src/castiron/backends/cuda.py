@@ -77,6 +77,8 @@ class CudaBackend(Backend):
 
     def epilogue_parts(self, length: Index, template: Template) -> Index:
         tiling = template.tiling if isinstance(template, Matmul) else None
+        if tiling and tiling.consumers:
+            return maximum(ceildiv(length, tiling.block_m), 1)
         if tiling and tiling.persistent:
             across = -(-estimate(template.summed_width) // tiling.block_n)
             return max(tiling.persistent * self.target.processors // across, 1)
@@ -98,9 +100,9 @@ class CudaBackend(Backend):
         }
 
     def print_kernel(self, kernel: Kernel) -> str:
-        from castiron.targets.cuda import printer
+        from castiron.targets.cuda import source
 
-        return printer.print_kernel(kernel, self.target, kernel.name)
+        return source.print_kernel(kernel, self.target, kernel.name)
 
     def compile_kernels(self, kernels: Sequence[Kernel], store: Store | None) -> Sequence[Binary]:
         from castiron.targets.cuda import toolchain

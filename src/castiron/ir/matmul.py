@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from castiron.ir.graph import Contract, Node
 from castiron.ir.index import Index, Var
-from castiron.ir.kernel import Read, Write
+from castiron.ir.kernel import For, Read, Write
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,9 @@ class MatmulConfig:
     warps: int
     stages: int
     persistent: int = 0  # persistent kernel: this many blocks per SM, each looping over output tiles, with TMA loads
+    consumers: int = (
+        0  # warp specialisation: so many groups of `warps` take turns at the tiles, and one more warp loads
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,3 +75,17 @@ class TmaLoad(Read):
 @dataclass(frozen=True)
 class TmaStore(Write):
     descriptor: TmaDescriptor = field(kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpecialisedLoop(For):
+    """A persistent kernel's loop over its tiles, with warp specialisation.
+
+    A producer warp does the TmaLoads, into a ring of buffers. Groups of the kernel's warps, the consumers, take turns
+    at all the rest, so that one's epilogue runs beside another's K loop. Dots take only TmaLoads, and only a
+    Deinterleave reads their totals.
+    """
+
+    consumers: int
+    buffers: int
+    steps: Index  # how many buffers each turn fills

@@ -11,7 +11,7 @@ from castiron.ir.dtype import DType
 from castiron.ir.index import Symbol, Var, ceildiv
 from castiron.targets.cuda import assembler
 from castiron.targets.cuda.features import named_target
-from castiron.targets.cuda.printer import print_kernel
+from castiron.targets.cuda.source import print_kernel
 from castiron.targets.cuda.toolchain import compile_kernels, job_for
 from helpers.cuda_cases import CASES, Case, launch
 

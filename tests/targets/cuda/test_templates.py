@@ -19,7 +19,7 @@ from castiron.pipeline import compile_graph
 from castiron.plan.variant_fallback import build_with_fallback
 from castiron.targets.cuda import assembler
 from castiron.targets.cuda.features import named_target
-from castiron.targets.cuda.printer import print_kernel
+from castiron.targets.cuda.source import print_kernel
 from castiron.targets.cuda.toolchain import compile_kernels
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn

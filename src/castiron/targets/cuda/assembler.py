@@ -110,6 +110,8 @@ def parse(job: Job, path: Path) -> Parsed:
         exec(compile(job.source, path, "exec"), scope)
         function = scope[job.symbol]
         hints = {(position,): [["tt.divisibility", 16]] for position in job.aligned}
+        if function.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
         source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), {}, hints)
         module = source.make_ir(
             target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
@@ -126,7 +128,8 @@ def to_ptx(job: Job, parsed: Parsed) -> str:
     module = parsed.module
     try:
         for stage in ("ttir", "ttgir", "llir", "ptx"):
-            module = parsed.stages[stage](module, parsed.metadata)
+            if stage in parsed.stages:  # Gluon starts at the second
+                module = parsed.stages[stage](module, parsed.metadata)
     except Exception as error:
         raise AssemblyError(f"Triton refused kernel {job.symbol} for sm_{job.capability}: {error}") from error
     ptx = errata.with_workarounds(_DEBUGGING.sub("", module))

@@ -10,8 +10,8 @@ from castiron.targets.cuda.printer import most_stages
 def _rewritten(statement: ir.Statement, stages: int) -> ir.Statement:
     match statement:
         case ir.For(body=body):
-            statement = replace(statement, stages=min(statement.stages, stages))
-            return replace(statement, body=tuple(_rewritten(inner, stages) for inner in body))
+            body = tuple(_rewritten(inner, stages) for inner in body)
+            return ir.For(statement.var, statement.start, statement.stop, body, min(statement.stages, stages))
         case ir.If(body=body):
             return replace(statement, body=tuple(_rewritten(inner, stages) for inner in body))
         case TmaLoad(result, memory, offset, mask):
@@ -22,7 +22,7 @@ def _rewritten(statement: ir.Statement, stages: int) -> ir.Statement:
 
 
 def fallback_kernel(kernel: ir.Kernel) -> ir.Kernel | None:
-    """First without TMA, and then with fewer and fewer pipeline stages, since each takes shared memory."""
+    """First without TMA or warp specialisation, and then with ever fewer stages, since each takes shared memory."""
     has_tma = any(isinstance(statement, TmaLoad | TmaStore) for statement in ir.statements(kernel.body))
     stages = most_stages(kernel) - (not has_tma)
     return replace(kernel, body=tuple(_rewritten(x, stages) for x in kernel.body)) if stages else None

@@ -23,15 +23,9 @@ from castiron.targets.cuda.peephole import peepholes
 from castiron.targets.cuda.precision import exact_registers
 from castiron.targets.cuda.repeated_loads import Repeats, repeating_reads
 
-_HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra.cuda import libdevice"
 _EVICTION = {True: ', eviction_policy="evict_last"', False: ', eviction_policy="evict_first"', None: ""}
 _ATOMIC_INTEGERS = (DType.I32, DType.I64, DType.U32, DType.U64)
 _ATOMIC_FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)
-
-
-def print_kernel(kernel: ir.Kernel, target: Target, symbol: str) -> str:
-    text = _Printer(kernel, target).function(symbol)
-    return "\n\n\n".join([_HEADER, *_helpers(text), text]) + "\n"
 
 
 def parameter_types(kernel: ir.Kernel, target: Target) -> list[str]:
@@ -70,10 +64,13 @@ def _spread(text: str, own: Iterable[Var], lanes: Lanes) -> str:
     return text if set(own) == set(lanes) else f"tl.broadcast_to({text}, {shape(lanes)})"
 
 
-class _Printer:
+class Printer:
+    imports = "import triton\nimport triton.language as tl\nfrom triton.language.extra.cuda import libdevice"
+
     def __init__(self, kernel: ir.Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
         self.indices = Indices(kernel.lanes, kernel.wide)
+        self.widen = ".to(tl.int64)" if kernel.wide else ""
         self.exact = exact_registers(kernel)
         self.peepholes = peepholes(kernel, self.exact)
         self.repeats = repeating_reads(kernel)
@@ -98,40 +95,47 @@ class _Printer:
         self.indices.names, self.named = names, named
         self.depth -= 1
 
-    def function(self, symbol: str) -> str:
+    def module(self, symbol: str) -> str:
+        self.function(symbol)
+        text = "\n".join(self.lines)
+        return "\n\n\n".join([self.imports, *_helpers(text), text]) + "\n"
+
+    def function(self, symbol: str) -> None:
+        kernel = self.kernel
+        with self.entry(symbol, f"@triton.jit  # {kernel.task.extent} blocks of {kernel.warps} warps"):
+            for lane in kernel.lanes:
+                self.line(f"{self.indices.define(lane, (lane,))} = tl.arange(0, {lane.extent}){self.widen}")
+            self.make_tma_descriptors()
+            self.statements(kernel.body)
+
+    @contextmanager
+    def entry(self, symbol: str, decorator: str) -> Iterator[None]:
+        """The kernel's function, once its sizes and its block index have names."""
         kernel, indices = self.kernel, self.indices
         sizes = [indices.define(s) if kernel.wide else indices.fresh(f"{s.name}_long") for s in kernel.sizes]
         parameters = [*map(repr, kernel.arguments), *sizes, *(("status", "site") if ir.can_fail(kernel) else ())]
-        widen = ".to(tl.int64)" if kernel.wide else ""
-        self.line(f"@triton.jit  # {kernel.task.extent} blocks of {kernel.warps} warps")
+        self.line(decorator)
         with self.block(f"def {symbol}({', '.join(parameters)}):"):
             if not kernel.wide:
                 for size, long in zip(kernel.sizes, sizes, strict=True):
                     self.line(f"{indices.define(size, long=long)} = {long}.to(tl.int32)")
-            self.line(f"{indices.define(kernel.task)} = tl.program_id(0){widen}")
+            self.line(f"{indices.define(kernel.task)} = tl.program_id(0){self.widen}")
             for line in pdl_prologue(kernel, self.target, indices):
                 self.line(line)
-            for lane in kernel.lanes:
-                self.line(f"{indices.define(lane, (lane,))} = tl.arange(0, {lane.extent}){widen}")
-            self.make_tma_descriptors()
-            self.statements(kernel.body)
-        return "\n".join(self.lines)
+            yield
 
     def make_tma_descriptors(self) -> None:
         """A descriptor is costly to make, so each is made once, before any loop."""
-        text = self.indices.text
         for access in ir.statements(self.kernel.body):
             if isinstance(access, TmaLoad | TmaStore):
-                descriptor = access.descriptor
                 self.descriptors[access] = name = self.indices.fresh(f"{access.memory}_tiles")
-                sizes, tile = (
-                    f"[{text(descriptor.outer.size)}, {text(descriptor.inner.size)}]",
-                    shape((descriptor.outer.lane, descriptor.inner.lane)),
-                )
-                start = self.address(access.memory, descriptor.base, ())
-                self.line(
-                    f"{name} = tl.make_tensor_descriptor({start}, {sizes}, [{text(descriptor.pitch)}, 1], {tile})"
-                )
+                self.line(f"{name} = tl.make_tensor_descriptor({self.descriptor_arguments(access)})")
+
+    def descriptor_arguments(self, access: TmaLoad | TmaStore) -> str:
+        descriptor, text = access.descriptor, self.indices.text
+        sizes = f"[{text(descriptor.outer.size)}, {text(descriptor.inner.size)}]"
+        tile = shape((descriptor.outer.lane, descriptor.inner.lane))
+        return f"{self.address(access.memory, descriptor.base, ())}, {sizes}, [{text(descriptor.pitch)}, 1], {tile}"
 
     # Operands.
 

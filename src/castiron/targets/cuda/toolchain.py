@@ -17,7 +17,8 @@ from castiron.targets.cuda import assembler
 from castiron.targets.cuda.assembler import AssemblyError, Job, Parsed
 from castiron.targets.cuda.fallback import fallback_kernel
 from castiron.targets.cuda.features import capability
-from castiron.targets.cuda.printer import most_stages, parameter_types, print_kernel
+from castiron.targets.cuda.printer import most_stages, parameter_types
+from castiron.targets.cuda.source import print_kernel
 
 _KIND = "cubin"
 _FORMAT = 2  # of a stored entry
