@@ -226,3 +226,12 @@ def test_large_tensors_stay_where_they_are():
 def test_the_parameters_of_a_launch_fit():
     program = planned(lambda *xs: [x + 1 for x in xs], *[(n + 1,) for n in range(300)])
     assert [len(x.buffers) for x in launches(program)] == [400, 200]
+
+
+def test_finishing_sums_share_a_launch_at_any_number_of_rows(gpu):
+    def sums(x):
+        return [(x[:, start : start + 16] * 2).sum(0) for start in (8, 24, 48, 72, 96, 120, 144, 168)]
+
+    calls = [(torch.randn(rows, 192),) for rows in (150, 131, 3, 900)]
+    compiled = check(lambda x: sums(x.view(-1, 192)), *calls, machine=gpu, dynamic=True, tolerance=1e-3)
+    assert len(compiled.programs) == 1 and shared(compiled) == [8]

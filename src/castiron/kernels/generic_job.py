@@ -1,15 +1,17 @@
 """Takes the sizes out of a job, so that one multi-tensor kernel can serve tensors of many shapes.
 
 The job is rewritten over the fewest loops in which every offset is linear. The loops' extents and the offsets'
-coefficients then become symbols, which take their own values for each set of tensors.
+coefficients then become symbols, which take their own values for each set of tensors. The length of a reduction may
+depend on the program's own symbols, as the number of a split reduction's parts does, and then it stays as it is.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from castiron.ir.builder import Builder, bind_axes, symbols_in
 from castiron.ir.graph import Computed, Input, Map, Node, Reduce
-from castiron.ir.index import Atom, Index, Symbol, Var, coefficient, estimate, leaves, recombine, substitute, total
+from castiron.ir.index import Atom, Index, Symbol, Var, coefficient, estimate, interval, leaves, recombine, substitute, total
 from castiron.ir.layout import Shape, axes, offset, span
 from castiron.ir.scalar import Ensure, Holds, Load, Position, Scalar, holds, rewrite
 from castiron.kernels.rows.gpu_variants import VECTOR
@@ -41,12 +43,14 @@ def values_of(sizes: Sequence[Index]) -> dict[Atom, Index]:
 
 
 def is_candidate(job: Job) -> bool:
-    """A quick test that `generalise` needs to have passed: static sizes, and only maps and reductions."""
+    """A quick test that `generalise` needs to have passed: static results, bounded operands, and only maps and reductions."""
     kinds = ((Map, Role.MAP), (Reduce, Role.REDUCE))
-    if symbols_in(tuple((slot.shape, slot.strides) for slot in job.slots)) or any(0 in x.shape for x in job.slots):
+    if symbols_in(tuple(slot.strides for slot in job.slots)):
+        return False
+    if not all(0 < least and most < math.inf for x in job.slots for least, most in map(interval, x.shape)):
         return False
     return all(
-        isinstance(x.points, int) and any(isinstance(x.node, kind) and x.role is role for kind, role in kinds)
+        isinstance(x.node.numel, int) and any(isinstance(x.node, kind) and x.role is role for kind, role in kinds)
         for x in job.members
     )
 
@@ -80,7 +84,8 @@ class _Generaliser:
         self._kept, self._reduced = (nest.rows, nest.widest) if nest.whole_rows else (nest.rows + nest.widest, ())
         loops, length = self._kept + self._reduced, count(self._reduced)
         _require(len(loops) <= _MOST_LOOPS and len(self._reduced) == nest.whole_rows)
-        _require(estimate(length) <= _LONGEST_REDUCTION)
+        _require(0 < interval(length)[0] and interval(length)[1] <= _LONGEST_REDUCTION)
+        _require(all(isinstance(loop.extent, int) for loop in self._kept))
         _require(all(x.points == count(loops if x.role is Role.REDUCE else self._kept) for x in self._job.members))
         self._is_tiled = len(loops) > 1
         contiguous = {
@@ -93,7 +98,7 @@ class _Generaliser:
         # A single element is a loop of one, so that it can join longer tensors.
         self._shape = tuple((self._step if x in contiguous else self._symbol)(estimate(x.extent)) for x in self._kept)
         self._shape = self._shape or (self._symbol(1),)
-        self._extents = tuple(self._symbol(estimate(loop.extent)) for loop in self._reduced)
+        self._extents = (self._symbol(length) if isinstance(length, int) else length,) if self._reduced else ()
         space = axes(self._shape + self._extents)
         self._axes = dict(zip(self._kept, space, strict=False)) | dict.fromkeys(self._reduced, space[-1])
         self._lone_axis = 0 if self._kept else space[0]
@@ -120,7 +125,7 @@ class _Generaliser:
 
     def _read(self, node: Input, position: Shape) -> Scalar:
         if node.argument not in self._inputs:
-            shape = (self._symbol(estimate(span(node.shape, node.strides))),)
+            shape = (self._symbol(int(interval(span(node.shape, node.strides))[1])),)
             self._inputs[node.argument] = self._builder.add(replace(node, shape=shape, strides=(1,)))
         return Load(self._inputs[node.argument], (self._offset(position, node.strides),))
 

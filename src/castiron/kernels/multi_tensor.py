@@ -12,7 +12,7 @@ from itertools import accumulate, groupby
 
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Input
-from castiron.ir.index import Index, Var, coefficient, estimate, leaves, maximum, minimum, substitute
+from castiron.ir.index import Index, Var, coefficient, estimate, interval, leaves, maximum, minimum, substitute
 from castiron.ir.kernel import Argument, Choose, Chosen, Memory, Register
 from castiron.ir.layout import Shape, axes, offset, span
 from castiron.ir.program import Variant
@@ -142,8 +142,9 @@ class MultiTensor(Family[MultiTensorConfig]):
 
 
 def _ints(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
+    """The most that each can be."""
     values = values_of(sizes)
-    return tuple(estimate(substitute(size, values)) for size in shape)
+    return tuple(int(interval(substitute(size, values))[1]) for size in shape)
 
 
 class _ChoosingEmitter(Emitter):

@@ -18,6 +18,7 @@ from castiron.ir.scalar import Load, Scalar, walk
 from castiron.ir.target import Target
 from castiron.ir.text import show_node
 from castiron.kernels.family import Family, label
+from castiron.kernels.generic_job import values_of
 from castiron.options import Options
 from castiron.plan.launches import RoutineKey, lower_routine
 from castiron.tune.site import HOPELESS, TIMED, Site
@@ -49,7 +50,8 @@ def site_of(key: RoutineKey, target: Target, options: Options) -> Site[Any] | No
 
     def shortlist() -> list[Any]:
         """What is fastest at one size says little about a kernel that must serve them all."""
-        is_symbolic = not key.sizes and any(map(symbols_in, nodes))
+        generic = values_of(key.sizes[0]) if key.sizes else {}
+        is_symbolic = any(symbol not in generic for node in nodes for symbol in symbols_in(node))
         if is_symbolic or costs[default] < _LEAST_LAUNCHES * target.launch_time:
             return []
         limit = HOPELESS * min(costs.values())
