@@ -27,6 +27,7 @@ class Options:
     freeze: bool = False
     eager_random: bool = False
     libraries: bool = True  # an export may only use generated kernels
+    libraries_8bit: bool = True  # an export's cuBLASLt takes no int8 or float8 matmuls
     choices: str = ""  # a file of pinned choices, to which max-autotune adds
     choices_stamp: str = ""  # changes with that file, so that a cached compile is never of an older one
     matmul_candidates: tuple[str, ...] = ()  # experimental: users' functions for max-autotune, as "module:name"

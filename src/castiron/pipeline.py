@@ -19,6 +19,7 @@ from castiron.passes.prepack_scales import prepack_scales
 from castiron.passes.prepack_weights import prepack_weights
 from castiron.passes.prepare_sorts_and_scans import prepare_sorts_and_scans
 from castiron.passes.recognise_attention import recognise_attention
+from castiron.passes.reduce_by_rows import reduce_by_rows
 from castiron.passes.save_padded import save_padded
 from castiron.passes.scatter.segments import scatter_by_segments
 from castiron.passes.select_attention import select_attention
@@ -74,6 +75,7 @@ PASSES: tuple[Pass, ...] = (
 
     # What is computed together, and in which memory.
     Pass("tile_statistics", "graph", lambda u: tile_statistics(u.graph, u.targets)),
+    Pass("reduce_by_rows", "graph", lambda u: reduce_by_rows(u.graph, u.targets)),
     Pass("split_reductions", "graph", lambda u: split_reductions(u.graph, u.targets)),
     Pass("place", "placement", lambda u: place(u.graph, u.targets)),
     Pass("fuse", "schedule", lambda u: fuse(u.placement, u.targets, u.options.deterministic)),

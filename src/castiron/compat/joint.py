@@ -49,6 +49,11 @@ def pin(node: Node, backward: bool) -> None:
     node.meta["partitioner_tag"] = "must_be_in_backward" if backward else "must_be_in_forward"
 
 
+def release_from_backward(node: Node) -> None:
+    """Lets a node that was traced in the backward run in either graph."""
+    node.meta["partitioner_tag"] = "is_forward"
+
+
 def checkpointed(node: Node) -> bool:
     """Whether the user asked for this to be recomputed."""
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)

@@ -26,7 +26,7 @@ def write_export(traced: Traced, path: Path, name: str, compiler: Compiler, embe
     signatures = [entry.signature for entry in entries]
     adapter = aoti.adapter_values(traced, signatures) if path.suffix == ".pt2" else None
     # Only now, or lowering would call other vendor libraries too.
-    options = replace(options, libraries=machine.cublaslt)
+    options = replace(options, libraries=machine.cublaslt, libraries_8bit=False)
     builds = [make_build(entries, weights, arch, options, compiler.store, bool(adapter)) for arch in machine.archs]
     tables = TableWriter(name, signatures, builds, weights, embed_weights)
 

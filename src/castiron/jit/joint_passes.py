@@ -9,6 +9,7 @@ from castiron.compat.joint import checkpointed, storage_of, surely_positive, tra
 from castiron.frontend.rewriting import insert_before, replace
 from castiron.jit.joint_norms import split_norm
 from castiron.jit.pool_offsets import save_pool_offsets
+from castiron.jit.quantised_operands import quantise_in_forward
 
 aten = torch.ops.aten
 
@@ -73,3 +74,4 @@ def prepare_for_partition(joint: GraphModule) -> None:
             split_norm(node)
     save_pool_offsets(joint)
     _merge_equal_casts(joint)
+    quantise_in_forward(joint)

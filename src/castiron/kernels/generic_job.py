@@ -11,7 +11,19 @@ from dataclasses import dataclass, replace
 
 from castiron.ir.builder import Builder, bind_axes, symbols_in
 from castiron.ir.graph import Computed, Input, Map, Node, Reduce
-from castiron.ir.index import Atom, Index, Symbol, Var, coefficient, estimate, interval, leaves, recombine, substitute, total
+from castiron.ir.index import (
+    Atom,
+    Index,
+    Symbol,
+    Var,
+    coefficient,
+    estimate,
+    interval,
+    leaves,
+    recombine,
+    substitute,
+    total,
+)
 from castiron.ir.layout import Shape, axes, offset, span
 from castiron.ir.scalar import Ensure, Holds, Load, Position, Scalar, holds, rewrite
 from castiron.kernels.rows.gpu_variants import VECTOR
@@ -43,7 +55,7 @@ def values_of(sizes: Sequence[Index]) -> dict[Atom, Index]:
 
 
 def is_candidate(job: Job) -> bool:
-    """A quick test that `generalise` needs to have passed: static results, bounded operands, and only maps and reductions."""
+    """A quick test that `generalise` needs passed: static results, bounded operands, and only maps and reductions."""
     kinds = ((Map, Role.MAP), (Reduce, Role.REDUCE))
     if symbols_in(tuple(slot.strides for slot in job.slots)):
         return False

@@ -8,11 +8,12 @@ from dataclasses import replace
 from itertools import permutations
 
 from castiron.backends import wants
-from castiron.ir.graph import Contract, Graph, Map, Node
+from castiron.ir.graph import Contract, Graph, Map, Node, Stored
 from castiron.ir.index import calls
-from castiron.ir.layout import Shape, dense_strides, offset, stride_order
+from castiron.ir.layout import Shape, axes, dense_strides, offset, same_strides, stride_order
 from castiron.ir.scalar import Load
 from castiron.ir.target import Target
+from castiron.schedule.layouts import preferred_strides
 
 _MOST_DIMENSIONS = 5  # every order is tried, so this bounds compile time
 
@@ -21,7 +22,22 @@ def _is_strided(load: Load, strides: Shape) -> bool:
     return not any(calls(offset(load.indices, strides)))
 
 
+def _returning_copies(graph: Graph, targets: Mapping[str, Target]) -> Graph:
+    """Tensor cores take bytes only along K. So such an operand stays as it lies, even if it is returned transposed."""
+    matmuls = (x for x in graph.nodes if isinstance(x, Contract) and wants("lay_out_operands", targets[x.device]))
+    operands = {x.node for node in matmuls for x in node.scalars if isinstance(x, Load) and x.dtype.size == 1}
+    preferred = preferred_strides(graph) if operands else {}
+    copies: dict[Stored, Node] = {}
+    for output in graph.outputs:
+        node, strides = output.node, output.strides
+        if node in operands and strides and not same_strides(node.shape, strides, preferred[node]):
+            copies[output] = Map(node.shape, node.dtype, node.device, Load(node, axes(node.shape)))
+    outputs = tuple(replace(output, node=copies.get(output, output.node)) for output in graph.outputs)
+    return replace(graph, nodes=(*graph.nodes, *copies.values()), outputs=outputs) if copies else graph
+
+
 def lay_out_operands(graph: Graph, targets: Mapping[str, Target]) -> Graph:
+    graph = _returning_copies(graph, targets)
     found: dict[Node, Shape] = {}
     for node in graph.nodes:
         for load in node.scalars if type(node) is Contract and wants("lay_out_operands", targets[node.device]) else ():

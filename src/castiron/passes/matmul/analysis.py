@@ -121,4 +121,4 @@ def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) ->
             node, target, problem, dtype is not None, has_library, last, chain, saved, layout, functions, order
         )
         matmul = with_convolution(matmul, readers, numbers) if isinstance(node, Convolution) else matmul
-        yield _with_8bit_library(matmul, readers[node]) if options.libraries else matmul
+        yield _with_8bit_library(matmul, readers[node]) if options.libraries and options.libraries_8bit else matmul

@@ -9,6 +9,7 @@ from castiron.kernels.matmul import gpu_costs as costs
 from castiron.kernels.matmul.contraction import sort_axes
 from castiron.passes.matmul.info import MatmulInfo
 from castiron.passes.matmul.library import is_plain, padded_size
+from castiron.passes.matmul.library_8bit import slowdown
 from castiron.passes.matmul.plans import MOST_UNROLLED, Plan
 
 _SPLIT_K = (2, 3, 4, 6, 8, 16, 32, 64, 127, 256, 512)  # from 128 parts on, adding them up takes two launches
@@ -54,11 +55,13 @@ def plans_for(matmul: MatmulInfo) -> Iterator[Plan]:
 
 
 def expected_time(matmul: MatmulInfo, plan: Plan, model: costs.Model = costs.MODEL) -> float:
-    """In microseconds, with the epilogue. Only timing can tell about a user's function, or an 8-bit library call."""
+    """In microseconds, with the epilogue. Only timing can tell about a user's function."""
     problem, target, calls = matmul.problem, matmul.target, len(matmul.members)
     model = model.for_convolutions if problem.convolution else model
-    if plan.function or (plan.is_library and matmul.has_8bit_library):
+    if plan.function:
         return math.inf
+    if matmul.has_8bit_library:
+        return slowdown(matmul, plan.is_library) * expected_time(replace(matmul, has_8bit_library=False), plan, model)
     if plan.tiling:
         partials = 4 * plan.split_k * problem.batch * problem.m * problem.n
         adding = (

@@ -22,7 +22,7 @@ class MatmulInfo:
     layout: str  # for each operand, "k" if K is contiguous in memory, and else "-"
     functions: tuple[str, ...]  # users' candidates
     order: tuple[int, ...]  # of the result's dimensions in memory
-    has_8bit_library: bool = False  # for int8 or fp8. The model knows nothing of its speed, so only timing picks it.
+    has_8bit_library: bool = False  # for int8 or fp8
     more: tuple[Node, ...] = ()  # reductions down its columns, and the Maps that only they and the epilogue read
     named_for: Problem | None = None  # a convolution's, as a plain matmul: that is how a choices file knows it
     partner: "MatmulInfo | None" = None  # the other half of a dual matmul, which `problem` and `epilogue` include

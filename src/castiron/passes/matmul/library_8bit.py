@@ -1,5 +1,6 @@
 """Hands a matmul of int8 or fp8 matrices to the vendor's library, through PyTorch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,16 @@ from typing import Any
 from castiron.ir.builder import Builder, bind_axes
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Call, Contract, Map, Node, Result, Stored
+from castiron.ir.index import Index, estimate
 from castiron.ir.layout import Shape, axes, dense_strides
 from castiron.ir.operators import Host
-from castiron.ir.scalar import Apply, Load, Scalar, rewrite
+from castiron.ir.scalar import Apply, Const, Load, Scalar, rewrite
+from castiron.passes.matmul.info import MatmulInfo
 from castiron.passes.matmul.library import moves_within
+
+# How much longer an fp8 matmul takes than the model of matmuls says. These are estimates.
+_EXACT_LIBRARY, _EXACT_GENERATED = 1.1, 1.4  # the tensor cores' sums are added up again in float32
+_TRANSPOSING = 4.0  # the tensor cores take bytes only along K, so a generated kernel turns each tile in registers
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,28 @@ class ScaledMatmul:
         dtype = getattr(torch, self.dtype.label)
         return (torch.ops.aten._scaled_mm(left, right, row_scales, column_scales, bias, None, dtype, not self.exact),)
 
+    def into(self, result: Any, left: Any, right: Any, rows: Any, columns: Any, bias: Any = None) -> Sequence[Any]:
+        """The same, written to a tensor that a CUDA graph's caller has allocated."""
+        import torch
+
+        torch.ops.aten._scaled_mm.out(left, right, rows, columns, bias, None, result.dtype, not self.exact, out=result)
+        return ()
+
+
+def slowdown(matmul: MatmulInfo, by_library: bool) -> float:
+    """A factor on the modelled time. That of the library's int8 matmul is unknown, so only timing picks it."""
+    if not matmul.problem.dtype.is_float:
+        return math.inf if by_library else 1
+    if by_library:
+        return _EXACT_LIBRARY if matmul.problem.exact else 1
+    return (_EXACT_GENERATED if matmul.problem.exact else 1) * (1 if matmul.layout == "kk" else _TRANSPOSING)
+
 
 def _is_plain_matmul(node: Contract) -> bool:
-    """With sizes that the library accepts."""
-    if len(node.shape) != 2 or len(node.extents) != 1 or node.space[1] % 16 != 0 or node.space[2] % 16 != 0:
+    """With sizes that the library accepts. Tracing an fp8 matmul for a GPU guards symbolic ones to stay so."""
+    if len(node.shape) != 2 or len(node.extents) != 1:
+        return False
+    if any((estimate(size) if node.left.dtype.is_float else size) % 16 != 0 for size in node.space[1:]):
         return False
     m, n, k = axes(node.space)
     return moves_within(node.left, (m, k)) and moves_within(node.right, (k, n))
@@ -50,6 +75,10 @@ def _uncast(scalar: Scalar) -> Scalar:
     return scalar.operands[0] if isinstance(scalar, Apply) and scalar.op == "cast" else scalar
 
 
+def _varies_within(scale: Scalar, allowed: Sequence[Index]) -> bool:
+    return isinstance(scale, Const) or moves_within(scale, allowed)
+
+
 def scaled_epilogue(node: Contract, reader: Node | None) -> tuple[Scalar, ...] | None:
     """If the library can make `reader` from a matmul in fp8: the scale of the rows, of the columns, and any bias."""
     if node.left.dtype not in (DType.F8E4M3, DType.F8E5M2) or node.right.dtype is not DType.F8E4M3:
@@ -61,9 +90,9 @@ def scaled_epilogue(node: Contract, reader: Node | None) -> tuple[Scalar, ...] |
     bias = list(map(_uncast, added))
     match scaled:
         case Apply("mul", (Apply("mul", (total, columns)), rows)) if total == Load(node, (m, n)):
-            by_tensor = moves_within(rows, ()) and moves_within(columns, ())
+            by_tensor = _varies_within(rows, ()) and _varies_within(columns, ())
             dtypes = (DType.BF16, DType.F16) if by_tensor else (DType.BF16,)
-            if reader.dtype in dtypes and moves_within(rows, (m,)) and moves_within(columns, (n,)):
+            if reader.dtype in dtypes and _varies_within(rows, (m,)) and _varies_within(columns, (n,)):
                 if all(x.dtype is reader.dtype and moves_within(x, (n,)) for x in bias):
                     return rows, columns, *bias
     return None
@@ -82,7 +111,7 @@ def call_8bit_matmul(builder: Builder, node: Contract, reader: Node | None, exac
     operands = [stored(node.left, (rows, k), (0, 2)), stored(node.right, (k, columns), (2, 1), (1, 0))]
     host, dtype = Host("aten._int_mm.default", "library", IntegerMatmul()), (reader or node).dtype
     if epilogue := scaled_epilogue(node, reader):
-        by_tensor = all(moves_within(scale, ()) for scale in epilogue[:2])
+        by_tensor = all(_varies_within(scale, ()) for scale in epilogue[:2])
         shapes = ((1, 1), (1, 1)) if by_tensor else ((rows, 1), (1, columns))
         operands += [stored(scale, shape, (0, 1)) for scale, shape in zip(epilogue, shapes, strict=False)]
         operands += [stored(bias, (columns,), (1,)) for bias in epilogue[2:]]
