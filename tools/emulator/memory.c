@@ -85,7 +85,7 @@ void access_memory(const step *s) {
 }
 
 /* A tensor map's 128 bytes and a barrier's 8 are opaque to a kernel, so these layouts are the emulator's own. */
-typedef struct { uint64_t address, pitch; uint32_t box[2], sizes[2], type, swizzle; } map;
+typedef struct { uint64_t address, pitches[2]; uint32_t box[3], sizes[3], rank, type, swizzle; } map;
 typedef struct { uint16_t expected : 15, phase : 1; uint16_t pending; int32_t bytes; } barrier;
 
 static void set_map(const step *s, map *m, uint32_t dim, uint64_t value) {
@@ -93,28 +93,34 @@ static void set_map(const step *s, map *m, uint32_t dim, uint64_t value) {
     case GLOBAL_ADDRESS: m->address = value; break;
     case BOX_DIM: m->box[dim] = value; break;
     case GLOBAL_DIM: m->sizes[dim] = value; break;
-    case GLOBAL_STRIDE: m->pitch = value; break;
+    case GLOBAL_STRIDE: m->pitches[dim] = value; break;
     case ELEMTYPE: m->type = value; break;
     case SWIZZLE_MODE: m->swizzle = value; break;
-    case RANK: case ELEMENT_STRIDE: if (value != 1) fault(s, "the emulator has only dense boxes of two dimensions");
+    case RANK: m->rank = value + 1; break;
+    case ELEMENT_STRIDE: if (value != 1) fault(s, "the emulator has only dense boxes");
     }
 }
 
-/* Gives the bytes of the box. */
-static int copy_box(const step *s, uint32_t shared, uint64_t map_address, int32_t column, int32_t row, int writes) {
+/* Gives the bytes of the box. With three dimensions, it lies in one `plane`. */
+static int copy_box(const step *s, uint32_t shared, uint64_t map_address, int32_t column, int32_t row, int32_t plane,
+                    int writes) {
     static const char sizes[] = {1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4};
     const map *m = (map *)global_at(s, map_address, 64, 0);
     int size = sizes[m->type], width = m->box[0] * size, swizzle = 16 << m->swizzle;
-    check_alignment(s, m->address | m->pitch | width | column * size, 16);
+    if (m->rank == 2) plane = 0;
+    else if (m->rank != 3 || m->box[2] != 1) fault(s, "the emulator has only boxes of two dimensions");
+    int exists = m->rank == 2 || (uint32_t)plane < m->sizes[2];
+    uint64_t address = m->address + plane * m->pitches[1];
+    check_alignment(s, address | m->pitches[0] | width | column * size, 16);
     check_alignment(s, shared, 128);
-    if (!m->sizes[0] || !m->sizes[1] || m->box[0] > 256 || m->box[1] > 256 || (m->swizzle && width > swizzle) || m->pitch >> 40)
+    if (!m->sizes[0] || !m->sizes[1] || m->box[0] > 256 || m->box[1] > 256 || (m->swizzle && width > swizzle) || m->pitches[0] >> 40)
         fault(s, "the tensor map is invalid");
     if (writes && (row < 0 || column < 0)) fault(s, "a box is stored before its matrix");
     for (int64_t y = 0; y < m->box[1]; y++)
         for (int64_t x = 0; x < m->box[0]; x++) {
             char *near = shared_at(s, swizzled(shared + y * width + x * size, swizzle), size), *far = NULL;
-            if ((uint64_t)(row + y) < m->sizes[1] && (uint64_t)(column + x) < m->sizes[0])
-                far = global_at(s, m->address + (row + y) * m->pitch + (column + x) * size, size, writes);
+            if (exists && (uint64_t)(row + y) < m->sizes[1] && (uint64_t)(column + x) < m->sizes[0])
+                far = global_at(s, address + (row + y) * m->pitches[0] + (column + x) * size, size, writes);
             if (far) memcpy(writes ? far : near, writes ? near : far, size);
             else if (!writes) memset(near, 0, size);
         }
@@ -135,8 +141,10 @@ int copy_in_bulk(const step *s) {
         switch (is->operation) {
         case SET_MAP: set_map(s, (map *)shared_at(s, address, 128), next, last); break;
         case COPY_MAP: memcpy(global_at(s, address, 128, 1), shared_at(s, next + is->offsets[1], 128), 128); break;
-        case READ_BOX: arrive((barrier *)shared_at(s, last, 8), 0, -copy_box(s, address, next, REG(2)[l], REG(3)[l], 0)); break;
-        case WRITE_BOX: copy_box(s, last, address, next, REG(2)[l], 1); break;
+        case READ_BOX:
+            arrive((barrier *)shared_at(s, last, 8), 0, -copy_box(s, address, next, REG(2)[l], REG(3)[l], REG(4)[l], 0));
+            break;
+        case WRITE_BOX: copy_box(s, last, address, next, REG(2)[l], REG(3)[l], 1); break;
         case INIT: *(barrier *)shared_at(s, address, 8) = (barrier){.expected = next, .pending = next}; break;
         case ARRIVE: arrive((barrier *)shared_at(s, address, 8), 1, next); break;
         case TRY_WAIT: waits |= !(REG(0)[l] = ((barrier *)shared_at(s, address, 8))->phase != (next & 1));

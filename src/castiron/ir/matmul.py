@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from castiron.ir.graph import Contract, Node
-from castiron.ir.index import Index, Var
+from castiron.ir.index import Index, Var, minimum
 from castiron.ir.kernel import For, Read, Write
+from castiron.ir.layout import Shape
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Side:
     lane: Var
     start: Index
     size: Index
+    length: Index | None = None  # with this the side is ragged: `size` comes from data, and is at most so much
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,32 @@ class TmaDescriptor:
     """A tile of the matrix that begins at element `base`, and whose rows are `pitch` apart.
 
     These two and the sizes depend on no variable, and but for `outer.size` they come to multiples of 16 bytes.
+
+    The outer side may be ragged. TMA checks only fixed bounds, so the matrix is then described as a stack of windows,
+    each a tile high. Window i ends just before row i, and a tile lies in the one that ends where the tile must stop.
     """
 
     base: Index
     pitch: Index
     outer: Side
     inner: Side
+
+    @property
+    def layout(self) -> tuple[Index, Shape, Shape, Shape]:
+        """What the hardware is told: the first element, and the sizes, strides and tile of each dimension."""
+        outer, inner, pitch = self.outer, self.inner, self.pitch
+        height, width = outer.lane.extent, inner.lane.extent
+        if outer.length is None:
+            return self.base, (outer.size, inner.size), (pitch, 1), (height, width)
+        return self.base - height * pitch, (outer.length + 1, height, inner.size), (pitch, pitch, 1), (1, height, width)
+
+    @property
+    def coordinates(self) -> Shape:
+        outer, inner = self.outer, self.inner
+        if outer.length is None:
+            return outer.start, inner.start
+        window = minimum(outer.size, outer.start + outer.lane.extent)
+        return window, outer.start + outer.lane.extent - window, inner.start
 
 
 @dataclass(frozen=True)
@@ -88,4 +110,4 @@ class SpecialisedLoop(For):
 
     consumers: int
     buffers: int
-    steps: Index  # how many buffers each turn fills
+    steps: Index  # how many buffers each turn fills; it may depend on what the turn reads before its K loop

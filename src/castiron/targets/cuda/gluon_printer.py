@@ -4,20 +4,36 @@ The kernel's body is printed twice: its loads for the producer, and the rest for
 has a barrier that says it is full and one that says it is empty. A third kind hands the ring from consumer to consumer.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
 from castiron.ir import kernel as ir
-from castiron.ir.index import Symbol, Var, leaves
+from castiron.ir.index import Symbol, Var, is_size, leaves
 from castiron.ir.matmul import SpecialisedLoop, TmaLoad
 from castiron.ir.target import Target
+from castiron.kernels.writer import mentions
 from castiron.targets.cuda import operations
 from castiron.targets.cuda.indices import Lanes, expand
 from castiron.targets.cuda.printer import Printer
 
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40  # for each thread; three warpgroups then take all that an SM has
 _MMA_ROWS = 16  # for each warp
+
+
+def _locating(everything: Sequence[ir.Statement]) -> set[ir.Statement]:
+    """The statements that find where the tiles lie and how many steps they have. They are all on scalars."""
+    needed: set[object] = set()
+    found: set[ir.Statement] = set()
+    for statement in reversed(everything):
+        if isinstance(statement, TmaLoad):
+            needed.update(*map(leaves, statement.descriptor.coordinates))
+        elif isinstance(statement, ir.For | ir.If):
+            needed.update(mentions(statement))
+        elif (statement.var if isinstance(statement, ir.Bind) else getattr(statement, "result", None)) in needed:
+            needed.update(mentions(statement))
+            found.add(statement)
+    return found
 
 
 class GluonPrinter(Printer):
@@ -39,6 +55,7 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
         self._totals = {x.value for x in self._splits}
         self._rows, self._columns = self._splits[0].results[0].lanes
         self._first = next(x for x in everything if isinstance(x, ir.Dot))
+        self._locating = _locating(everything)
         self._early: set[ir.Register] = set()  # values that exist in the accumulator's layout too
         self._beside: ir.Register | None = None  # one of those, while an operation on it is printed in that layout
 
@@ -56,7 +73,7 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
             known = [x for atom, name in names.items() for x in (name.text, name.long)[: 1 + isinstance(atom, Symbol)]]
             ring = [*known, "_left", "_right", "_full", "_empty"]
             failing = ("status", "site") if ir.can_fail(kernel) else ()
-            loading = ", ".join([*self.descriptors.values(), *ring])
+            loading = ", ".join([*self.descriptors.values(), *map(repr, kernel.arguments), *ring])
             computing = ", ".join([*map(repr, kernel.arguments), *failing, *ring, "_turns"])
             roles = [f"(_consume, ({computing}, gl.constexpr({n})))" for n in range(loop.consumers)]
             others = loop.consumers - 1
@@ -99,7 +116,8 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
     def make_tma_descriptors(self) -> None:
         for load in self._loads.values():
             self.descriptors[load] = name = self.indices.fresh(f"{load.memory}_tiles")
-            self.line(f"{name} = tma.make_tensor_descriptor({self.descriptor_arguments(load)}, _swizzled)")
+            layout = f"gl.NVMMASharedLayout(128, {8 * load.memory.dtype.size}, {len(load.descriptor.coordinates)})"
+            self.line(f"{name} = tma.make_tensor_descriptor({self.descriptor_arguments(load)}, {layout})")
 
     def _steps(self, body: Iterable[ir.Statement]) -> Iterator[ir.Statement | list[ir.Dot]]:
         """The statements but for loads and accumulators, with the Dots of each step of K in a list."""
@@ -122,8 +140,8 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
             match item:
                 case list(dots):
                     self._fill(dots)
-                case ir.Bind(var, value) if not isinstance(value, ir.Register) and leaves(value) <= set(indices.names):
-                    self.bind(var, value)
+                case _ if item in self._locating:
+                    self.statement(item)
                 case ir.For(var, start, stop, inner):
                     limits = f"{indices.text(start)}, {indices.text(stop)}"
                     with self.block(f"for {indices.define(var)} in range({limits}):"):
@@ -133,7 +151,7 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
                         self._produce(inner)
 
     def _fill(self, dots: list[ir.Dot]) -> None:
-        buffers, first, text = self._loop.buffers, dots[0], self.indices.text
+        buffers, first = self._loop.buffers, dots[0]
         slot, size = f"index(_count % {buffers})", first.left.dtype.size
         places = {first.left: f"_left.{slot}"}
         for n, dot in enumerate(dots):
@@ -145,7 +163,8 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
         self.line(f"mbarrier.expect(_full.{slot}, {total})")
         for operand, place in places.items():
             load = self._loads[operand]
-            at = f"[{text(load.descriptor.outer.start)}, {text(load.descriptor.inner.start)}]"
+            at = self.listed(load.descriptor.coordinates)
+            place += f".reshape({self.listed(load.descriptor.layout[-1])})" * (load.descriptor.outer.length is not None)
             self.line(f"_copy_tile({self.descriptors[load]}, {at}, _full.{slot}, {place})")
         self.line("_count += 1")
 
@@ -175,22 +194,35 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
         if loop is not self._loop:
             super().loop(loop)
             return
-        indices, consumers = self.indices, self._loop.consumers
-        with self.block(f"for {indices.define(loop.var)} in range(_consumer, {indices.text(loop.stop)}, {consumers}):"):
-            turn, dtype = indices.text(loop.var), operations.type_name(self._first.result.dtype, self.target)
-            self.line(f"_start = {turn} * {indices.tile(self._loop.steps)}")
-            self.line("_count = _start")
-            self.line(f"_total = gl.zeros([{self._rows.extent}, {self._width}], {dtype}, _mma)")
-            first = next(n for n, x in enumerate(loop.body) if any(isinstance(y, ir.Dot) for y in ir.statements([x])))
-            last = loop.body.index(self._splits[0])
-            self.statements(loop.body[:first])
-            if consumers > 1:
-                self.line(f"mbarrier.wait(_turns.index(_consumer), ({turn} - 1) // {consumers} & 1, {turn} > 0)")
-            self.statements(loop.body[first:last])
-            if consumers > 1:
-                self.line(f"mbarrier.arrive(_turns.index((_consumer + 1) % {consumers}))")
-            self._release(0)
-            self.statements(loop.body[last:])
+        indices, consumers, steps = self.indices, self._loop.consumers, self._loop.steps
+        first = next(n for n, x in enumerate(loop.body) if any(isinstance(y, ir.Dot) for y in ir.statements([x])))
+        turn, stop = indices.define(loop.var), indices.text(loop.stop)
+        if is_size(steps):
+            with self.block(f"for {turn} in range(_consumer, {stop}, {consumers}):"):
+                self.line(f"_start = {turn} * {indices.tile(steps)}")
+                self._take_turn(turn, loop.body[:first], loop.body[first:])
+            return
+        self.line("_start = 0")  # so each consumer counts the steps of every turn
+        with self.block(f"for {turn} in range({stop}):"):
+            self.statements(x for x in loop.body[:first] if x in self._locating)
+            with self.block(f"if {turn} % {consumers} == _consumer:"):
+                self._take_turn(turn, [x for x in loop.body[:first] if x not in self._locating], loop.body[first:])
+            self.line(f"_start += {indices.tile(steps)}")
+
+    def _take_turn(self, turn: str, before: Sequence[ir.Statement], rest: Sequence[ir.Statement]) -> None:
+        """`rest` is the K loop and the epilogue."""
+        consumers, dtype = self._loop.consumers, operations.type_name(self._first.result.dtype, self.target)
+        self.line("_count = _start")
+        self.line(f"_total = gl.zeros([{self._rows.extent}, {self._width}], {dtype}, _mma)")
+        last = rest.index(self._splits[0])
+        self.statements(before)
+        if consumers > 1:
+            self.line(f"mbarrier.wait(_turns.index(_consumer), ({turn} - 1) // {consumers} & 1, {turn} > 0)")
+        self.statements(rest[:last])
+        if consumers > 1:
+            self.line(f"mbarrier.arrive(_turns.index((_consumer + 1) % {consumers}))")
+        self._release(0)
+        self.statements(rest[last:])
 
     def statements(self, body: Iterable[ir.Statement]) -> None:
         for item in self._steps(body):

@@ -132,10 +132,11 @@ class Printer:
                 self.line(f"{name} = tl.make_tensor_descriptor({self.descriptor_arguments(access)})")
 
     def descriptor_arguments(self, access: TmaLoad | TmaStore) -> str:
-        descriptor, text = access.descriptor, self.indices.text
-        sizes = f"[{text(descriptor.outer.size)}, {text(descriptor.inner.size)}]"
-        tile = shape((descriptor.outer.lane, descriptor.inner.lane))
-        return f"{self.address(access.memory, descriptor.base, ())}, {sizes}, [{text(descriptor.pitch)}, 1], {tile}"
+        base, *lists = access.descriptor.layout
+        return ", ".join([self.address(access.memory, base, ()), *map(self.listed, lists)])
+
+    def listed(self, indices: Iterable[Index]) -> str:
+        return f"[{', '.join(map(self.indices.text, indices))}]"
 
     # Operands.
 
@@ -337,11 +338,13 @@ class Printer:
         outer, inner = access.descriptor.outer, access.descriptor.inner
         lanes = self.indices.lanes_of(outer.lane, inner.lane)
         turned = "" if lanes == (outer.lane, inner.lane) else ".T"
-        name, at = self.descriptors[access], f"[{self.indices.text(outer.start)}, {self.indices.text(inner.start)}]"
+        name, at = self.descriptors[access], self.listed(access.descriptor.coordinates)
+        tiles = shape((outer.lane, inner.lane)), self.listed(access.descriptor.layout[-1])
+        loaded, stored = (f".reshape({tile})" * (outer.length is not None) for tile in tiles)
         if isinstance(access, TmaLoad):
-            self.line(f"{access.result} = {name}.load({at}){turned}")
+            self.line(f"{access.result} = {name}.load({at}){loaded}{turned}")
         else:
-            self.line(f"{name}.store({at}, {self.whole(access.value, lanes)}{turned})")
+            self.line(f"{name}.store({at}, {self.whole(access.value, lanes)}{turned}{stored})")
 
     def write(self, write: ir.Write) -> None:
         dtype, op = write.memory.dtype, write.op
