@@ -9,6 +9,7 @@ fastest plan.
 """
 
 import argparse
+import functools
 import json
 import math
 import random
@@ -31,10 +32,13 @@ from castiron.passes.matmul.costs import expected_time, plans_for, total_cost
 from castiron.passes.matmul.dual import pair_of
 from castiron.passes.matmul.epilogue import readers_in
 from castiron.passes.matmul.select import shortlist, site_of
+from castiron.passes.matmul.sums import sums_in, with_sums
 from castiron.passes.pad_channels import pad_channels
 from castiron.pipeline import write_program
 from castiron.targets.cuda.features import named_target
 from castiron.tune.search import measure
+
+aten = torch.ops.aten
 
 # By their kind. A matmul has M, N and K. A convolution has images, their side, channels in and out, the filter's side,
 # the stride and perhaps groups.
@@ -61,6 +65,13 @@ FITTED = {
     "gated": "1x8192x2048 4x14336x4096 8x11008x4096 32x8192x2048 128x14336x4096 512x8192x2048 4096x5632x2048",
     "gelu": "16x3072x768 128x3072x768 1576x3072x768 2048x8192x2048 4096x3072x768 8192x3072x768 16384x4096x1024"
     " 200704x384x96 50176x768x192 12544x1536x384",
+    "gelu saved": "12608x3072x768 2048x4096x1024",
+    "gelu gradient": "12608x3072x768 2048x4096x1024",
+    "gated saved": "8192x8192x2048",
+    "gated gradient": "8192x8192x2048 4096x2816x1024",
+    "summed": "12608x768x768 8192x2048x2048",
+    "wide residual": "12608x768x768 12608x768x3072",
+    "wide weight": "768x768x12608 2304x768x12608 3072x768x12608 8192x2048x8192 512x2048x8192",
     "input": "1x3072x768 32x32x1048576 64x64x262144 2048x1024x1024 8192x768x3072",
     "int8": "16x4096x4096 512x8192x2048 2048x11008x4096 4096x4096x4096",
     "int8 weights": "8x4096x4096 64x8192x2048",
@@ -100,6 +111,16 @@ KINDS = {
     "residual": lambda a, b, bias, more: F.linear(a, b, bias) + more,
     "input": lambda a, b, bias, more: a @ b.view(b.shape[::-1]),  # the gradient of a linear layer's input
     "weight": lambda a, b, bias, more: a.view(a.shape[::-1]).t() @ b.view(b.shape[::-1]),
+    "gelu saved": lambda a, b, bias, more: (hidden := F.linear(a, b, bias), F.gelu(hidden)),
+    "gelu gradient": lambda a, b, bias, more: (x := aten.gelu_backward(a @ b.view(b.shape[::-1]), more), x.sum(0)),
+    "gated saved": lambda a, b, bias, more: (x := F.linear(a, b), y := F.linear(a, more), F.silu(x) * y),
+    "gated gradient": lambda a, b, gate, up: (
+        aten.silu_backward((x := a @ b.view(b.shape[::-1])) * up, gate),
+        x * F.silu(gate),
+    ),
+    "summed": lambda a, b, bias, more: functools.reduce(torch.add, map(torch.mm, a, b.view(b.mT.shape))),
+    "wide residual": lambda a, b, bias, more: F.linear(a, b, bias) + more,
+    "wide weight": lambda a, b, bias, more: aten.mm(a.view(a.shape[::-1]).t(), b.view(b.shape[::-1]), torch.float32),
     "batched": lambda a, b, bias, more: (a @ b.mT).relu(),
     "batched input": lambda a, b, bias, more: a @ b.view(b.mT.shape),
     "plain": lambda a, b, bias, more: F.linear(a, b),
@@ -112,8 +133,11 @@ KINDS = {
 
 
 def _matmul(kind, device, m, n, k):
-    dtypes, batch = [*EIGHT_BITS.get(kind, [torch.bfloat16] * 2), *[torch.bfloat16] * 2], [48] * ("batched" in kind)
-    sizes = (*batch, m, k), (*batch, n, k), (n,), (n, k) if kind == "gated" else (m, n)
+    last = torch.float32 if kind == "wide residual" else torch.bfloat16
+    dtypes = [*EIGHT_BITS.get(kind, [torch.bfloat16] * 2), torch.bfloat16, last]
+    batch = [48] if "batched" in kind else [3] if kind == "summed" else []
+    third, fourth = (m, n) if kind == "gated gradient" else (n,), (n, k) if kind in ("gated", "gated saved") else (m, n)
+    sizes = (*batch, m, k), (*batch, n, k), third, fourth
     return KINDS[kind], [torch.empty(x, dtype=dtype, device=device) for x, dtype in zip(sizes, dtypes, strict=True)]
 
 
@@ -153,6 +177,7 @@ def matmul_of(shape, device, target):
     function, args = (_matmul if kind in KINDS else _convolution)(kind, device, *map(int, sizes.split("x")))
     graph = lower_graph(make_fx(function, tracing_mode="fake")(*args), args, Options(), {device: target})
     graph = assign_layouts(pad_channels(graph, {device: target}))
+    graph = with_sums(graph, list(sums_in(graph, list(matmuls_in(graph, Options(), {device: target})))))
     matmul, *partner = matmuls_in(graph, Options(), {device: target})
     return graph, pair_of(matmul, *partner, readers_in(graph)) if partner else matmul
 

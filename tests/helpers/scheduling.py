@@ -1,5 +1,7 @@
 """Runs a function through the compiler for a chosen machine, and shows the Programs that were made."""
 
+from dataclasses import replace
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -39,7 +41,7 @@ class Compiled:
             "cpu": named_target("sm_90", processors=4) if self.machine == "interpreted-gpu" else target_for("cpu")
         }
         targets |= {"cuda:0": target_for("cuda:0")} if self.machine == "cuda" else {}
-        graph = lower_graph(gm, inputs, self.options, targets)
+        graph = replace(lower_graph(gm, inputs, self.options, targets), is_backward=role == "backward")
         if role == "forward":
             graph = self.saved.join(gm, graph, lambda *backward: lower_graph(*backward, self.options, targets))
         donated = range(graph.arguments) if role == "backward" and self.options.cuda_graphs else ()

@@ -316,6 +316,7 @@ class Graph:
     # Outputs that may get other strides. Each has one Window, and is that argument of the `backward`.
     saved: Mapping[int, int] = field(default_factory=dict)
     backward: Graph | None = None  # only to weigh those strides; it is compiled on its own
+    is_backward: bool = False  # its results are gradients
 
 
 def fields_of(node: Node) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def compile_aten(
         return lower_graph(module, inputs, options, lowering_targets(module))
 
     with tracing_lock(), _without_objects(gm) as passthrough:
-        graph = lower(gm, example_inputs)
+        graph = replace(lower(gm, example_inputs), is_backward=is_backward)
         graph = saved.join(gm, graph, lower) if saved else graph
     targets = {device: target_for(device) for device in sorted({"cpu", *devices_of(graph)})}
     builds = BackgroundBuilds(open_store())

@@ -10,6 +10,7 @@ from castiron.ir.builder import bind_axes, defined_symbols, symbols_in
 from castiron.ir.graph import Call, Check, Computed, Node, Result, Size, Template
 from castiron.ir.index import Index, Symbol, Var, estimate, recombine, substitute
 from castiron.ir.layout import offset
+from castiron.ir.matmul import Matmul
 from castiron.ir.target import Target
 from castiron.schedule.dependences import Dependences
 from castiron.schedule.fusion import assign_stages, reorderings
@@ -108,7 +109,7 @@ class _Grouper:
         """To fuse with: producers, then a template's other results, or readers of the same data and siblings."""
         node = member.node
         producers = [s for s in dict.fromkeys(self._dependences.sources(node)) if isinstance(s, Computed)]
-        yield from sorted(producers, key=lambda source: -size_in_bytes(source))
+        yield from sorted(producers, key=lambda source: (-size_in_bytes(source), -self._matmul_number(source)))
         if isinstance(node, Template):
             yield self._first_results.setdefault(node.computation, node)
             return
@@ -125,6 +126,11 @@ class _Grouper:
                     other = sibling.members[0] if sibling.members else None
                     if other and (other.role, other.extents) == (member.role, member.extents):
                         yield from [other.node] if self._is_near(other.node, node) else []
+
+    def _matmul_number(self, node: Node) -> int:
+        """Where two matmuls' results meet, the later was planned with that epilogue."""
+        found = (x.node for x in self._group_of[node].members if isinstance(x.node, Matmul) and len(x.node.shape) == 2)
+        return max((self._numbers[matmul] for matmul in found), default=0)
 
     def _is_near(self, a: Node, b: Node) -> bool:
         is_epilogue = any(member.role is Role.TEMPLATE for member in self._group_of[a].members)

@@ -8,6 +8,7 @@ from castiron.ir.attention import Attention
 from castiron.ir.builder import is_unwieldy
 from castiron.ir.graph import Computed, Constant, Graph, Input, Map, Node, Reduce, Template
 from castiron.ir.index import estimate, product, weight
+from castiron.ir.matmul import Matmul
 from castiron.ir.partial import Partial
 from castiron.ir.scalar import OPERATIONS, Apply, Guard, Load, Scalar, walk
 from castiron.ir.target import Target
@@ -24,6 +25,7 @@ _BROADCAST = 16  # reads of each element by each reader; from this on, storing s
 _MOSTLY_READ = 0.5  # reads of each element, for a gather to be worth storing all of its source
 _SMALL_SOURCE = 4  # a source with this many times fewer elements stays in cache, and costs no traffic
 _TINY_SOURCE = 4096  # one with this many times fewer is loaded once for many elements
+_LARGE_TILE = 128 * 128  # results
 _SHORTEST_CACHED_ROW = 32  # elements
 
 
@@ -110,12 +112,20 @@ def _fuses_with_a_source(node: Map, cost: _Cost) -> bool:
     return False
 
 
+def _copies_its_tiles(node: Computed) -> bool:
+    """Whether it is a large matmul, whose speed needs operands that go straight to shared memory."""
+    tiling = node.tiling if isinstance(node, Matmul) and len(node.shape) == 2 else None
+    return tiling is not None and tiling.block_m * tiling.block_n >= _LARGE_TILE
+
+
 def _suits_a_prologue(node: Map, cost: _Cost, readers: list[Computed], target: Target) -> bool:
     """A prologue runs many times for each element, so it only pays for padding, or for expanding small weights."""
     is_read_once = len(set(readers)) == len(readers) and len({getattr(x, "computation", x) for x in readers}) == 1
     if is_read_once and _is_few_queries(node, readers[0], target):
         return True  # a thread block reads its queries once, which is quicker than a launch for them
     compact = sum(map(size_in_bytes, cost.sources)) < size_in_bytes(node)
+    if not compact and any(map(_copies_its_tiles, readers)):
+        return False
     if all(isinstance(source, Input | Constant) for source in cost.sources):
         return compact or cost.work == 0
     return compact and cost.work == 0

@@ -191,7 +191,7 @@ def test_an_infinite_pixel_stays_within_its_windows(machine):
 
 @pytest.mark.parametrize("persistent", [1, 2])
 def test_a_persistent_kernel_uses_tma(machine, forced, persistent):
-    forced(lambda plan: plan.tiling and plan.tiling.persistent == persistent)
+    forced(lambda plan: plan.tiling and (plan.tiling.persistent, plan.tiling.consumers) == (persistent, 0))
     rows = 20000 if machine == "cuda" else 600
     args = whole(rows, 136), whole(328, 136), whole(328)
     compiled = check(lambda a, b, bias: (F.linear(a, b, bias).relu(), a.t() @ a), args, machine=machine, tolerance=1e-2)

@@ -1,13 +1,13 @@
 """Sees a Contract as a batched matmul, by which of its axes each operand moves along."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from castiron.ir.builder import bind_axes, in_place_of
 from castiron.ir.graph import Contract, Input, Map, Node
 from castiron.ir.index import Index, Var, leaves, product, substitute
 from castiron.ir.layout import Shape, axes, offset, unflatten
-from castiron.ir.scalar import Holds, Load, Position, Scalar, rewrite, walk
+from castiron.ir.scalar import Guard, Holds, Load, Position, Scalar, rewrite, walk
 from castiron.schedule.layouts import steps
 
 Axes = tuple[int, ...]
@@ -60,6 +60,22 @@ def inlined(scalar: Scalar) -> Scalar:
         return part
 
     return rewrite(scalar, rule=look_through)
+
+
+def _along_k(node: Contract, start: int, size: int, *scalars: Scalar) -> Contract:
+    *kept, k = axes((*node.shape, size))
+    left, right = (rewrite(scalar, bind_axes(node.space, (*kept, start + k))) for scalar in scalars)
+    return replace(node, extents=(size,), left=left, right=right)
+
+
+def summands(node: Contract) -> list[Contract]:
+    """The matmuls that it is the sum of: several, if both operands are matrices laid end to end along K."""
+    match node.left, node.right, node.extents:
+        case Guard(Holds(bound)) as left, Guard() as right, [int(whole)] if left.condition == right.condition:
+            if isinstance(size := bound + axes(node.space)[-1] + 1, int) and 1 < size < whole - 1:
+                rest = _along_k(node, size, whole - size, left.otherwise, right.otherwise)
+                return [_along_k(node, 0, size, left.then, right.then), *summands(rest)]
+    return [node]
 
 
 def plain_memory(scalar: Scalar, space: Shape, position: Shape) -> tuple[Input, Index] | None:

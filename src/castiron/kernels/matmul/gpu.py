@@ -9,16 +9,24 @@ from castiron.ir.matmul import Matmul, MatmulConfig
 from castiron.ir.program import Variant
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import Family
-from castiron.kernels.matmul.gpu_costs import GENERAL, Problem, best_tiling, tiled_time, tilings
+from castiron.kernels.matmul.contraction import summands
+from castiron.kernels.matmul.gpu_costs import (
+    GENERAL,
+    ROW_LIMITS,
+    UNSPECIALISED,
+    Problem,
+    best_tiling,
+    tiled_time,
+    tilings,
+)
 from castiron.kernels.matmul.gpu_staging import GpuStaging, contraction_of
 from castiron.kernels.matmul.operands import dot_dtype, operands_of
 from castiron.kernels.matmul.program import write_matmul
+from castiron.kernels.matmul.specialised import SpecialisedStaging
 from castiron.kernels.matmul.tma import with_tma
 from castiron.kernels.variants import Case, Shared, gpu_cases
 from castiron.schedule.jobs import Job
 from castiron.schedule.members import Role
-
-_ROW_LIMITS = (16, 128, 1024)  # one MMA's rows, and then steps of 8: each more variant costs compile time
 
 
 def _multiples(job: Job) -> dict[Symbol, int]:
@@ -43,11 +51,20 @@ class GpuMatmul(Family[MatmulConfig]):
         self._anchors = [member for member in self.job.members if member.role is Role.TEMPLATE]
         contraction, paired = contraction_of(self._anchors[0]), len(self._anchors) > 1
         node, self._rows = contraction.node, contraction.sizes[1]
-        left, right = (operand.core.dtype for operand in operands_of(node))
+        operands = operands_of(summands(node)[0])
+        left, right = (operand.core.dtype for operand in operands)
         dtype = dot_dtype(left, right, node.dtype) or node.dtype
         batch, m, n, k = map(estimate, contraction.sizes)
         exact, self._chosen = (node.exact, node.tiling) if isinstance(node, Matmul) else (True, None)
         self._problem = Problem(batch, m, n * len(self._anchors), k, dtype, exact, paired=paired)
+        # For other numbers of rows than the example's. A variant does without TMA if this turns out to be wrong.
+        is_matrix = len(node.shape) == 2 and all(x.is_load for x in operands)
+        self._at_other_sizes = replace(
+            self._problem,
+            is_matrix=is_matrix,
+            is_row_major=is_matrix and self._anchors[0].order[-1:] == contraction.columns[-1:],
+            column_sums=sum(member.role is Role.COLUMNS for member in self.job.members) * is_matrix,
+        )
 
     def configs(self) -> list[MatmulConfig]:
         return [self._chosen] if self._chosen else list(tilings(self._problem, self.target)) or [GENERAL]
@@ -58,9 +75,10 @@ class GpuMatmul(Family[MatmulConfig]):
     def _by_rows(self, config: MatmulConfig) -> Iterator[tuple[MatmulConfig, tuple[Index, ...]]]:
         """Configurations, each with the conditions on the number of rows under which it is the best."""
         (low, high), rows, below = interval(self._rows), self._problem.m, 0
-        for limit in (*(limit for limit in _ROW_LIMITS if low <= limit < high), None):
+        for limit in (*(limit for limit in ROW_LIMITS if low <= limit < high), None):
             is_example = below < max(rows, 1) and (limit is None or rows <= limit)
-            best = config if is_example else best_tiling(replace(self._problem, m=limit or 8 * below), self.target)
+            other = replace(self._at_other_sizes, m=limit or 8 * below)
+            best = config if is_example else best_tiling(other, self.target)
             yield best, () if limit is None else (limit - self._rows,)
             below = limit or 0
 
@@ -71,13 +89,24 @@ class GpuMatmul(Family[MatmulConfig]):
             if each and each != following[0]:
                 when += (*usual.when, *(-(size % factor) for size, factor in multiples.items()))
                 likely = all(estimate(condition) >= 0 for condition in when) and not any(x.likely for x in variants)
-                variants.append(self._variant(each, Emitter(shared, Case(when, likely, True, usual.wide, multiples))))
+                variants.append(self._variant(each, shared, Case(when, likely, True, usual.wide, multiples)))
         general = replace(general, likely=not any(x.likely for x in variants))
-        yield *variants, self._variant(GENERAL, Emitter(shared, general))
+        yield *variants, self._variant(GENERAL, shared, general)
 
-    def _variant(self, config: MatmulConfig, emitter: Emitter) -> Variant:
+    def _variant(self, config: MatmulConfig, shared: Shared, case: Case) -> Variant:
+        emitter = Emitter(shared, case)
+        if config.consumers:
+            return self._specialised(config, emitter) or self._variant(UNSPECIALISED, shared, case)
         write_matmul(staging := GpuStaging(emitter, self._anchors, config, self.target))
         variant = emitter.variant(staging.task, warps=config.warps)
-        if not config.persistent or emitter.case.wide:
+        if not config.persistent or case.wide:
             return variant
         return replace(variant, kernel=with_tma(variant.kernel, staging.sides, writes=config.persistent == 1))
+
+    def _specialised(self, config: MatmulConfig, emitter: Emitter) -> Variant | None:
+        if emitter.case.wide:
+            return None
+        write_matmul(staging := SpecialisedStaging(emitter, self._anchors, config, self.target))
+        variant = emitter.variant(staging.task, warps=config.warps)
+        kernel = staging.specialised(variant.kernel)
+        return replace(variant, kernel=kernel) if kernel else None

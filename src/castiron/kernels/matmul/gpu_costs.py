@@ -30,6 +30,8 @@ class Problem:
     idle: int = 1  # only one product in so many counts, in the input gradient of a strided convolution
     channels: int = 1 << 30  # of that image, in a group
     column_sums: int = 0  # in the epilogue
+    summands: int = 1  # matmuls whose Ks lie end to end
+    is_row_major: bool = False  # the result is a row-major matrix; the right operand may be several side by side
     split_k: int = 1  # how many of `batch` are parts of one sum
 
     @property
@@ -70,6 +72,13 @@ class Model:
     crowding: float = 0.588  # the part of a block's epilogue that holds up the others on its SM
     persistent_launch: float = 4.29
     persistent_gain: float = 1.04
+    specialised_launch: float = 5.0
+    ping_pong_rate: float = 5.0e6  # operations, where two consumers take turns
+    cooperative_rate: float = 5.4e6  # where there is one, with a tile twice as large
+    consumer_store_rate: float = 20000.0  # results, for one warpgroup
+    consumer_work_rate: float = 120000.0  # their operations
+    consumer_side_rate: float = 40000.0  # the further bytes that it moves
+    consumer_sum_rate: float = 60000.0  # results, for each sum down the columns
     reduction_rate: float = 29100.0  # bytes
     idle_cost: float = 0.39
     across_rate: float = 6380.0  # bytes, where K isn't contiguous
@@ -104,7 +113,9 @@ class Model:
 
 
 MODEL = Model()
+ROW_LIMITS = (16, 128, 1024)  # of the variants for a symbolic M: one MMA's rows, and then steps of 8
 _REGISTERS = 64  # roughly what a thread needs beside its accumulators
+_WARP = 32  # threads
 _WGMMA_ROWS = 64  # the fewest that an asynchronous MMA takes
 _UNALIGNED_LOADS, _UNALIGNED_LIBRARY = 8, 6  # times as slow: 2-byte loads in place of 16, and an estimate
 _GROUP_WIDTHS = (1, 2, 4, 8, 16, 32)  # channels; cuDNN has grouped kernels for these
@@ -146,12 +157,14 @@ _PERSISTENT_TILINGS = (
     MatmulConfig(128, 128, 64, 8, 5, 1),
     MatmulConfig(128, 128, 64, 4, 3, 2),
 )
+_SPECIALISED_TILINGS = (MatmulConfig(128, 128, 64, 4, 6, 1, 2), MatmulConfig(128, 256, 64, 8, 4, 1, 1))
 _SCALAR_TILINGS = (
     MatmulConfig(128, 128, 16, 8, 3),
     MatmulConfig(64, 64, 16, 4, 3),
     MatmulConfig(32, 32, 32, 4, 3),
     MatmulConfig(16, 32, 32, 2, 3),
 )
+UNSPECIALISED = MatmulConfig(128, 128, 64, 8, 3)  # where it turns out that TMA can't load the operands
 GENERAL = MatmulConfig(64, 64, 32, 4, 2)  # fits every GPU and dtype, and compiles quickly at any alignment
 
 
@@ -160,7 +173,7 @@ def on_tensor_cores(problem: Problem) -> bool:
 
 
 def shared_bytes(tiling: MatmulConfig, dtype: DType) -> int:
-    stored = 2 * tiling.block_m * tiling.block_n if tiling.persistent == 1 else 0
+    stored = 2 * tiling.block_m * tiling.block_n if tiling.persistent == 1 and not tiling.consumers else 0
     return tiling.stages * (tiling.block_m + tiling.block_n) * tiling.block_k * dtype.size + stored
 
 
@@ -170,6 +183,11 @@ def _has_spare_registers(problem: Problem) -> bool:
     is_exact_fp8 = size == 1 and problem.dtype.is_float and problem.exact
     is_crowded = problem.column_sums > 2 or (problem.column_sums > 0 and problem.result_bytes > 8)
     return problem.aligned and problem.expansion == 1 and size < 8 and not is_exact_fp8 and not is_crowded
+
+
+def _has_wide_epilogue(problem: Problem) -> bool:
+    """Whether it moves more than two 16-bit tensors, for which a thread needs many more registers."""
+    return problem.result_bytes * (1 + problem.paired) > 4 and not problem.convolution and problem.dtype.size == 2
 
 
 def _fits(problem: Problem, tiling: MatmulConfig, target: Target) -> bool:
@@ -187,9 +205,12 @@ def _is_wasteful(problem: Problem, tiling: MatmulConfig) -> bool:
         return True
     if tiling.block_m == 16 < problem.m:
         return True
+    is_crowded = tiling.block_m * tiling.block_n > _REGISTERS * _WARP * tiling.warps
+    if is_crowded and _has_wide_epilogue(problem) and not tiling.consumers:
+        return True  # what the epilogue reads would spill
     if problem.column_sums and problem.result_bytes > 2 and tiling.block_m < min(problem.m // 32, 128):
         return True  # measured: each tile waits as long for its epilogue's reads, however few its rows
-    if tiling.persistent == 1:  # a lone block on an SM only hides its epilogue behind a plain TMA store
+    if tiling.persistent == 1 and not tiling.consumers:  # a lone block only hides its epilogue behind a plain TMA store
         return problem.result_bytes != 2 or problem.paired or problem.column_sums > 0
     if tiling.block_m >= _WGMMA_ROWS or not on_tensor_cores(problem):
         return False
@@ -201,7 +222,10 @@ def _is_wasteful(problem: Problem, tiling: MatmulConfig) -> bool:
 def tilings(problem: Problem, target: Target) -> Iterator[MatmulConfig]:
     """Those that fit the GPU, and keep it busy."""
     size, tensor = problem.dtype.size, on_tensor_cores(problem)
-    persistent = "tma" in target.features and _has_spare_registers(problem) and problem.is_matrix and size <= 2
+    has_tma = "tma" in target.features and _has_spare_registers(problem) and size <= 2
+    persistent = has_tma and problem.is_matrix and problem.summands == 1  # Triton overlaps tiles only with one K loop
+    if has_tma and "wgmma" in target.features and size == 2 and problem.is_row_major and not problem.convolution:
+        yield from (x for x in _SPECIALISED_TILINGS if _fits(problem, x, target) and not _is_wasteful(problem, x))
     more = _PERSISTENT_TILINGS * persistent + _CONVOLUTION_TILINGS * bool(problem.convolution)
     for base in _TENSOR_TILINGS + more if tensor else _SCALAR_TILINGS:
         block_k = base.block_k * 2 // size if tensor else base.block_k
@@ -258,9 +282,27 @@ def _wave(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, 
     return _overlapped(busy, memory_time(moved, target, model))
 
 
+def _specialised_time(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, tiles: int) -> float:
+    area, turns = tiling.block_m * tiling.block_n, math.ceil(tiles / target.processors)
+    rate = model.ping_pong_rate if tiling.consumers > 1 else model.cooperative_rate
+    loop = 2 * area * math.ceil(problem.k / tiling.block_k) * tiling.block_k / rate
+    epilogue = (area * 4 / tiling.warps) * (
+        1 / model.consumer_store_rate
+        + problem.epilogue_ops / model.consumer_work_rate
+        + max(problem.result_bytes - 2, 0) / model.consumer_side_rate
+        + problem.column_sums / model.consumer_sum_rate
+    )
+    turn = _overlapped(loop, (loop + epilogue) / 2) if tiling.consumers > 1 else loop + epilogue
+    busy = (turns - 1) * turn + loop + epilogue
+    return model.specialised_launch + _overlapped(busy, memory_time(problem.bytes, target, model))
+
+
 def tiled_time(problem: Problem, tiling: MatmulConfig, target: Target, model: Model = MODEL) -> float:
     blocks = problem.batch * math.ceil(problem.m / tiling.block_m) * math.ceil(problem.n / tiling.block_n)
-    held = tiling.block_m * tiling.block_n * (1.25 if problem.column_sums and problem.result_bytes > 2 else 1)
+    if tiling.consumers:
+        return _specialised_time(problem, tiling, target, model, blocks)
+    is_heavy = (problem.column_sums and problem.result_bytes > 2) or _has_wide_epilogue(problem)
+    held = tiling.block_m * tiling.block_n * (1.25 if is_heavy else 1)
     by_registers = target.sm_registers // int(held + _REGISTERS * target.warp_size * tiling.warps)
     buffered = replace(tiling, stages=max(tiling.stages - (tiling.block_m < _WGMMA_ROWS), 1))
     fitting = target.shared_bytes // (shared_bytes(buffered, problem.dtype) + _RESERVED)
@@ -320,5 +362,11 @@ def pass_time(moved: float, target: Target, model: Model = MODEL) -> float:
     return model.launch + cached / (model.pass_rate * target.processors) + memory_time(moved - cached, target, model)
 
 
+def is_fitted(tiling: MatmulConfig) -> bool:
+    """The constants for warp specialisation are estimates, so only timing picks that."""
+    return not tiling.consumers
+
+
 def best_tiling(problem: Problem, target: Target) -> MatmulConfig:
-    return min(tilings(problem, target), key=lambda tiling: tiled_time(problem, tiling, target), default=GENERAL)
+    fitted = filter(is_fitted, tilings(problem, target))
+    return min(fitted, key=lambda tiling: tiled_time(problem, tiling, target), default=GENERAL)

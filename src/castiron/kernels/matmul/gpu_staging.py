@@ -13,7 +13,7 @@ from castiron.ir.scalar import Guard, Holds
 from castiron.ir.target import Target
 from castiron.kernels.column_sums import ColumnSums, partials_of
 from castiron.kernels.emitter import Emitter, Point
-from castiron.kernels.matmul.contraction import Contraction, memory_steps, sort_axes
+from castiron.kernels.matmul.contraction import Contraction, memory_steps, sort_axes, summands
 from castiron.kernels.matmul.operands import Operand, dot_dtype, load_operand, operands_of
 from castiron.kernels.matmul.program import Staging, Step
 from castiron.kernels.writer import Writer
@@ -52,8 +52,8 @@ class GpuStaging(Staging[Point]):
         self._config, self._origin, self._target = config, Point(emitter.case.scaled), target
         self._contraction = contraction_of(anchors[0])
         self._nodes = [self._contraction.node, *(contraction_of(anchor).node for anchor in anchors[1:])]
-        self._operands = operands_of(self._nodes[0])
-        self._parts = next((self._origin.place(node.parts) for node in partials_of(emitter)), 0)
+        self._operands = operands_of(summands(self._nodes[0])[0])
+        self._parts = self._parts_in_turns()
         # A thread has a few rows of a tensor core's tile, so sums down columns need few shuffles if it is transposed.
         extents = {"m": config.block_m, "k": config.block_k, "n": config.block_n // len(anchors)}
         lanes = {name: self.writer.lane(name, extents[name]) for name in ("mkn" if self._parts == 0 else "nkm")}
@@ -67,15 +67,22 @@ class GpuStaging(Staging[Point]):
         tasks = minimum(self._tiles, self._blocks) if config.persistent else self._tiles
         self.task = Var("task", self._parts * self._counts[1] if self._parts != 0 else tasks)
 
+    def _parts_in_turns(self) -> Index:
+        """How many parts the sums down columns have, if a block is to add up several tiles for each."""
+        return next((self._origin.place(node.parts) for node in partials_of(self._emitter)), 0)
+
     def output_tiles(self) -> Iterator[Point]:
-        writer, task, tiles, blocks = self.writer, self.task, self._tiles, self._blocks
         if self._parts != 0:
             yield from self._tiles_of_a_part()
-            return
-        if task.extent == tiles:
-            yield self._tile(task)
-            return
-        with writer.loop("turn", 0, ceildiv(tiles - task, blocks), ceildiv(tiles, blocks)) as turn:  # persistent
+        elif self.task.extent == self._tiles:
+            yield self._tile(self.task)
+        else:
+            yield from self._tiles_in_turns()
+
+    def _tiles_in_turns(self) -> Iterator[Point]:
+        """In a persistent kernel."""
+        writer, task, tiles, blocks = self.writer, self.task, self._tiles, self._blocks
+        with writer.loop("turn", 0, ceildiv(tiles - task, blocks), ceildiv(tiles, blocks)) as turn:
             yield self._tile(writer.bind("number", tiles, turn * blocks + task))
 
     def _tiles_of_a_part(self) -> Iterator[Point]:
@@ -110,20 +117,29 @@ class GpuStaging(Staging[Point]):
         return [self.writer.declare(self.writer.constant(0, node.dtype), self._lanes) for node in self._nodes]
 
     def steps(self, tile: Point) -> Iterator[Step]:
-        writer, (node, *partners), lane, config = self.writer, self._nodes, self._k, self._config
-        # A block of K stays within its innermost axis, unless that is too short to fill one.
-        extents = self._contraction.extents(self._contraction.summed)
-        nested = len(extents) > 1 and estimate(extents[-1]) >= config.block_k
+        node, *partners = self._nodes
+        for term in summands(node):
+            yield from self._steps_of(replace(self._contraction, node=term), partners, tile)
+
+    def _rounds(self, contraction: Contraction) -> tuple[Index, Index, Index]:
+        """K as outer by inner, and the blocks of the inner. One stays within the last axis, unless that is shorter."""
+        extents = contraction.extents(contraction.summed)
+        nested = len(extents) > 1 and estimate(extents[-1]) >= self._config.block_k
         outer, inner = (product(extents[:-1]), extents[-1]) if nested else (1, product(extents))
-        j, k, rounds = _logical("J", outer), Var("K", inner), ceildiv(tile.place(inner), config.block_k)
-        position = self._contraction.position(*self._logical, j * inner + k)  # type: ignore[call-arg]
-        for right, chosen in _pieces(writer, self._operands[1], tile, bind_axes(node.space, position)):
+        return outer, inner, ceildiv(self._origin.place(inner), self._config.block_k)
+
+    def _steps_of(self, contraction: Contraction, partners: Sequence[Contract], tile: Point) -> Iterator[Step]:
+        writer, node, lane, config = self.writer, contraction.node, self._k, self._config
+        (outer, inner, rounds), (first, second) = self._rounds(contraction), operands_of(node)
+        j, k = _logical("J", outer), Var("K", inner)
+        position = contraction.position(*self._logical, j * inner + k)  # type: ignore[call-arg]
+        for right, chosen in _pieces(writer, second, tile, bind_axes(node.space, position)):
             with writer.when(chosen), writer.loop("step", 0, tile.place(outer) * rounds, stages=config.stages) as step:
-                start = (step % rounds if nested else step) * config.block_k
+                start = (step if outer == 1 else step % rounds) * config.block_k
                 self.sides.append(Side(lane, start, tile.place(inner)))
                 here = tile.inside({k: start + lane} | ({j: step // rounds} if isinstance(j, Var) else {}))
                 here = replace(here, bounds=(inner - 1 - k,))
-                operands = (node, self._operands[0]), (node, right), *((x, operands_of(x)[1]) for x in partners)
+                operands = (node, first), (node, right), *((x, operands_of(x)[1]) for x in partners)
                 values, scales = zip(
                     *(load_operand(self._emitter, *x, position, here, lane) for x in operands), strict=True
                 )

@@ -23,9 +23,8 @@ def pair_of(first: MatmulInfo, second: MatmulInfo, readers: Mapping[Node, Sequen
         epilogue_ops=epilogue_ops(chain) // 2,
         result_bytes=result_bytes(nodes, chain, readers) / 2,
     )
-    saved = (
-        first.saved_bytes and size_in_bytes(first.library_result or first.node) * 3
-    )  # both are read, and one is written
+    # After library calls, both would be read and one would be written.
+    saved = (first.saved_bytes or second.saved_bytes) and size_in_bytes(first.library_result or first.node) * 3
     return replace(first, problem=problem, epilogue=chain, saved_bytes=saved, partner=replace(second, problem=problem))
 
 

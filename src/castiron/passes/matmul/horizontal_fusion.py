@@ -59,7 +59,7 @@ def fusible_groups(graph: Graph, matmuls: Sequence[MatmulInfo]) -> Iterator[list
         yield from (group[n : n + _MOST] for n in range(0, len(group) - 1, _MOST))
 
 
-def _concatenated(widths: Sequence[Index], column: Index, piece: Callable[[int, Index], Scalar]) -> Scalar:
+def concatenated(widths: Sequence[Index], column: Index, piece: Callable[[int, Index], Scalar]) -> Scalar:
     starts = list(accumulate(widths, initial=0))
     result = piece(len(widths) - 1, column - starts[-2])
     for n in reversed(range(len(widths) - 1)):
@@ -73,7 +73,7 @@ def _fused(builder: Builder, group: Sequence[MatmulInfo], first: Contract) -> di
     widths = [node.shape[1] for node in nodes]
     shape = (first.shape[0], sum(widths))
     row, column, k = axes(shape + first.extents)
-    right = _concatenated(widths, column, lambda n, j: rewrite(nodes[n].right, bind_axes(nodes[n].space, (row, j, k))))
+    right = concatenated(widths, column, lambda n, j: rewrite(nodes[n].right, bind_axes(nodes[n].space, (row, j, k))))
     total = builder.add(Contract(shape, first.dtype, first.device, first.extents, first.left, right))
 
     def finished(n: int, j: Index) -> Scalar:
@@ -82,7 +82,7 @@ def _fused(builder: Builder, group: Sequence[MatmulInfo], first: Contract) -> di
 
         return rewrite(group[n].epilogue[0].body, bind_axes(nodes[n].shape, (row, j)), from_total)
 
-    whole = builder.map(shape, lambda _: _concatenated(widths, column, finished))
+    whole = builder.map(shape, lambda _: concatenated(widths, column, finished))
 
     def view(shape: Shape, start: Index) -> Node:
         return builder.map(shape, lambda at: load(whole, (at[0], at[1] + start)))

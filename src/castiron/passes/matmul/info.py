@@ -24,7 +24,7 @@ class MatmulInfo:
     order: tuple[int, ...]  # of the result's dimensions in memory
     has_8bit_library: bool = False  # for int8 or fp8
     more: tuple[Node, ...] = ()  # reductions down its columns, and the Maps that only they and the epilogue read
-    named_for: Problem | None = None  # a convolution's, as a plain matmul: that is how a choices file knows it
+    named_for: Problem | None = None  # as first estimated: that is how a choices file knows it
     partner: "MatmulInfo | None" = None  # the other half of a dual matmul, which `problem` and `epilogue` include
 
     @property
@@ -40,7 +40,7 @@ class MatmulInfo:
             f"epilogue={problem.epilogue_ops}": True,
             f"expands={problem.expansion:.1f}": problem.expansion > 1,
             f"grain={problem.n_multiple}": problem.n_multiple < problem.n,
-            f"sums={self.problem.column_sums}": self.problem.column_sums > 0,
+            f"sums={self.problem.column_sums}": self.problem.column_sums > 0 and isinstance(self.node, Convolution),
             "paired": problem.paired,
             "inexact": not problem.exact,
             "unaligned": not problem.aligned,

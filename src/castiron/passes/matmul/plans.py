@@ -36,7 +36,8 @@ class Plan:
         if (tiling := self.tiling) is None:
             return self.function or self.kind
         tile = f"tile={tiling.block_m}x{tiling.block_n}x{tiling.block_k} warps={tiling.warps} stages={tiling.stages}"
-        return f"{tile} split_k={self.split_k} persistent={tiling.persistent}"
+        consumers = f" consumers={tiling.consumers}" if tiling.consumers else ""
+        return f"{tile} split_k={self.split_k} persistent={tiling.persistent}{consumers}"
 
 
 def _generated(builder: Builder, node: Contract, matmul: MatmulInfo, plan: Plan) -> Node:
@@ -46,7 +47,7 @@ def _generated(builder: Builder, node: Contract, matmul: MatmulInfo, plan: Plan)
         return builder.reduce("add", node.shape, node.extents, lambda at, k: left * right)
     if plan.split_k == 1:
         fields = node.shape, node.dtype, node.device, node.extents, node.left, node.right
-        columns = 2 if problem.column_sums and not problem.paired else None  # a Convolution's channels
+        columns = (2 if problem.convolution else 1) if problem.column_sums and not problem.paired else None
         return builder.add(Matmul(*fields, exact, plan.tiling, problem.paired, columns))
     *outer, size_k = node.extents
     length = ceildiv(size_k, plan.split_k * plan.tiling.block_k) * plan.tiling.block_k

@@ -12,12 +12,14 @@ from castiron.ir.scalar import Load, walk
 from castiron.ir.target import Target
 from castiron.options import Options
 from castiron.passes.matmul.analysis import matmuls_in
-from castiron.passes.matmul.costs import default_plan, expected_time, pays_to_fuse, plans_for, trusts_model
+from castiron.passes.matmul.costs import default_plan, expected_time, pays_to_fuse, pays_to_sum, plans_for, trusts_model
 from castiron.passes.matmul.dual import with_pairs
 from castiron.passes.matmul.epilogue import readers_in
+from castiron.passes.matmul.gradients import with_late_factors, with_wide_gradients
 from castiron.passes.matmul.horizontal_fusion import fuse_horizontally, fusible_groups
 from castiron.passes.matmul.info import MatmulInfo
 from castiron.passes.matmul.plans import Plan, with_plans
+from castiron.passes.matmul.sums import sums_in, with_sums
 from castiron.passes.subgraph import subgraph
 from castiron.schedule.layouts import preferred_strides
 from castiron.tune.site import HOPELESS, TIMED, Site
@@ -76,7 +78,11 @@ def site_of(graph: Graph, matmul: MatmulInfo, finish: Callable[[Graph], Program]
 def select_matmuls(
     graph: Graph, options: Options, targets: Mapping[str, Target], finish: Callable[[Graph], Program]
 ) -> Graph:
+    graph = with_late_factors(with_wide_gradients(graph, targets), targets) if graph.is_backward else graph
     matmuls = list(matmuls_in(graph, options, targets))
+    if sums := [found for found in sums_in(graph, matmuls) if pays_to_sum([x for x, _ in found.matmuls])]:
+        graph = with_sums(graph, sums)
+        matmuls = list(matmuls_in(graph, options, targets))
     if groups := [group for group in fusible_groups(graph, matmuls) if pays_to_fuse(group)]:
         graph = fuse_horizontally(graph, groups)
         matmuls = list(matmuls_in(graph, options, targets))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import groupby
 
 from castiron.ir import kernel as ir
-from castiron.ir.index import Symbol, Var, is_size, leaves
+from castiron.ir.index import Symbol, Var, estimate, is_size, leaves
 from castiron.ir.matmul import SpecialisedLoop, TmaLoad
 from castiron.ir.target import Target
 from castiron.kernels.writer import mentions
@@ -99,7 +99,7 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
     def _buffer_shape(self, operand: ir.Register, side_by_side: int = 1) -> list[int]:
         descriptor = self._loads[operand].descriptor
         lanes = descriptor.outer.lane, descriptor.inner.lane
-        return [int(lane.extent) * (1 if lane == self._first.lane else side_by_side) for lane in lanes]
+        return [estimate(lane.extent) * (1 if lane == self._first.lane else side_by_side) for lane in lanes]
 
     def _allocate(self) -> None:
         loop, first = self._loop, self._first
@@ -176,7 +176,7 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
         tiles = [x for x in ir.statements(self.kernel.body) if isinstance(x, ir.Read | ir.Write)]
         sizes = [x.memory.dtype.size for x in tiles if {rows, columns} <= leaves(x.offset)]
         run = 4 if max(sizes, default=2) > 2 else 8
-        across = int(columns.extent) // run
+        across = estimate(columns.extent) // run
         self.line(
             f"_tile: gl.constexpr = gl.BlockedLayout([1, {run}], [{32 // across}, {across}], [{warps}, 1], [1, 0])"
         )
@@ -188,7 +188,7 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
     @property
     def _width(self) -> int:
-        return int(self._splits[0].lane.extent) * len(self._splits)
+        return estimate(self._splits[0].lane.extent) * len(self._splits)
 
     def loop(self, loop: ir.For) -> None:
         if loop is not self._loop:

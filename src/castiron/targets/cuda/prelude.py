@@ -150,12 +150,12 @@ def _quotient(a, b):
 
 @triton.jit
 def _remainder(a, b):
-    return tl.where(b == 0, tl.zeros_like(a), a - _quotient(a, b) * b)
+    return tl.where(b == 0, tl.full([], 0, a.dtype), a - _quotient(a, b) * b)
 
 
 @triton.jit
 def _shift_left(a, count):
-    return tl.where((count >= 0) & (count < a.dtype.primitive_bitwidth), a << count, tl.zeros_like(a))
+    return tl.where((count >= 0) & (count < a.dtype.primitive_bitwidth), a << count, tl.full([], 0, a.dtype))
 
 
 @triton.jit
