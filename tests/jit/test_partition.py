@@ -98,14 +98,30 @@ def test_residual_stream_is_not_rebuilt_from_the_start():
     ]
 
 
-def test_a_stream_that_is_wider_than_its_addends_is_rebuilt_a_few_values_at_a_time():
+@pytest.mark.parametrize(("rate", "saved"), [(150, 15), (0.1, 3)])
+def test_a_stream_that_is_wider_than_its_addends_is_rebuilt_if_the_matmuls_take_long(monkeypatch, rate, saved):
     def blocks(x, weight):
         for _ in range(17):
             x = x + F.layer_norm(x, (64,)).float() @ weight
         return x
 
+    monkeypatch.setattr("castiron.jit.partition._OPERATIONS_PER_BYTE", rate)
     halves = Halves(blocks, leaf(32, 64, dtype=torch.float64), (leaf(64, 64) / 64).detach().requires_grad_())
-    assert halves.saved_like(32, 64).count(torch.float64) == 1 + 3  # the input, and every fourth but the last
+    assert (
+        halves.saved_like(32, 64).count(torch.float64) == 1 + saved
+    )  # the input, and all but the first or every fourth
+
+
+@pytest.mark.parametrize(("rate", "saved"), [(150, 3), (0.1, 2)])
+def test_a_matmuls_operand_is_recomputed_if_the_matmuls_take_long(monkeypatch, rate, saved):
+    def gated(x, gate, up, down):
+        return (F.silu(x @ gate) * (x @ up)) @ down
+
+    monkeypatch.setattr("castiron.jit.partition._OPERATIONS_PER_BYTE", rate)
+    halves = Halves(gated, leaf(32, 8), leaf(8, 48), leaf(8, 48), leaf(48, 8))
+    assert len(halves.saved_like(32, 48)) == saved
+    order = [x.target for x in halves.backward.nodes if x.target in (aten.mm.default, aten.mul.Tensor)]
+    assert order.index(aten.mul.Tensor) == saved - 1  # the weight's gradient waits for the gate's backward
 
 
 def test_what_is_compared_with_its_maximum_is_not_recomputed():
@@ -120,6 +136,16 @@ def test_equal_casts_are_saved_once():
             return (h @ a * (h @ b)).sum()
 
     halves = Halves(projections, torch.randn(32, 64), leaf(64, 8), leaf(64, 8))
+    assert halves.saved_like(32, 64) == [torch.bfloat16]
+
+
+def test_a_value_that_is_widened_and_narrowed_again_is_saved_once():
+    def adapted(x, a, b):
+        with torch.autocast("cpu"):
+            h = x.bfloat16().sin()
+            return (h @ a * (h.float() @ b)).sum()
+
+    halves = Halves(adapted, torch.randn(32, 64), leaf(64, 8), leaf(64, 8))
     assert halves.saved_like(32, 64) == [torch.bfloat16]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.fx import GraphModule, Node
 
-from castiron.compat.joint import checkpointed, storage_of, surely_positive, traced_in_backward
+from castiron.compat.joint import checkpointed, same_layout, storage_of, surely_positive, traced_in_backward
 from castiron.frontend.rewriting import insert_before, replace
 from castiron.jit.joint_norms import split_norm
 from castiron.jit.pool_offsets import save_pool_offsets
@@ -52,6 +52,16 @@ def _keep_shape_only(node: Node, position: int) -> None:
     node.update_arg(position, add(aten.empty_strided.default, shape, strides, dtype=value.dtype, device=value.device))
 
 
+def _before_round_trip(cast: Node) -> Node | None:
+    """The value that was widened to float32 only for this cast to narrow it again, as in LoRA under autocast."""
+    wide = cast.all_input_nodes[0]
+    if wide.target is not aten._to_copy.default or wide.meta["val"].dtype is not torch.float32:
+        return None
+    before, after = wide.all_input_nodes[0].meta["val"], cast.meta["val"]
+    is_exact = after.dtype in (torch.bfloat16, torch.float16) and before.device == after.device
+    return wide.all_input_nodes[0] if is_exact and storage_of(cast) and same_layout(before, after) else None
+
+
 def _merge_equal_casts(joint: GraphModule) -> None:
     """Autocast casts an activation once for each matmul that reads it. Saving one copy is enough."""
     returned = {storage_of(node) for node in joint.graph.output_node().all_input_nodes}
@@ -59,8 +69,8 @@ def _merge_equal_casts(joint: GraphModule) -> None:
     for node in joint.graph.find_nodes(op="call_function", target=aten._to_copy.default):
         if not traced_in_backward(node) and storage_of(node) not in returned:
             key = node.args, tuple(node.kwargs.items()), checkpointed(node), node.meta.get("ac_graph_id")
-            if first.setdefault(key, node) is not node:
-                replace(node, first[key])
+            if (equal := _before_round_trip(node) or first.setdefault(key, node)) is not node:
+                replace(node, equal)
 
 
 def prepare_for_partition(joint: GraphModule) -> None:

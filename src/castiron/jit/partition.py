@@ -15,12 +15,15 @@ from torch.fx import GraphModule, Node
 from castiron.compat import joint as tags
 from castiron.frontend.rewriting import insert_before
 from castiron.jit import recompute_costs
+from castiron.jit.backward_order import delay_matmuls, delay_recomputed
 from castiron.jit.joint_passes import prepare_for_partition
 from castiron.schedule.min_cut import UNCUTTABLE, FlowNetwork
 
 aten = torch.ops.aten
 
 _LAST_RESORT = 1 << 100  # more than all real costs together
+_OPERATIONS_PER_BYTE = 150  # what a GPU's matmuls do while it moves a byte. For a CPU this understates their time
+_TIME_FOR_MEMORY = 1 / 20  # a hundredth of a step's time is worth a fifth of its saved activations
 
 
 def _ancestors(roots: Iterable[Node], stop: Collection[Node] = ()) -> set[Node]:
@@ -68,7 +71,14 @@ class _Partitioner:
                 self.backward.add(node)
         self.stage = self._stages()
         self.compared = self._compared()
-        self.residual_checkpoints = self._residual_checkpoints()
+        self.streams, self.stream_checkpoints = self._residual_streams()
+        self.favours_memory = False  # over a little time
+
+    def has_time_to_spare(self, saved: Iterable[Node]) -> bool:
+        """Whether the matmuls take so long that to write a byte again is a fair price for not saving it."""
+        time = sum(map(recompute_costs.matmul_operations, self.nodes)) / _OPERATIONS_PER_BYTE
+        held = sum(recompute_costs.size_in_bytes(node) for node in saved if node.op != "placeholder")
+        return _TIME_FOR_MEMORY * time > held > 0
 
     def _compared(self) -> set[Node]:
         """Values that backward compares for equality, as to find a maximum. Recomputing may round differently."""
@@ -92,8 +102,8 @@ class _Partitioner:
             stage[node] += node.op == "call_function" and node not in self.fusing
         return stage
 
-    def _residual_checkpoints(self) -> set[Node]:
-        """Every √n-th of a chain of n values that each build on one from an earlier kernel, as a residual stream's do.
+    def _residual_streams(self) -> tuple[set[Node], set[Node]]:
+        """The values that each build on one from an earlier kernel, and every √n-th of them in a chain of n.
 
         The backward needs the last of them first, so all that it recomputes in a row are in memory together.
         """
@@ -104,27 +114,16 @@ class _Partitioner:
                 sources = [x for x in node.all_input_nodes if x in self.fusing and recompute_costs.elements(x) == size]
                 depths[node] = max((depths[source] for source in sources), default=0)
                 is_later = any(self.stage[source] < self.stage[node] for source in sources)
-                if is_later and not self.backward.isdisjoint(self.readers(node)):
+                if is_later and not self.backward.isdisjoint(recompute_costs.readers(node)):
                     depths[node] += 1
                     links.append(node)
         period = max(math.ceil(math.sqrt(max(depths.values(), default=0))), 2)
-        return {node for node in links if depths[node] % period == 0}
-
-    def readers(self, node: Node) -> list[Node]:
-        """The nodes that read the elements of a value, directly or through views."""
-        found, pending = [], list(node.users)
-        while pending:
-            user = pending.pop()
-            if recompute_costs.is_view(user):
-                pending.extend(user.users)
-            elif not recompute_costs.is_size_arithmetic(user):
-                found.append(user)
-        return found
+        return set(links), {node for node in links if depths[node] % period == 0}
 
     def stored_by_forward(self, node: Node) -> bool:
         if recompute_costs.producer(node) not in self.fusing or node in self.returned:
             return True
-        readers = (reader for reader in self.readers(node) if reader not in self.backward and reader.op != "output")
+        readers = (x for x in recompute_costs.readers(node) if x not in self.backward and x.op != "output")
         return any(self.stage[reader] > self.stage[node] for reader in readers)
 
     def cost_to_save(self, node: Node, recomputable: bool) -> int:
@@ -158,8 +157,13 @@ class _Partitioner:
         cost = recompute_costs.recompute_cost(node)
         if cost is None or recompute_costs.is_view(node):
             return cost
-        stored_again = any(user in self.backward and user not in self.fusing for user in self.readers(node))
-        return cost + 2 * recompute_costs.size_in_bytes(node) * (stored_again or node in self.residual_checkpoints)
+        size = recompute_costs.size_in_bytes(node)
+        unfused = [user for user in recompute_costs.readers(node) if user in self.backward and user not in self.fusing]
+        if node in (self.stream_checkpoints if self.favours_memory else self.streams):
+            return cost + 2 * size  # the kernel that rebuilds the next value stores this one, and a later one reads it
+        if self.favours_memory and unfused and all(map(recompute_costs.is_matmul, unfused)):
+            return cost + size // 2  # less than saving it, if its sources are saved anyway
+        return cost + 2 * size * bool(unfused)
 
     @staticmethod
     def is_tensor(node: Node) -> bool:
@@ -203,13 +207,6 @@ def _writes(user: Node, node: Node) -> bool:
     return user.target is aten.copy_.default and user.args[0] is node
 
 
-def _delay(backward: GraphModule, recomputed: Collection[str]) -> None:
-    """Recompute each value just before it is first needed, or else all of them would be alive at once."""
-    for node in reversed(list(backward.graph.nodes)):
-        if node.op == "call_function" and node.name in recomputed and node.users:
-            min(node.users).prepend(node)
-
-
 def partition(
     joint: GraphModule,
     _inputs: Any,
@@ -222,10 +219,16 @@ def partition(
     joint.graph.eliminate_dead_code()
     partitioner = _Partitioner(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()))
     saved = partitioner.saved()
+    if partitioner.has_time_to_spare(saved):
+        partitioner.favours_memory = True
+        saved = partitioner.saved()
     saved += partitioner.snapshots(saved)
     for node in partitioner.nodes:
         if node in partitioner.effects or (_is_attention(node) and not tags.checkpointed(node)):
             tags.pin(node, backward=node in partitioner.backward)
     forward, backward = tags.split(joint, saved, num_fwd_outputs)
-    _delay(backward, {node.name for node in partitioner.nodes if node not in partitioner.backward})
+    recomputed = {node.name for node in partitioner.nodes if node not in partitioner.backward}
+    if partitioner.favours_memory:
+        delay_matmuls(backward, recomputed)
+    delay_recomputed(backward, recomputed)
     return forward, backward

@@ -61,6 +61,14 @@ def is_view(node: Node) -> bool:
     return _name(call) != "as_strided" and (getattr(call.target, "is_view", False) or _name(call) == "_unsafe_view")
 
 
+def is_matmul(node: Node) -> bool:
+    return _name(node) in ("mm", "addmm")
+
+
+def matmul_operations(node: Node) -> int:
+    return 2 * elements(node) * typical(node.all_input_nodes[-1].meta["val"].shape[0]) if is_matmul(node) else 0
+
+
 def is_exact(node: Node) -> bool:
     """Whether every kernel gives this node the same bits, given the same operand."""
     return is_view(node) or _name(node) in ("_to_copy", "convert_element_type", "clone", "abs", "neg")
@@ -73,6 +81,18 @@ def compares_floats(node: Node) -> bool:
 
 def is_size_arithmetic(node: Node) -> bool:
     return isinstance(node.meta.get("val"), (*SYMBOLIC, int)) and not node.meta.get("unbacked_bindings")
+
+
+def readers(node: Node) -> list[Node]:
+    """The nodes that read the elements of a value, directly or through views."""
+    found, pending = [], list(node.users)
+    while pending:
+        user = pending.pop()
+        if is_view(user):
+            pending.extend(user.users)
+        elif not is_size_arithmetic(user):
+            found.append(user)
+    return found
 
 
 def is_random(node: Node) -> bool:
