@@ -10,6 +10,8 @@ from castiron.options import Options
 from castiron.pass_manager import Pass, Unit, run_passes
 from castiron.passes.assign_layouts import assign_layouts
 from castiron.passes.batch_read_backs import batch_read_backs
+from castiron.passes.chunking.accumulate import accumulate_in_library, terms_to_library
+from castiron.passes.chunking.rows import chunk_rows
 from castiron.passes.decompose_attention import decompose_attention
 from castiron.passes.hoist_constants import hoist_constants
 from castiron.passes.lay_out_operands import lay_out_operands
@@ -22,6 +24,7 @@ from castiron.passes.recognise_attention import recognise_attention
 from castiron.passes.reduce_by_rows import reduce_by_rows
 from castiron.passes.save_padded import save_padded
 from castiron.passes.scatter.segments import scatter_by_segments
+from castiron.passes.scatter_onto_addend import scatter_onto_addend
 from castiron.passes.select_attention import select_attention
 from castiron.passes.simplify import simplify
 from castiron.passes.split_kv import split_kv
@@ -56,16 +59,20 @@ PASSES: tuple[Pass, ...] = (
         u.graph, u.options, u.targets, lambda trial: compile_graph(trial, Options(), u.targets))),
     Pass("simplify", "graph", lambda u: simplify(u.graph)),
     Pass("scatter_by_segments", "graph", lambda u: scatter_by_segments(u.graph, u.targets, u.options.deterministic)),
+    Pass("scatter_onto_addend", "graph", lambda u: scatter_onto_addend(u.graph)),
     Pass("prepare_sorts_and_scans", "graph", lambda u: prepare_sorts_and_scans(u.graph, u.targets)),
     Pass("batch_read_backs", "graph", lambda u: batch_read_backs(u.graph)),
     Pass("recognise_attention", "graph", lambda u: recognise_attention(u.graph, u.targets)),
     Pass("decompose_attention", "graph", lambda u: decompose_attention(u.graph, u.targets)),
     Pass("split_kv", "graph", lambda u: split_kv(u.graph, u.targets)),
+    Pass("chunk_rows", "graph", lambda u: chunk_rows(u.graph, u.targets)),
     Pass("pad_channels", "graph", lambda u: pad_channels(u.graph, u.targets)),
     Pass("assign_layouts", "graph", lambda u: assign_layouts(u.graph)),
     Pass("lay_out_operands", "graph", lambda u: lay_out_operands(u.graph, u.targets)),
+    Pass("terms_to_library", "graph", lambda u: terms_to_library(u.graph, u.options, u.targets)),
     Pass("select_matmuls", "graph", lambda u: select_matmuls(
         u.graph, u.options, u.targets, lambda trial: write_program(trial, _untuned(u.options), u.targets))),
+    Pass("accumulate_in_library", "graph", lambda u: accumulate_in_library(u.graph)),
     Pass("save_padded", "graph", lambda u: save_padded(u.graph)),
 
     # The work on frozen weights alone becomes a program of its own, which runs once.

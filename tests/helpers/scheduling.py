@@ -12,6 +12,7 @@ from castiron.frontend.stride_corrections import stride_corrections
 from castiron.interpret.program import run_program
 from castiron.ir.program import Launch
 from castiron.jit.code import Code
+from castiron.jit.joint_loss import gradients_in_forward
 from castiron.jit.machine import target_for
 from castiron.jit.partition import partition
 from castiron.jit.saved_layouts import SavedLayouts
@@ -26,21 +27,23 @@ class Compiled:
     def __init__(self, fn, machine, dynamic=False, checks=None, **options):
         self.machine, self.checks, self.programs = machine, checks, []
         self.options = Options(verify=True, **options)
+        self.targets = {
+            "cpu": named_target("sm_90", processors=4) if machine == "interpreted-gpu" else target_for("cpu")
+        }
+        self.targets |= {"cuda:0": target_for("cuda:0")} if machine == "cuda" else {}
         self.run = torch.compile(fn, backend=self._backend, dynamic=dynamic, fullgraph=True)
 
     def _backend(self, gm, inputs):
         return through_autograd(gm, inputs, self._compile, self._partition, decompositions=stride_corrections())
 
     def _partition(self, joint, inputs, **settings):
+        gradients_in_forward(joint, self.targets)
         forward, backward = partition(joint, inputs, **settings)
         self.saved = SavedLayouts(backward, settings["num_fwd_outputs"])
         return forward, backward
 
     def _compile(self, gm, inputs, role):
-        targets = {
-            "cpu": named_target("sm_90", processors=4) if self.machine == "interpreted-gpu" else target_for("cpu")
-        }
-        targets |= {"cuda:0": target_for("cuda:0")} if self.machine == "cuda" else {}
+        targets = self.targets
         graph = replace(lower_graph(gm, inputs, self.options, targets), is_backward=role == "backward")
         if role == "forward":
             graph = self.saved.join(gm, graph, lambda *backward: lower_graph(*backward, self.options, targets))

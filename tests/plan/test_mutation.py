@@ -111,11 +111,21 @@ def test_a_step_over_many_tensors_is_packed(machine):
 
 def test_a_large_matmul_takes_the_place_of_what_it_adds_to():
     def tied_gradient(a, b, rows, values):
-        return a @ b + torch.zeros(8200, 512).index_add(0, rows, values)
+        return a @ b - torch.zeros(8200, 512).index_add(0, rows, values)
 
     args = torch.randn(8200, 7), torch.randn(7, 512), torch.tensor([3, 8199, 3]), torch.randn(3, 512)
     (program,) = check(tied_gradient, args, machine="cpu").programs
     assert sum(buffer.shape == (8200, 512) for buffer in program.buffers) == 1
+
+
+def test_a_scatter_goes_straight_onto_what_it_is_added_to(machine):
+    def tied_gradient(x, rows, values):
+        zeros = torch.zeros_like(x)
+        return x.sin() + zeros.index_add(0, rows, values), zeros.index_add(0, rows, -values) + x
+
+    args = torch.randn(40, 8), torch.tensor([3, 39, 3]), torch.randn(3, 8)
+    (program,) = check(tied_gradient, args, machine=machine).programs
+    assert sum(buffer.shape == (40, 8) for buffer in program.buffers) == 3
 
 
 def test_a_result_is_not_built_in_an_input_that_is_written_afterwards(machine):

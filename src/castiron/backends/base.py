@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from castiron.schedule.jobs import Job
 
 # The passes that apply only to the nodes of targets that ask for them.
-OptionalPass = Literal["prepack_weights", "pad_channels", "lay_out_operands", "select_matmuls", "tile_statistics"]
+OptionalPass = Literal[
+    "chunk_rows", "prepack_weights", "pad_channels", "lay_out_operands", "select_matmuls", "tile_statistics"
+]
 FEW_PARTS = 16  # the reader of a split reduction combines up to this many itself, which saves a launch; a guess
 
 

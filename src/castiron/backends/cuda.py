@@ -29,7 +29,7 @@ _COLUMNS_PER_SM = 4096  # where each block has whole rows: the accumulators of a
 
 
 class CudaBackend(Backend):
-    passes = frozenset({"pad_channels", "lay_out_operands", "select_matmuls", "tile_statistics"})
+    passes = frozenset({"chunk_rows", "pad_channels", "lay_out_operands", "select_matmuls", "tile_statistics"})
     is_host = False
     has_graphs = True
     has_tensor_cores = True

@@ -26,7 +26,7 @@ from castiron.frontend.randomness import functionalize_random
 from castiron.frontend.stride_corrections import stride_corrections
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, Launch, all_steps
-from castiron.jit.aten import compile_aten
+from castiron.jit.aten import compile_aten, lowering_targets
 from castiron.jit.autograd import autograd_adapter
 from castiron.jit.calling import Compiled, Watcher, aliasing
 from castiron.jit.code import Code, Runner
@@ -34,6 +34,7 @@ from castiron.jit.compile_sizes import compile_for_sizes
 from castiron.jit.double_backward import has_second_derivative
 from castiron.jit.failure import explaining_failures
 from castiron.jit.graph_cache import CacheEntry
+from castiron.jit.joint_loss import gradients_in_forward
 from castiron.jit.partition import partition
 from castiron.jit.progress import progress
 from castiron.jit.saved_layouts import SavedLayouts
@@ -142,6 +143,7 @@ class ColdCompile:
             if not self.options.eager_random:
                 functionalize_random(joint)
             self.set_stage("choosing what the backward recomputes")
+            gradients_in_forward(joint, lowering_targets(joint))
             forward, backward = partition(joint, *args, **kwargs)
             self.saved_layouts = SavedLayouts(backward, kwargs["num_fwd_outputs"])
             self.set_stage(_TRACING)

@@ -20,6 +20,7 @@ from castiron.schedule.members import Member, Role
 from castiron.schedule.placement import Placement
 
 _LARGE = 1 << 24  # bytes; a guess at where an output is worth writing over a dead operand, to lower peak memory
+_HUGE = 1 << 27  # bytes; the same for a temporary, which has the memory for less time
 _WORTH_DONATING = 0.025  # of peak memory; a kernel that may work in place can't load ahead
 
 
@@ -48,6 +49,11 @@ def reuse_buffers(placement: Placement, schedule: Schedule, donated: Container[i
     return sharer.sharing
 
 
+def _is_from_library(node: Node) -> bool:
+    """Other calls may return memory that isn't theirs to give."""
+    return isinstance(node, Result) and node.call.operator.kind == "library" and node.overwrites is None
+
+
 class _Sharer:
     def __init__(self, placement: Placement, schedule: Schedule) -> None:
         self._groups, self._placement, self._dependences = schedule.groups, placement, schedule.dependences
@@ -68,6 +74,9 @@ class _Sharer:
             self._write_back(target, value)
         for node in placement.outputs:
             self._reuse_for_output(node)
+        for group in self._groups:
+            for member in group.members:
+                self._reuse_for_rows(member, group)
 
     def _find_lifetimes(self) -> None:
         placement, end = self._placement, len(self._groups)
@@ -154,6 +163,22 @@ class _Sharer:
                 self._merge(old, new)
                 return
 
+    def _reuse_for_rows(self, member: Member, group: Group) -> None:
+        """A huge result may replace the rows that were reduced to make it, as the logits' gradient does the logits."""
+        node, step = member.node, self._steps[member.node]
+        new = self._storages[node]
+        if not member.stage or size_in_bytes(node) < _HUGE or new.ends_in is not None:
+            return
+        for source in self._read_by(group):
+            old = self._storages[source]
+            is_spent = old.last == step > self._steps[source] and old.ends_in is None
+            is_ours = all(isinstance(x, Computed | Empty) or _is_from_library(x) for x in old.nodes)
+            is_later = all(isinstance(x, Empty) or self._steps[x] > self._steps[source] for x in new.nodes)
+            if is_spent and is_ours and is_later and self._fills(member, source) and self._is_in_step(node, old):
+                self.sharing.in_place.add(group)
+                self._merge(old, new)
+                return
+
     def replace_donated(self, donated: Container[int]) -> None:
         """At the peak of memory, a large temporary may replace an argument, as the logits' gradient does the logits."""
         storages, changes = dict.fromkeys(self._storages.values()), [0] * (len(self._groups) + 2)
@@ -169,8 +194,7 @@ class _Sharer:
             if old.last < peak or size_in_bytes(given) < _WORTH_DONATING * live[peak]:
                 continue
             group = self._groups[old.last]
-            reads = (x.node for member in group.members for x in self._dependences.footprints[member.node].accesses)
-            for member in group.members if given in reads else ():
+            for member in group.members if given in self._read_by(group) else ():
                 new = self._storages[member.node]
                 is_free = new.ends_in is None and new.replaces is None and self._steps[new.nodes[0]] <= peak
                 if (
@@ -183,22 +207,26 @@ class _Sharer:
                     new.replaces = given
                     break
 
-    def _fills(self, member: Member, given: Input) -> bool:
-        """Whether the member covers the argument's elements, and is the only one so far to write where they lie."""
+    def _read_by(self, group: Group) -> list[Node]:
+        return [x.node for member in group.members for x in self._dependences.footprints[member.node].accesses]
+
+    def _fills(self, member: Member, given: Node) -> bool:
+        """Whether the member takes the place of its elements, and is the only one so far to write where they lie."""
         node, strides, chain = member.node, self._placement.strides[member.node], self._storages[member.node].nodes
+        theirs = self._placement.strides[given]
         if node.dtype is not given.dtype:
             return False
         if isinstance(node, Map) and node.shape != given.shape:
-            is_reshape = node.numel == given.numel and is_dense(given.shape, given.strides)
+            is_reshape = node.numel == given.numel and is_dense(given.shape, theirs)
             fits = is_reshape and member.flat == offset(axes(node.shape), strides)
         elif isinstance(node, Update):
-            fits = isinstance(chain[0], Empty) and (node.extents, node.target) == (given.shape, axes(given.shape))
-            fits = fits and same_strides(given.shape, strides, given.strides)
+            fits = isinstance(chain[0], Empty) and given.shape in (node.extents, node.shape)
+            fits = fits and node.target == axes(node.extents) and same_strides(given.shape, strides, theirs)
         else:
-            fits = isinstance(node, Map) and same_strides(given.shape, strides, given.strides)
+            fits = isinstance(node, Map) and same_strides(given.shape, strides, theirs)
 
         def is_padding(other: Node) -> bool:
-            pairs = zip(other.target, given.shape, strict=True) if isinstance(other, Update) else ()
+            pairs = zip(other.target, node.space, strict=True) if isinstance(other, Update) else ()
             return any(not isinstance(index, Scalar) and nonnegative(index - size) for index, size in pairs)
 
         writers = (x for x in chain if x is not node and self._steps[x] <= self._steps[node])

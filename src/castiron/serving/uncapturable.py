@@ -14,6 +14,7 @@ from castiron.ir.index import estimate
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, Launch, Program, ReadBack, Step
 from castiron.options import Options
+from castiron.passes.chunking.accumulate import AccumulatingMatmul
 from castiron.plan.memory import buffers_of, size_of
 
 _LARGEST_COPIED_OPERAND = 1 << 20  # bytes
@@ -121,7 +122,8 @@ def _is_worth_copying(program: Program, host: Host, number: int) -> bool:
     claim.
     """
     buffer = program.buffers[number]
-    return host.kind == "library" and bool(buffer.shape) and estimate(size_of(buffer)) <= _LARGEST_COPIED_OPERAND
+    only_reads = host.kind == "library" and not isinstance(host.function, AccumulatingMatmul)
+    return only_reads and bool(buffer.shape) and estimate(size_of(buffer)) <= _LARGEST_COPIED_OPERAND
 
 
 def can_copy_result(program: Program, step: Invoke, number: int, is_placed: bool) -> bool:
