@@ -11,6 +11,7 @@ from castiron.pass_manager import Pass, Unit, run_passes
 from castiron.passes.assign_layouts import assign_layouts
 from castiron.passes.batch_read_backs import batch_read_backs
 from castiron.passes.chunking.accumulate import accumulate_in_library, terms_to_library
+from castiron.passes.chunking.padded_sums import sum_padded_columns
 from castiron.passes.chunking.rows import chunk_rows
 from castiron.passes.decompose_attention import decompose_attention
 from castiron.passes.hoist_constants import hoist_constants
@@ -73,6 +74,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("select_matmuls", "graph", lambda u: select_matmuls(
         u.graph, u.options, u.targets, lambda trial: write_program(trial, _untuned(u.options), u.targets))),
     Pass("accumulate_in_library", "graph", lambda u: accumulate_in_library(u.graph)),
+    Pass("sum_padded_columns", "graph", lambda u: sum_padded_columns(u.graph)),
     Pass("save_padded", "graph", lambda u: save_padded(u.graph)),
 
     # The work on frozen weights alone becomes a program of its own, which runs once.

@@ -11,6 +11,7 @@ from castiron.ir.index import estimate
 from castiron.ir.program import Invoke
 from castiron.passes.chunking import costs
 from castiron.passes.chunking.costs import Head, chunk_count
+from castiron.passes.matmul.plans import Plan
 from castiron.plan import buffer_reuse
 from castiron.targets.cuda.features import named_target
 from helpers.scheduling import Compiled
@@ -92,7 +93,6 @@ def distilled(x, weight, bias, labels):
     ("fn", "dtype", "classes", "tolerance"),
     [
         (causal, torch.float32, 96, 2e-2),
-        (masked, torch.bfloat16, 99, 2e-2),
         (capped, torch.float32, 96, 1e-4),
         (weighted_by_token, torch.float32, 96, 1e-4),
         (distilled, torch.float32, 96, 1e-4),
@@ -117,6 +117,18 @@ def test_any_number_of_rows(machine, least_rows, monkeypatch):
     assert len(result.programs) == 2 and not has_whole_logits(result)
     in_place = [x.operands[0].dtype for x in result.programs[0].steps if isinstance(x, Invoke) and x.results == (None,)]
     assert in_place == ([DType.BF16] if least_rows == ROWS else [DType.F32] * 3)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_an_odd_vocabulary_stays_padded(machine, monkeypatch):
+    def padded_if_odd(matmul):
+        return Plan("library" if matmul.problem.aligned else "padded library")
+
+    monkeypatch.setattr("castiron.passes.matmul.select.default_plan", padded_if_odd)
+    result = compiled(masked, machine)
+    agree(result.run, masked, arguments(machine, 99, dtype=torch.bfloat16), 2e-2)
+    shapes = [buffer.shape for buffer in result.programs[0].buffers]
+    assert shapes.count((ROWS // 2, 104)) == 2 and (ROWS // 2, 99) not in shapes  # each gradient replaces its logits
 
 
 @pytest.mark.parametrize("machine", MACHINES)

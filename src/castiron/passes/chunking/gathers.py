@@ -64,8 +64,9 @@ def hoist_gathers(graph: Graph, region: Region) -> Graph:
     def rule(builder: Builder, node: Node) -> Node | None:
         original = next(originals)
         if original in region.wide:
-            wide.add(builder.add(node))
-        elif original in region.row_axes and isinstance(node, Map | Reduce):
+            wide.add(node := builder.add(node))
+            return node
+        if original in region.row_axes and isinstance(node, Map | Reduce):
             if any(_is_gather(part, wide) for part in walk(node.body)):
                 return builder.add(replace(node, body=_hoisted(builder, node, wide)))
         return None

@@ -14,7 +14,7 @@ from castiron.passes.chunking.costs import Head, chunk_count, sums_in_float32
 from castiron.passes.chunking.gathers import hoist_gathers
 from castiron.passes.chunking.region import Region, gathered_together, region_of
 from castiron.passes.matmul.epilogue import readers_in
-from castiron.passes.matmul.library import is_plain, library_epilogue
+from castiron.passes.matmul.library import is_plain, library_epilogue, padded_size
 
 _ROW_MULTIPLE = 128  # of every chunk but the last, so that a matmul's tiles are whole
 
@@ -63,7 +63,11 @@ def _apart_from_statistics(region: Region) -> set[Node]:
     """The Maps that read the rows' statistics from the whole results, and so get a kernel of their own.
 
     They are the logits' gradient, if it is summed for a bias. A kernel that takes long rows whole would do that slowly.
+    The sum of an odd number of columns is apart anyway, as it reads the library's padded copy.
     """
+    columns = region.root.shape[1]
+    if padded_size(columns) != columns and region.root.left.dtype.size == 2:
+        return set()
     reductions = [node for node in region.row_axes if isinstance(node, Reduce)]
     if not any(region.sums_rows(node) and node.numel != 1 for node in reductions):
         return set()
@@ -103,11 +107,13 @@ class _Chunker:
         return {self._casts.get(node, node): self._whole(node) for node in region.results}
 
     def _order(self) -> list[Computed]:
-        """By depth, so that a gather from the logits comes before the reductions along them."""
+        """By depth, so that a gather from the logits comes before the reductions along them. Column sums are last."""
+        region = self._region
         depths: dict[Node, int] = {}
-        for node in self._region.row_axes:
+        for node in region.row_axes:
             depths[node] = 1 + max((depths.get(source, 0) for source in node.sources), default=0)
-        return sorted(self._region.row_axes, key=lambda node: (depths[node], not isinstance(node, Map)))
+        last = {node for node in region.row_axes if isinstance(node, Reduce) and region.sums_rows(node)}
+        return sorted(region.row_axes, key=lambda node: (node in last, depths[node], not isinstance(node, Map)))
 
     def _part(self, node: Computed, start: Index, size: Index, parts: Mapping[Node, Node]) -> Node:
         row_axes, rows = self._region.row_axes, self._region.row_axes[node]
