@@ -102,3 +102,30 @@ def test_the_maximum_of_a_norm_comes_from_its_kernel(gpu):
     first, *rest = (launch.requests[0].job for launch in compiled.launches)
     assert not any(isinstance(member.node, Partial) for member in first.members)
     assert rest and all(slot.shape != (3, 50, 264) for job in rest for slot in job.slots)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("libraries", [False, True])
+@pytest.mark.parametrize(("dtype", "fast"), [(E4M3, True), (E4M3, False), (E5M2, False)])
+def test_large_matmuls(dtype, fast, libraries):
+    def product(a, b, scale):
+        (a, a_scale), (b, b_scale) = quantised(a * scale, dtype, None), quantised(b, E4M3, None)
+        return torch._scaled_mm(a, b.t(), a_scale, b_scale, out_dtype=torch.bfloat16, use_fast_accum=fast)
+
+    args = torch.randn(4096, 2048).bfloat16(), torch.randn(2048, 2048) / 256, torch.tensor(0.5)
+    check(product, args, machine="cuda", tolerance=2e-2, libraries=libraries)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_large_steps_repeat(mode):
+    shapes = (2, 2048, 2048), (4096, 2048), (4096, 2048)
+    args = [(torch.randn(shape, device="cuda") / 8).bfloat16().requires_grad_() for shape in shapes]
+    upstream, compiled = (
+        torch.randn(2, 2048, 4096, device="cuda").bfloat16(),
+        torch.compile(gated, backend="castiron", mode=mode),
+    )
+    wanted = torch.autograd.grad(gated(*args), args, upstream)
+    for _ in range(4):
+        found = torch.autograd.grad(compiled(*args), args, upstream)
+        assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(found, wanted, strict=True))

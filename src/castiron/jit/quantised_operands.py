@@ -68,7 +68,7 @@ def _before_view(node: Node, known: dict[str, Node]) -> Node | None:
         return None
     if node.target is aten.max.default:
         return same
-    others = (x.meta.get("val") for x in node.all_input_nodes if x is not view)
+    others = (x.meta.get("val") for x in (*node.args[1:], *node.kwargs.values()) if isinstance(x, Node))
     by_scalars = all(isinstance(x, torch.Tensor) and x.ndim == 0 for x in others)
     if not _is_elementwise(node) or not by_scalars or not view.meta["val"].ndim or not same.meta["val"].ndim:
         return None

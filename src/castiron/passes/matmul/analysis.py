@@ -80,9 +80,11 @@ def _is_down_columns(node: Reduce, strides: Mapping[Node, Shape]) -> bool:
     return all(axis < len(node.shape) for axis in innermost)
 
 
-def _with_8bit_library(matmul: MatmulInfo, readers: Sequence[Node | None]) -> MatmulInfo:
-    if "fp8" in matmul.target.features and len(readers) == 1 and scaled_epilogue(matmul.node, readers[0]):
-        return replace(matmul, has_8bit_library=True, library_result=readers[0])
+def _with_8bit_library(matmul: MatmulInfo, readers: Mapping[Node, Sequence[Node | None]]) -> MatmulInfo:
+    last, *others = readers[matmul.node]
+    if "fp8" in matmul.target.features and last and not others and scaled_epilogue(matmul.node, last):
+        saved = saved_bytes(matmul.node, last, matmul.epilogue, readers)
+        return replace(matmul, has_8bit_library=True, library_result=last, saved_bytes=saved)
     return replace(matmul, has_8bit_library=is_int8_matmul(matmul.node))
 
 
@@ -141,4 +143,4 @@ def matmuls_in(graph: Graph, options: Options, targets: Mapping[str, Target]) ->
                 matmul, readers, numbers, lambda found: all(_is_down_columns(x, strides) for x in found)
             )
             matmul = traffic().counted(summing if summing.problem.column_sums else matmul, summing.epilogue)
-        yield _with_8bit_library(matmul, readers[node]) if options.libraries and options.libraries_8bit else matmul
+        yield _with_8bit_library(matmul, readers) if options.libraries and options.libraries_8bit else matmul

@@ -15,9 +15,11 @@ from castiron.ir.scalar import Apply, Const, Load, Scalar, rewrite
 from castiron.passes.matmul.info import MatmulInfo
 from castiron.passes.matmul.library import moves_within
 
-# How much longer an fp8 matmul takes than the model of matmuls says. These are estimates.
-_EXACT_LIBRARY, _EXACT_GENERATED = 1.1, 1.4  # the tensor cores' sums are added up again in float32
-_TRANSPOSING = 4.0  # the tensor cores take bytes only along K, so a generated kernel turns each tile in registers
+# How much longer a generated fp8 matmul takes than the model says, beside the library's. Set from a few sizes on sm_90.
+_FAST, _EXACT = 1.15, 1.7  # an exact one adds up the tensor cores' sums again in float32, and waits for each
+_WGMMA_ROWS = 64  # with fewer, the weights' bytes decide the time
+_SMALL = 1 << 26  # operations; with fewer, the launch does
+_TRANSPOSING = 4.0  # the tensor cores take bytes only along K, so a generated kernel turns each tile; an estimate
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,9 @@ def slowdown(matmul: MatmulInfo, by_library: bool) -> float:
     """A factor on the modelled time. That of the library's int8 matmul is unknown, so only timing picks it."""
     if not matmul.problem.dtype.is_float:
         return math.inf if by_library else 1
-    if by_library:
-        return _EXACT_LIBRARY if matmul.problem.exact else 1
-    return (_EXACT_GENERATED if matmul.problem.exact else 1) * (1 if matmul.layout == "kk" else _TRANSPOSING)
+    if by_library or matmul.problem.m < _WGMMA_ROWS or matmul.problem.operations < _SMALL:
+        return 1
+    return (_EXACT if matmul.problem.exact else _FAST) * (1 if matmul.layout == "kk" else _TRANSPOSING)
 
 
 def _is_plain_matmul(node: Contract) -> bool:
