@@ -9,7 +9,7 @@ from castiron.ir.target import Target
 
 # The model only ranks the configurations of one job. These are estimates, and nothing has been fitted.
 _TASK_INSTRUCTIONS = 50  # for a task or a warp to find its place
-_BASE_REGISTERS = 24  # of a GPU's thread, for addresses and counters
+BASE_REGISTERS = 24  # of a GPU's thread, for addresses and counters
 
 
 def work(nodes: Iterable[Computed], members: Iterable[Node] = ()) -> int:
@@ -35,7 +35,7 @@ def kernel_time(
     """
     tasks, resident = max(tasks, 1), 1
     if target.is_simt:
-        registers = _BASE_REGISTERS + held
+        registers = BASE_REGISTERS + held
         traffic *= max(registers / target.thread_registers, 1)  # spills
         fitting = int(target.sm_registers / (min(registers, target.thread_registers) * target.warp_size * warps))
         resident = max(min(target.sm_warps // warps, fitting, target.sm_blocks), 1)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Container, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Literal
@@ -54,7 +55,34 @@ def _template_before(node: Reduce, width: Index) -> Template | None:
     return None
 
 
-def _down_columns(node: Reduce, order: Axes, row_spaces: Container[Shape], target: Target) -> _Split | None:
+def _operands(node: Reduce, seen: set[Node]) -> Iterator[Node]:
+    """The node, and what it reads through Maps with an element for each of its points. Adds them to `seen`."""
+    pending: list[Node] = [node]
+    for each in pending:
+        if each is node or isinstance(each, Map):
+            pending += (new := [source for source in dict.fromkeys(each.sources) if source not in seen])
+            seen.update(new)
+        if isinstance(each, Reduce) or each.numel == product(node.space):
+            yield each
+
+
+class _RowKernels:
+    """What reductions along rows read and make. A sum down the columns of the same may share their kernel."""
+
+    def __init__(self, nodes: Sequence[Reduce]) -> None:
+        self._nodes: dict[Shape, list[Reduce]] = defaultdict(list)
+        self._touched: dict[Shape, set[Node]] = {}
+        for node in nodes:
+            self._nodes[node.numel, product(node.extents)].append(node)
+
+    def may_take(self, node: Reduce, space: Shape) -> bool:
+        if space not in self._touched:
+            seen: set[Node] = set()
+            self._touched[space] = {x for each in self._nodes[space] for x in _operands(each, seen)}
+        return bool(touched := self._touched[space]) and any(x in touched for x in _operands(node, set()))
+
+
+def _down_columns(node: Reduce, order: Axes, row_kernels: _RowKernels, target: Target) -> _Split | None:
     """Where memory has the axes as a batch of matrices, and their rows are reduced."""
     rank, backend = len(node.shape), backend_for(target)
     batch = tuple(takewhile(lambda axis: axis < rank, order))
@@ -67,7 +95,9 @@ def _down_columns(node: Reduce, order: Axes, row_spaces: Container[Shape], targe
     if not batch and not late:
         if template := _template_before(node, width):
             return _Split(backend.epilogue_parts(length, template), True, order=order)
-        return _Split(backend.column_parts(length, width, (length, width) in row_spaces), True, order=order)
+        return _Split(
+            backend.column_parts(length, width, row_kernels.may_take(node, (length, width))), True, order=order
+        )
     # A softmax, or a norm with many columns, is better off in one kernel that has neighbouring rows side by side.
     is_sum = node.op == "add" and getattr(centred_sum(node), "function", "") != "exp"
     suits = estimate(run) <= SHORT_RUN if late else estimate(length) >= estimate(width)
@@ -76,9 +106,9 @@ def _down_columns(node: Reduce, order: Axes, row_spaces: Container[Shape], targe
     return _Split(ceildiv(backend.column_parts(count * length, width, False), count), True, batch, late, order)
 
 
-def _plan(node: Reduce, order: Axes, row_spaces: Container[Shape], target: Target) -> _Split | None:
+def _plan(node: Reduce, order: Axes, row_kernels: _RowKernels, target: Target) -> _Split | None:
     order = tuple(axis for axis in order if node.space[axis] != 1)
-    if found := _down_columns(node, order, row_spaces, target):
+    if found := _down_columns(node, order, row_kernels, target):
         # With more parts than results, only a row for each result gives the second step enough thread blocks.
         is_tall = target.is_simt and estimate(found.parts) > max(estimate(node.numel), _LEAST_ROWS)
         aligned = round_up(found.parts, target.vector_bytes // node.dtype.size)
@@ -132,10 +162,10 @@ def _in_two_steps(builder: Builder, node: Reduce, split: _Split) -> Node:
 def split_reductions(graph: Graph, targets: Mapping[str, Target]) -> Graph:
     strides = preferred_strides(graph)
     nodes = [node for node in graph.nodes if isinstance(node, Reduce)]
-    row_spaces = {(node.numel, product(node.extents)) for node in nodes}
+    row_kernels = _RowKernels(nodes)
     plans: dict[Node, _Split] = {}
     for node in nodes:
-        if (plan := _plan(node, reading_order(node, strides), row_spaces, targets[node.device])) is None:
+        if (plan := _plan(node, reading_order(node, strides), row_kernels, targets[node.device])) is None:
             continue
         plans[node], centred = plan, centred_sum(node)
         if (

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from castiron.ir.dtype import DType
-from castiron.ir.graph import Computed, Node, Sort
+from castiron.ir.graph import Computed, Node, Sort, Update
 from castiron.ir.index import (
     Index,
     Var,
@@ -35,6 +35,8 @@ from castiron.kernels.sort.merge_sort import SortConfig
 from castiron.kernels.variants import Shared
 from castiron.kernels.writer import Writer
 from castiron.schedule.members import Member, Role
+
+_READS_PER_WRITE = 16  # bytes; a kernel that writes less than that is likely to stream weights, which no kernel made
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,14 @@ class GpuRowKernel(RowKernel):
         rows = self.config.rows * self.config.row_tiles
         return self.origin.place(self.nest.parts_of(Role.COLUMNS) or ceildiv(count(self.nest.rows), rows))
 
+    def _ordered(self, number: Index, total: Index, most: Index) -> Index:
+        """A large kernel goes backwards. What a matmul wrote last is still in L2, and the next starts at the front."""
+        nest, written = self.nest, sum(stream.bytes for stream in self.nest.streams if stream.is_write)
+        is_large = nest.bytes > self.target.llc_bytes // 2 and _READS_PER_WRITE * written > nest.bytes
+        if not is_large or any(isinstance(member.node, Update) for member in self.job.members):
+            return number
+        return self.writer.variable("backwards", most, total - 1 - number)
+
     def build(self) -> Variant:
         nest, tile = self.nest, self.config.rows
         inner = nest.rows[len(nest.batch) :]
@@ -109,7 +119,8 @@ class GpuRowKernel(RowKernel):
             self.parts = ceildiv(columns, self.part_size)
         blocks = self._blocks()
         task = Var("task", batch * blocks * self.parts)
-        self.block, self.part = (0, 0) if task.extent == 1 else (task // self.parts, task % self.parts)
+        order = self._ordered(task, task.extent, task.extent)
+        self.block, self.part = (0, 0) if task.extent == 1 else (order // self.parts, order % self.parts)
         if nest.batch:
             self.origin, self.block = standing_at(self.origin, nest.batch, self.block // blocks), self.block % blocks
 
@@ -124,7 +135,7 @@ class GpuRowKernel(RowKernel):
             tiles = ceildiv(rows, tile)
             turns = ceildiv(tiles - self.block, blocks)
             with self.writer.loop("turn", 0, turns, ceildiv(tiles, blocks), self.config.stages) as turn:
-                run_tile(turn * blocks + self.block)
+                run_tile(self._ordered(turn, turns, ceildiv(tiles, blocks)) * blocks + self.block)
                 if self.column_sums is None:
                     self.writer.barrier()
             self._finish_columns(sums)

@@ -13,7 +13,7 @@ from itertools import combinations, product
 from castiron.ir.index import estimate, exact_quotient, leaves
 from castiron.ir.program import Variant
 from castiron.ir.target import Target
-from castiron.kernels.costs import kernel_time, work
+from castiron.kernels.costs import BASE_REGISTERS, kernel_time, work
 from castiron.kernels.emitter import Point
 from castiron.kernels.family import Family, variations
 from castiron.kernels.gpu_parts import column_tile, fitting_tile, power_of_two
@@ -31,6 +31,7 @@ _LONG = 4096  # columns; the masked end of so long a row costs little, and it ta
 _PEEL_FROM = 1024  # columns; in smaller tiles the code for the two ends costs more than wide loads gain
 _BROADCAST = 16  # times fewer bytes than the largest access
 _PIPELINE_BYTES = 40 << 10  # of shared memory for loads in flight, which leaves room for several blocks on an SM
+_OTHER_SHARED_BYTES = 10 << 10  # for Triton's conversions of layout; an estimate
 
 
 class GpuRows(Family[GpuRowsConfig]):
@@ -122,16 +123,27 @@ class GpuRows(Family[GpuRowsConfig]):
         side = _contiguous_rows(nest) if across or not nest.whole_rows else 1
         tiling = _usual_tiling(rows, width, held, across, side, size, self.target)
         if blocks:
-            return self._pipelined(tiling) if held else replace(tiling, rows=1)
+            resident = -(-estimate(blocks) // processors)
+            return self._pipelined(self._resident(tiling, resident), resident) if held else replace(tiling, rows=1)
         is_misaligned = exact_quotient(place(count(nest.widest)) * size, self.target.vector_bytes) is None
         return _misaligned_tiling(tiling, size, self.target.warp_size) if held and is_misaligned else tiling
 
-    def _pipelined(self, tiling: GpuRowsConfig) -> GpuRowsConfig:
-        """A block that takes tile after tile loads the next ones early, if they fit in shared memory."""
+    def _resident(self, tiling: GpuRowsConfig, resident: int) -> GpuRowsConfig:
+        """Blocks that sum down columns last the whole kernel, so any that don't fit in the registers run afterwards."""
+        target, threads = self.target, self.target.warp_size * tiling.warps
+        tiles = len(self.nest.with_role(Role.COLUMNS)) + len(large_reads(self.nest)) + 1
+        registers = target.sm_registers // (resident * threads) - BASE_REGISTERS
+        while tiling.rows > 1 and tiling.rows * tiling.columns // threads > max(registers // tiles, VECTOR):
+            tiling = replace(tiling, rows=tiling.rows // 2)
+        return tiling
+
+    def _pipelined(self, tiling: GpuRowsConfig, resident: int | None = None) -> GpuRowsConfig:
+        """A block that takes tile after tile loads the next ones early, if an SM's `resident` blocks have room."""
+        room = max(_PIPELINE_BYTES, self.target.shared_bytes // resident - _OTHER_SHARED_BYTES if resident else 0)
         in_flight = tiling.rows * tiling.columns * sum(stream.element_bytes for stream in large_reads(self.nest))
         alone = not self.job.in_place and not any(member.gathered for member in self.job.members)
         one_width = len({member.width for member in self.nest.with_role(Role.COLUMNS)}) <= 1  # else sums are in memory
-        return replace(tiling, stages=3) if 3 * in_flight <= _PIPELINE_BYTES and alone and one_width else tiling
+        return replace(tiling, stages=3) if 3 * in_flight <= room and alone and one_width else tiling
 
     @property
     def _reads_again(self) -> bool:
