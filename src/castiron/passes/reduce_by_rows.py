@@ -38,12 +38,12 @@ def _row_axes(node: Reduce, target: Target) -> int | None:
 
 def reduce_by_rows(graph: Graph, targets: Mapping[str, Target]) -> Graph:
     whole = [x for x in graph.nodes if isinstance(x, Reduce) and x.numel == 1 and targets[x.device].is_simt]
-    counts = {node: count for node in whole if (count := _row_axes(node, targets[node.device]))}
-    strides, originals = preferred_strides(graph) if counts else {}, iter(graph.nodes)
-    counts = {x: n for x, n in counts.items() if list(order := reading_order(x, strides)) == sorted(order)}
+    found = {node: count for node in whole if (count := _row_axes(node, targets[node.device]))}
+    strides, originals = preferred_strides(graph) if found else {}, iter(graph.nodes)
+    counts: dict[Node, int] = {x: n for x, n in found.items() if list(at := reading_order(x, strides)) == sorted(at)}
 
     def rule(builder: Builder, node: Node) -> Node | None:
-        if not (count := counts.get(next(originals))):  # type: ignore[arg-type]
+        if not (count := counts.get(next(originals))):
             return None
         assert isinstance(node, Reduce)
         rows, columns, first = node.extents[:count], node.extents[count:], (0,) * len(node.shape)

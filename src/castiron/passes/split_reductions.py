@@ -35,6 +35,7 @@ class _Split:
     late: Axes = ()  # reduced axes that lie among the columns, as a group norm's channels do. The second step has them.
     order: Axes = ()  # of all the node's axes in memory
     parts_innermost: bool = False
+    whole_rows: bool = False  # each part may come from a kernel that has all the columns
     gives: Literal["total", "mean", "variance"] = "total"  # the last two are sums that share their Moments
 
 
@@ -95,9 +96,8 @@ def _down_columns(node: Reduce, order: Axes, row_kernels: _RowKernels, target: T
     if not batch and not late:
         if template := _template_before(node, width):
             return _Split(backend.epilogue_parts(length, template), True, order=order)
-        return _Split(
-            backend.column_parts(length, width, row_kernels.may_take(node, (length, width))), True, order=order
-        )
+        whole_rows = row_kernels.may_take(node, (length, width))
+        return _Split(backend.column_parts(length, width, whole_rows), True, order=order, whole_rows=whole_rows)
     # A softmax, or a norm with many columns, is better off in one kernel that has neighbouring rows side by side.
     is_sum = node.op == "add" and getattr(centred_sum(node), "function", "") != "exp"
     suits = estimate(run) <= SHORT_RUN if late else estimate(length) >= estimate(width)
@@ -111,6 +111,8 @@ def _plan(node: Reduce, order: Axes, row_kernels: _RowKernels, target: Target) -
     if found := _down_columns(node, order, row_kernels, target):
         # With more parts than results, only a row for each result gives the second step enough thread blocks.
         is_tall = target.is_simt and estimate(found.parts) > max(estimate(node.numel), _LEAST_ROWS)
+        # A block that has many columns would then scatter its results, which costs more than that gains.
+        is_tall = is_tall and not (found.whole_rows and estimate(node.numel) > _LEAST_ROWS)
         aligned = round_up(found.parts, target.vector_bytes // node.dtype.size)
         return replace(found, parts=aligned, parts_innermost=True) if is_tall else found
     reduced = [axis >= len(node.shape) for axis in order]
