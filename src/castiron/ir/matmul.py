@@ -18,9 +18,8 @@ class MatmulConfig:
     warps: int
     stages: int
     persistent: int = 0  # persistent kernel: this many blocks per SM, each looping over output tiles, with TMA loads
-    consumers: int = (
-        0  # warp specialisation: so many groups of `warps` take turns at the tiles, and one more warp loads
-    )
+    consumers: int = 0  # warp specialisation: so many groups of `warps` take turns at the tiles, and another warp loads
+    subtile: int = 32  # the results in each thread that a consumer's epilogue takes at a time
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -10,7 +10,6 @@ from castiron.ir.target import Target
 from castiron.kernels.emitter import Emitter, Epilogue
 from castiron.kernels.writer import mentions
 
-_SUBTILE = 32  # results in each thread at a time, which leaves registers for the epilogue's own values
 _READ_AHEAD = 192  # bytes in each thread, of what the epilogue reads
 
 # From a subtile's columns, counted from the tile's first, and its totals.
@@ -21,14 +20,15 @@ class Subtiles:
     def __init__(self, emitter: Emitter, columns: Var, config: MatmulConfig, target: Target) -> None:
         self._emitter, self._writer, self._columns = emitter, emitter.writer, columns
         threads, width = config.warps * target.warp_size, estimate(columns.extent)
-        self.lane = self._writer.lane("j", min(_SUBTILE * threads // config.block_m, width // 2))
+        self.lane = self._writer.lane("j", min(config.subtile * threads // config.block_m, width // 2))
+        self._each = estimate(self.lane.extent) * config.block_m // threads  # results in a thread
         self._count = width // estimate(self.lane.extent)
 
     def start(self, epilogues: Epilogues, totals: int) -> None:
         """Before a tile's K loop."""
         self._epilogues, self._zeros = epilogues, [self._writer.constant(0, DType.F32)] * totals
         each = sum(x.memory.dtype.size for x in self._reads(0) if len(x.result.lanes) > 1)
-        self._ahead = max(_READ_AHEAD // (_SUBTILE * max(each, 2)), 1)
+        self._ahead = max(_READ_AHEAD // (self._each * max(each, 2)), 1)
         for number in range(self._ahead):
             self._read_early(number)
 

@@ -68,6 +68,11 @@ def with_adapter(x, weight, bias, down, up, residual):
     return residual + (F.linear(x, weight, bias) + F.linear(F.linear(x, down), up) * 2)
 
 
+def gated_backward(grad, weight, gate, up):
+    grad = grad @ weight
+    return aten.silu_backward(grad * up, gate), grad * F.silu(gate)
+
+
 def projections(x, queries, keys):
     return torch.cat([F.linear(x, weight).flip(-1) for weight in (queries, keys)], 1)
 
@@ -77,6 +82,7 @@ EPILOGUES = {
     gelu_forward: ([("m", 136), (200, 136), (200,)], [1]),
     relu_backward: ([("m", 136), (136, 200), ("m", 200)], [1]),
     gated: ([("m", 72), (72, 136), (72, 136), (136, 72), (136, 72)], [2, 2]),
+    gated_backward: ([("m", 136), (136, 200), ("m", 200), ("m", 200)], [1]),
     projections: ([("m", 136), (256, 136), (256, 136)], [2]),
     with_adapter: ([("m", 136), (200, 136), (200,), (8, 136), (200, 8), ("m", 200)], [2]),
 }

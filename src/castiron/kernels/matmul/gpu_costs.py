@@ -72,13 +72,14 @@ class Model:
     crowding: float = 0.588  # the part of a block's epilogue that holds up the others on its SM
     persistent_launch: float = 4.29
     persistent_gain: float = 1.04
-    specialised_launch: float = 5.0
-    ping_pong_rate: float = 5.0e6  # operations, where two consumers take turns
-    cooperative_rate: float = 5.4e6  # where there is one, with a tile twice as large
+    specialised_launch: float = 5.5  # this and the next seven are set by hand, from times on an H100
+    ping_pong_rate: float = 6.2e6  # operations, where two consumers take turns
+    drift_cost: float = 0.15  # what that adds with large weights, where its smaller tiles often wait for L2
+    cooperative_rate: float = 6.75e6  # where there is one, with a tile twice as large
     consumer_store_rate: float = 20000.0  # results, for one warpgroup
-    consumer_work_rate: float = 120000.0  # their operations
-    consumer_side_rate: float = 40000.0  # the further bytes that it moves
-    consumer_sum_rate: float = 60000.0  # results, for each sum down the columns
+    consumer_work_rate: float = 125000.0  # their operations
+    consumer_side_rate: float = 20000.0  # the further bytes that it moves
+    consumer_sum_rate: float = 5500.0  # results, for each sum down the columns
     reduction_rate: float = 29100.0  # bytes
     idle_cost: float = 0.39
     across_rate: float = 6380.0  # bytes, where K isn't contiguous
@@ -157,7 +158,10 @@ _PERSISTENT_TILINGS = (
     MatmulConfig(128, 128, 64, 8, 5, 1),
     MatmulConfig(128, 128, 64, 4, 3, 2),
 )
-_SPECIALISED_TILINGS = (MatmulConfig(128, 128, 64, 4, 6, 1, 2), MatmulConfig(128, 256, 64, 8, 4, 1, 1))
+# With warp specialisation. Memory is much faster for a subtile of 64 columns than for one of 32.
+_COOPERATIVE = MatmulConfig(128, 256, 64, 8, 4, 1, 1)
+_PING_PONG = MatmulConfig(128, 128, 64, 4, 6, 1, 2, subtile=64)
+_LOW_PING_PONG = MatmulConfig(64, 256, 64, 4, 5, 1, 2)  # its smaller subtiles leave registers for a wide epilogue
 _SCALAR_TILINGS = (
     MatmulConfig(128, 128, 16, 8, 3),
     MatmulConfig(64, 64, 16, 4, 3),
@@ -225,7 +229,9 @@ def tilings(problem: Problem, target: Target) -> Iterator[MatmulConfig]:
     has_tma = "tma" in target.features and _has_spare_registers(problem) and size <= 2
     persistent = has_tma and problem.is_matrix and problem.summands == 1  # Triton overlaps tiles only with one K loop
     if has_tma and "wgmma" in target.features and size == 2 and problem.is_row_major and not problem.convolution:
-        yield from (x for x in _SPECIALISED_TILINGS if _fits(problem, x, target) and not _is_wasteful(problem, x))
+        is_low = _has_wide_epilogue(problem) and not problem.paired
+        specialised = _LOW_PING_PONG if is_low else _PING_PONG, _COOPERATIVE
+        yield from (x for x in specialised if _fits(problem, x, target) and not _is_wasteful(problem, x))
     more = _PERSISTENT_TILINGS * persistent + _CONVOLUTION_TILINGS * bool(problem.convolution)
     for base in _TENSOR_TILINGS + more if tensor else _SCALAR_TILINGS:
         block_k = base.block_k * 2 // size if tensor else base.block_k
@@ -284,7 +290,8 @@ def _wave(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, 
 
 def _specialised_time(problem: Problem, tiling: MatmulConfig, target: Target, model: Model, tiles: int) -> float:
     area, turns = tiling.block_m * tiling.block_n, math.ceil(tiles / target.processors)
-    rate = model.ping_pong_rate if tiling.consumers > 1 else model.cooperative_rate
+    drifts = problem.n * problem.k * problem.dtype.size > target.llc_bytes / 8
+    rate = model.ping_pong_rate / (1 + model.drift_cost * drifts) if tiling.consumers > 1 else model.cooperative_rate
     loop = 2 * area * math.ceil(problem.k / tiling.block_k) * tiling.block_k / rate
     epilogue = (area * 4 / tiling.warps) * (
         1 / model.consumer_store_rate
@@ -362,11 +369,5 @@ def pass_time(moved: float, target: Target, model: Model = MODEL) -> float:
     return model.launch + cached / (model.pass_rate * target.processors) + memory_time(moved - cached, target, model)
 
 
-def is_fitted(tiling: MatmulConfig) -> bool:
-    """The constants for warp specialisation are estimates, so only timing picks that."""
-    return not tiling.consumers
-
-
 def best_tiling(problem: Problem, target: Target) -> MatmulConfig:
-    fitted = filter(is_fitted, tilings(problem, target))
-    return min(fitted, key=lambda tiling: tiled_time(problem, tiling, target), default=GENERAL)
+    return min(tilings(problem, target), key=lambda tiling: tiled_time(problem, tiling, target), default=GENERAL)

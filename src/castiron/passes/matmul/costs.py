@@ -123,14 +123,10 @@ def trusts_model(matmul: MatmulInfo) -> bool:
     return not matmul.has_library or (is_worth and _is_modelled(matmul)) or small or dequantises
 
 
-def _fitted_plans(matmul: MatmulInfo) -> Iterator[Plan]:
-    return (plan for plan in plans_for(matmul) if plan.tiling is None or costs.is_fitted(plan.tiling))
-
-
 def default_plan(matmul: MatmulInfo) -> Plan:
     """The same on every run."""
     any_kind = trusts_model(matmul)
-    allowed = (plan for plan in _fitted_plans(matmul) if any_kind or plan.is_library)
+    allowed = (plan for plan in plans_for(matmul) if any_kind or plan.is_library)
     return min(allowed, key=lambda plan: _cost(matmul, plan))
 
 
@@ -140,7 +136,7 @@ def pays_to_pair(pair: MatmulInfo, *apart: MatmulInfo) -> bool:
 
 
 def _least(matmul: MatmulInfo) -> float:
-    return min(_cost(matmul, plan) for plan in _fitted_plans(matmul))
+    return _cost(matmul, default_plan(matmul))
 
 
 def pays_to_fuse(group: Sequence[MatmulInfo]) -> bool:
