@@ -29,7 +29,7 @@ def specialise(monkeypatch):
 
         monkeypatch.setattr(select, "default_plan", plan_of)
         monkeypatch.setattr(select, "pays_to_sum", lambda terms: True)
-        monkeypatch.setattr(select, "pays_to_fuse", lambda group: True)
+        monkeypatch.setattr(select, "pays_to_fuse", lambda group, copied: True)
         monkeypatch.setattr(dual, "pays_to_pair", lambda *matmuls: True)
 
     return force
@@ -73,8 +73,9 @@ def gated_backward(grad, weight, gate, up):
     return aten.silu_backward(grad * up, gate), grad * F.silu(gate)
 
 
-def projections(x, queries, keys):
-    return torch.cat([F.linear(x, weight).flip(-1) for weight in (queries, keys)], 1)
+def projections(x, queries, keys, values):
+    """The last needs memory of its own."""
+    return torch.cat([F.linear(x, weight).flip(-1) for weight in (queries, keys)], 1), F.linear(x, values)
 
 
 # Sizes of arguments, where "m" stands for the rows, and the Dots in each warp-specialised kernel.
@@ -83,7 +84,7 @@ EPILOGUES = {
     relu_backward: ([("m", 136), (136, 200), ("m", 200)], [1]),
     gated: ([("m", 72), (72, 136), (72, 136), (136, 72), (136, 72)], [2, 2]),
     gated_backward: ([("m", 136), (136, 200), ("m", 200), ("m", 200)], [1]),
-    projections: ([("m", 136), (256, 136), (256, 136)], [2]),
+    projections: ([("m", 136), (256, 136), (256, 136), (256, 136)], [3]),
     with_adapter: ([("m", 136), (200, 136), (200,), (8, 136), (200, 8), ("m", 200)], [2]),
 }
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from castiron.ir.graph import Node
 from castiron.ir.index import estimate, interval, product
 from castiron.kernels.matmul import gpu_costs as costs
 from castiron.kernels.matmul.contraction import sort_axes
@@ -11,6 +12,7 @@ from castiron.passes.matmul.info import MatmulInfo
 from castiron.passes.matmul.library import is_plain, padded_size
 from castiron.passes.matmul.library_8bit import slowdown
 from castiron.passes.matmul.plans import MOST_UNROLLED, Plan
+from castiron.schedule.inlining import size_in_bytes
 
 _SPLIT_K = (2, 3, 4, 6, 8, 16, 32, 64, 127, 256, 512)  # from 128 parts on, adding them up takes two launches
 # Microseconds that timing one matmul alone doesn't show. Both are estimates.
@@ -139,12 +141,13 @@ def _least(matmul: MatmulInfo) -> float:
     return _cost(matmul, default_plan(matmul))
 
 
-def pays_to_fuse(group: Sequence[MatmulInfo]) -> bool:
+def pays_to_fuse(group: Sequence[MatmulInfo], copied: Sequence[Node]) -> bool:
     first, widths = group[0], [matmul.problem.n for matmul in group]
     if first.has_library and not _is_modelled(first):
         return False
     problem = replace(first.problem, n=sum(widths), n_multiple=math.gcd(*widths), is_matrix=False)
-    return _least(replace(first, problem=problem, has_library=False)) < sum(map(_least, group))
+    copying = sum(costs.pass_time(2 * size_in_bytes(node), first.target) for node in copied)
+    return _least(replace(first, problem=problem, has_library=False)) + copying < sum(map(_least, group))
 
 
 def pays_to_sum(terms: Sequence[MatmulInfo]) -> bool:

@@ -30,8 +30,13 @@ def _may_be_view(node: Node, readers: Mapping[Node, Sequence[Node | None]]) -> b
     return True
 
 
-def fusible_groups(graph: Graph, matmuls: Sequence[MatmulInfo]) -> Iterator[list[MatmulInfo]]:
-    """Matmuls that can be fused. One whose result need never be stored is better off keeping its epilogue."""
+def fusible_groups(
+    graph: Graph, matmuls: Sequence[MatmulInfo], pays: Callable[[Sequence[MatmulInfo], Sequence[Node]], bool]
+) -> Iterator[list[MatmulInfo]]:
+    """Matmuls to fuse. One whose result need never be stored is better off keeping its epilogue.
+
+    `pays` also gets the results that would have to be copied out of the fused one.
+    """
     readers = readers_in(graph) if matmuls else {}
     groups: dict[object, list[MatmulInfo]] = defaultdict(list)
     for matmul in matmuls:
@@ -53,10 +58,15 @@ def fusible_groups(graph: Graph, matmuls: Sequence[MatmulInfo]) -> Iterator[list
             continue
         weights = [source for source in last.sources if source is not node]
         from_inputs = isinstance(node.right, Load) and all(isinstance(x, Input) for x in (node.right.node, *weights))
-        if from_inputs and _may_be_view(last, readers):
+        if from_inputs:
             groups[node.left, node.shape[0], node.extents].append(matmul)
     for group in groups.values():
-        yield from (group[n : n + _MOST] for n in range(0, len(group) - 1, _MOST))
+        copied = [x.epilogue[0] for x in group if not _may_be_view(x.epilogue[0], readers)]
+        if 0 < len(copied) < len(group) - 1 < _MOST and pays(group, copied):
+            yield group
+            continue
+        views = [x for x in group if x.epilogue[0] not in copied]
+        yield from (some for n in range(0, len(views) - 1, _MOST) if pays(some := views[n : n + _MOST], ()))
 
 
 def concatenated(widths: Sequence[Index], column: Index, piece: Callable[[int, Index], Scalar]) -> Scalar:

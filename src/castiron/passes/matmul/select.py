@@ -83,7 +83,7 @@ def select_matmuls(
     if sums := [found for found in sums_in(graph, matmuls) if pays_to_sum([x for x, _ in found.matmuls])]:
         graph = with_sums(graph, sums)
         matmuls = list(matmuls_in(graph, options, targets))
-    if groups := [group for group in fusible_groups(graph, matmuls) if pays_to_fuse(group)]:
+    if groups := list(fusible_groups(graph, matmuls, pays_to_fuse)):
         graph = fuse_horizontally(graph, groups)
         matmuls = list(matmuls_in(graph, options, targets))
     alike: dict[tuple[object, ...], list[MatmulInfo]] = defaultdict(list)
