@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from castiron.ir.index import Index, Symbol, estimate, interval, terms_of
+from castiron.ir.index import Index, Symbol, estimate, interval, product, terms_of
 from castiron.ir.matmul import Matmul, MatmulConfig
 from castiron.ir.program import Variant
 from castiron.kernels.emitter import Emitter
@@ -59,9 +59,13 @@ class GpuMatmul(Family[MatmulConfig]):
         self._problem = Problem(batch, m, n * len(self._anchors), k, dtype, exact, paired=paired)
         # For other numbers of rows than the example's. A variant does without TMA if this turns out to be wrong.
         is_matrix = len(node.shape) == 2 and all(x.is_load for x in operands)
+        # An operand that happens to be as large as the result counts too.
+        moved = sum(slot.dtype.size for slot in self.job.slots if product(slot.shape) == node.numel)
         self._at_other_sizes = replace(
             self._problem,
             is_matrix=is_matrix,
+            summands=len(summands(node)),
+            result_bytes=max(moved / len(self._anchors), 1) if is_matrix else self._problem.result_bytes,
             is_row_major=is_matrix and self._anchors[0].order[-1:] == contraction.columns[-1:],
             column_sums=sum(member.role is Role.COLUMNS for member in self.job.members) * is_matrix,
         )
