@@ -8,6 +8,7 @@ import functools
 import hashlib
 import re
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +91,16 @@ def _self_check() -> str | None:
     return None if ptx.count(".param .u64") == 3 and facts[0] == 1 else "its kernels take other parameters"
 
 
+def _silence_leaks() -> None:
+    """Triton 3.9 never frees Gluon's layout classes, and at exit prints a list of all that they refer to.
+
+    Python empties the modules that are still alive by then, so one of those classes is made to keep Triton's alive.
+    """
+    from triton.experimental.gluon.language import BlockedLayout
+
+    BlockedLayout.castiron_modules = [x for name, x in list(sys.modules.items()) if name.startswith("triton")]
+
+
 def parse(job: Job, path: Path) -> Parsed:
     """The first stage, which is Python. Triton wants the source in a file, and gets it at `path`."""
     from triton._C.libtriton import ir
@@ -112,6 +123,8 @@ def parse(job: Job, path: Path) -> Parsed:
         hints = {(position,): [["tt.divisibility", 16]] for position in job.aligned}
         if function.is_gluon():
             from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
+
+            _silence_leaks()
         source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), {}, hints)
         module = source.make_ir(
             target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
