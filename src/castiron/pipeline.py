@@ -13,9 +13,10 @@ from castiron.passes.batch_read_backs import batch_read_backs
 from castiron.passes.chunking.accumulate import accumulate_in_library, terms_to_library
 from castiron.passes.chunking.padded_sums import sum_padded_columns
 from castiron.passes.chunking.rows import chunk_rows
-from castiron.passes.decompose_attention import decompose_attention
+from castiron.passes.decompose_attention import decompose_attention, split_attention_gradients
 from castiron.passes.hoist_constants import hoist_constants
 from castiron.passes.lay_out_operands import lay_out_operands
+from castiron.passes.mask_attention import mask_attention
 from castiron.passes.matmul.select import select_matmuls
 from castiron.passes.pad_channels import pad_channels
 from castiron.passes.prepack_scales import prepack_scales
@@ -30,6 +31,7 @@ from castiron.passes.select_attention import select_attention
 from castiron.passes.simplify import simplify
 from castiron.passes.split_kv import split_kv
 from castiron.passes.split_reductions import split_reductions
+from castiron.passes.sum_bias_gradients import sum_bias_gradients
 from castiron.passes.tile_statistics import tile_statistics
 from castiron.plan.buffer_reuse import reuse_buffers
 from castiron.plan.checks import Policy, plan_checks, unless_checked
@@ -59,13 +61,17 @@ PASSES: tuple[Pass, ...] = (
     Pass("select_attention", "graph", lambda u: select_attention(
         u.graph, u.options, u.targets, lambda trial: compile_graph(trial, Options(), u.targets))),
     Pass("simplify", "graph", lambda u: simplify(u.graph)),
+    Pass("recognise_attention", "graph", lambda u: recognise_attention(u.graph, u.targets)),
+    Pass("sum_bias_gradients", "graph", lambda u: sum_bias_gradients(u.graph), lambda u: not u.options.deterministic),
+    Pass("split_attention_gradients", "graph", lambda u: split_attention_gradients(
+        u.graph, u.targets, u.options.deterministic)),
+    Pass("decompose_attention", "graph", lambda u: decompose_attention(u.graph, u.targets)),
+    Pass("mask_attention", "graph", lambda u: mask_attention(u.graph, u.targets)),
+    Pass("split_kv", "graph", lambda u: split_kv(u.graph, u.targets)),
     Pass("scatter_by_segments", "graph", lambda u: scatter_by_segments(u.graph, u.targets, u.options.deterministic)),
     Pass("scatter_onto_addend", "graph", lambda u: scatter_onto_addend(u.graph)),
     Pass("prepare_sorts_and_scans", "graph", lambda u: prepare_sorts_and_scans(u.graph, u.targets)),
     Pass("batch_read_backs", "graph", lambda u: batch_read_backs(u.graph)),
-    Pass("recognise_attention", "graph", lambda u: recognise_attention(u.graph, u.targets)),
-    Pass("decompose_attention", "graph", lambda u: decompose_attention(u.graph, u.targets)),
-    Pass("split_kv", "graph", lambda u: split_kv(u.graph, u.targets)),
     Pass("chunk_rows", "graph", lambda u: chunk_rows(u.graph, u.targets)),
     Pass("pad_channels", "graph", lambda u: pad_channels(u.graph, u.targets)),
     Pass("assign_layouts", "graph", lambda u: assign_layouts(u.graph)),

@@ -8,9 +8,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from castiron.cache.store import open_store
 from castiron.compat.autograd import through_autograd
 from castiron.frontend.lower import lower_graph
+from castiron.frontend.randomness import functionalize_random
 from castiron.frontend.stride_corrections import stride_corrections
 from castiron.interpret.program import run_program
 from castiron.ir.program import Launch
+from castiron.jit.attention import plan_attention
+from castiron.jit.attention_tracing import deferring_attention
 from castiron.jit.code import Code
 from castiron.jit.joint_loss import gradients_in_forward
 from castiron.jit.machine import target_for
@@ -34,9 +37,12 @@ class Compiled:
         self.run = torch.compile(fn, backend=self._backend, dynamic=dynamic, fullgraph=True)
 
     def _backend(self, gm, inputs):
-        return through_autograd(gm, inputs, self._compile, self._partition, decompositions=stride_corrections())
+        with deferring_attention(self.options, self.targets.get):
+            return through_autograd(gm, inputs, self._compile, self._partition, decompositions=stride_corrections())
 
     def _partition(self, joint, inputs, **settings):
+        functionalize_random(joint)
+        plan_attention(joint, self.options, self.targets.get, settings["num_fwd_outputs"])
         gradients_in_forward(joint, self.targets)
         forward, backward = partition(joint, inputs, **settings)
         self.saved = SavedLayouts(backward, settings["num_fwd_outputs"])
@@ -44,6 +50,9 @@ class Compiled:
 
     def _compile(self, gm, inputs, role):
         targets = self.targets
+        if role == "inference":
+            functionalize_random(gm)
+            plan_attention(gm, self.options, self.targets.get)
         graph = replace(lower_graph(gm, inputs, self.options, targets), is_backward=role == "backward")
         if role == "forward":
             graph = self.saved.join(gm, graph, lambda *backward: lower_graph(*backward, self.options, targets))

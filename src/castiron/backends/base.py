@@ -16,7 +16,7 @@ from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
 
 if TYPE_CHECKING:
-    from castiron.ir.attention import Attention
+    from castiron.ir.attention import Scored
     from castiron.kernels.family import Family
     from castiron.options import Options
     from castiron.schedule.jobs import Job
@@ -53,7 +53,7 @@ class Backend(ABC):
     # Scheduling.
 
     @abstractmethod
-    def has_attention_kernel(self, node: Attention) -> bool: ...
+    def has_attention_kernel(self, node: Scored) -> bool: ...
 
     @abstractmethod
     def fused_attention_pays(self, dtypes: Set[DType], widths: Sequence[Index]) -> bool:

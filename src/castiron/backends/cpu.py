@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence, Set
 
 from castiron.backends.base import Backend
-from castiron.ir.attention import Attention
+from castiron.ir.attention import Attention, Scored
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Node
 from castiron.ir.grouped import Grouped
@@ -46,8 +46,8 @@ class CpuBackend(Backend):
             return compiled_for.arch == self.target.arch
         return compiled_for.features <= self.target.features
 
-    def has_attention_kernel(self, node: Attention) -> bool:
-        return True
+    def has_attention_kernel(self, node: Scored) -> bool:
+        return isinstance(node, Attention)
 
     def fused_attention_pays(self, dtypes: Set[DType], widths: Sequence[Index]) -> bool:
         return all(estimate(width) <= _WIDEST_HEAD for width in widths)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Set
 
 from castiron.backends.base import FEW_PARTS, Backend
-from castiron.ir.attention import WIDEST_GPU_HEAD, Attention
+from castiron.ir.attention import WIDEST_GPU_HEAD, Attention, Scored
+from castiron.ir.attention_gradient import AttentionGradient
 from castiron.ir.convolution import Depthwise
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Node, Template
@@ -18,7 +19,6 @@ from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
 
 # These are guesses.
-_WIDEST_FAST_HEAD = 128  # channels; beyond, the tiles must shrink so far that two plain matmuls are faster
 _LEAST_PART = 4096  # elements for a thread block
 _LEAST_PARTS, _LEAST_STRIDED_PARTS = 8, 4  # a row of no more isn't worth a second launch
 _BLOCKS_PER_SM = 4  # to hide the latency of memory
@@ -45,14 +45,12 @@ class CudaBackend(Backend):
     def can_run(self, compiled_for: Target) -> bool:
         return compiled_for.arch == self.target.arch and compiled_for.features <= self.target.features
 
-    def has_attention_kernel(self, node: Attention) -> bool:
-        return node.dtype is DType.F32 and all(
-            interval(size)[1] <= WIDEST_GPU_HEAD for size in (node.width, *node.head_dims)
-        )
+    def has_attention_kernel(self, node: Scored) -> bool:
+        return node.dtype is DType.F32 and all(interval(size)[1] <= WIDEST_GPU_HEAD for size in node.channels)
 
     def fused_attention_pays(self, dtypes: Set[DType], widths: Sequence[Index]) -> bool:
         uses_tensor_cores = dtypes in ({DType.F16}, {DType.BF16})
-        return uses_tensor_cores and all(interval(width)[1] <= _WIDEST_FAST_HEAD for width in widths)
+        return uses_tensor_cores and all(interval(width)[1] <= WIDEST_GPU_HEAD for width in widths)
 
     def row_parts(self, length: Index, rows: Index, strided: bool) -> Index:
         tile, processors = self.target.warp_size if strided else 1, self.target.processors  # a warp's loads coalesce
@@ -91,6 +89,7 @@ class CudaBackend(Backend):
             Depthwise: "castiron.kernels.depthwise.family:GpuDepthwise",
             Contract: "castiron.kernels.matmul.gpu:GpuMatmul",
             Attention: "castiron.kernels.attention.family:GpuAttention",
+            AttentionGradient: "castiron.kernels.attention.gradient_family:GpuAttentionGradient",
             Grouped: "castiron.kernels.grouped.gpu:GpuGrouped",
             LongSort: "castiron.kernels.sort.family:GpuLongSort",
             Tally: "castiron.kernels.sort.tally:GpuTally",

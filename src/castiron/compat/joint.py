@@ -59,6 +59,13 @@ def checkpointed(node: Node) -> bool:
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
+def recompute(node: Node) -> None:
+    """Has the backward compute a node again, as a checkpoint would."""
+    if not checkpointed(node):
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        node.meta.pop("ac_graph_id", None)
+
+
 def must_save(node: Node) -> bool:
     """Whether a checkpoint policy keeps this, or it passes from one checkpointed region to a later one."""
     region = node.meta.get("ac_graph_id")

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from castiron.compat.joint import same_layout, traced_in_backward
 from castiron.compat.operators import is_random, schema_argument
 from castiron.compat.symbolic import typical
+from castiron.frontend.attention_operators import ATTENTION
 from castiron.frontend.lowerings.random import SEED, WORDS
 from castiron.frontend.rewriting import insert_before, replace
 from castiron.frontend.values import flatten
@@ -24,6 +25,15 @@ from castiron.ir.layout import stride_order
 
 aten = torch.ops.aten
 _DIGITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
+
+
+def _drops_attention(node: Node) -> bool:
+    source = next(iter(node.all_input_nodes), None)
+    while source is not None and source.target is aten._to_copy.default:
+        source = source.all_input_nodes[0]
+    if source is not None and source.target in (aten._softmax.default, aten._safe_softmax.default):
+        return bool(source.meta["val"].ndim > 2)
+    return any(user.target is ATTENTION and user.args[4] is node for user in node.users)
 
 
 class _Draw:
@@ -49,7 +59,7 @@ class _Draw:
     def require(self, condition: Node, message: str) -> None:
         self.add(aten._assert_async.msg, self.add(aten.all.default, condition), message)
 
-    def words(self, count: int) -> list[Node]:
+    def words(self, count: int, constant_along: int | None = None) -> list[Node]:
         """One or two tensors of random int32, counted in the order of the result's memory."""
         size = self["size"] if self["n"] is None else [self["n"]]
         if size is None:
@@ -58,6 +68,7 @@ class _Draw:
                 n if isinstance(n, int) else self.add(aten.sym_size.int, source, d)
                 for d, n in enumerate(self.like.shape)
             ]
+        size = [1 if dim == constant_along else n for dim, n in enumerate(size)]
         order = stride_order([typical(stride) for stride in self.like.stride()])
         pair = self.add(WORDS, *self._stream(), [size[dim] for dim in order])
         words = [self.add(operator.getitem, pair, n) for n in range(count)]
@@ -92,10 +103,20 @@ class _Draw:
         radius = self.add(aten.sqrt.default, self.affine(self.add(aten.log.default, radial), -2, 0))
         return self.add(aten.mul.Tensor, radius, self.add(aten.cos.default, self.affine(turn, 2 * math.pi, 0)))
 
+    def pairwise_word(self) -> Node:
+        """Tabulation hashing: a word for the row and one for the column, mixed as MurmurHash3 ends.
+
+        Attention's kernels draw one for each score, where Philox would take longer than all the rest.
+        """
+        word = self.add(aten.bitwise_xor.Tensor, *(self.words(1, self.like.ndim - n)[0] for n in (1, 2)))
+        word = self.add(aten.mul.Tensor, word, 0x85EBCA6B - 2**32)
+        upper = self.bits(self.add(aten.bitwise_right_shift.Tensor_Scalar, word, 15), 17)
+        return self.add(aten.mul.Tensor, self.add(aten.bitwise_xor.Tensor, word, upper), 0xC2B2AE35 - 2**32)
+
     def chance(self, p: float) -> Node:
         """True with probability p."""
         limit = round(p * 2**32) - 2**31
-        (word,) = self.words(1)
+        word = self.pairwise_word() if _drops_attention(self.node) else self.words(1)[0]
         return self.add(aten.lt.Scalar, word, limit) if p < 0.5 else self.add(aten.le.Scalar, word, limit - 1)
 
 

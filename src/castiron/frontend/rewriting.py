@@ -2,8 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
+
+from castiron.compat.joint import same_layout
+from castiron.compat.symbolic import typical
+from castiron.ir.layout import stride_order
 
 # What a replacement inherits: the user's line, the half of a joint graph, and the marks of activation checkpointing.
 _INHERITED = (
@@ -30,3 +35,26 @@ def insert_before(anchor: Node, operator: Any, *args: Any, **kwargs: Any) -> Nod
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def sizes_of(anchor: Node, source: Node, strides: bool = False) -> list[Any]:
+    """A tensor's sizes or strides, as arguments for a call before `anchor`."""
+    value, ask = source.meta["val"], torch.ops.aten.sym_stride.int if strides else torch.ops.aten.sym_size.int
+    numbers = enumerate(value.stride() if strides else value.shape)
+    return [n if isinstance(n, int) else insert_before(anchor, ask, source, dim) for dim, n in numbers]
+
+
+def laid_out_like(old: Node, new: Node, anchor: Node) -> Node:
+    """`new` in the order of the dense `old`, on which the views of that were traced."""
+    if same_layout(value := old.meta["val"], new.meta["val"]):
+        return new
+    order = stride_order([typical(stride) for stride in value.stride()])
+    blank = insert_before(
+        anchor,
+        torch.ops.aten.empty_permuted.default,
+        sizes_of(anchor, new),
+        list(order),
+        dtype=value.dtype,
+        device=value.device,
+    )
+    return insert_before(anchor, torch.ops.aten.copy.default, blank, new)

@@ -1,25 +1,28 @@
 """Attention, as a node whose kernel never stores the scores: flash attention, with an online softmax."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from castiron.ir.builder import Builder, bind_axes, load
 from castiron.ir.dtype import DType
+from castiron.ir.formulas import TRUE
 from castiron.ir.graph import Contract, Map, Node, Template, fields_of
 from castiron.ir.index import Index, Var, estimate, interval, product
 from castiron.ir.layout import Shape, axes
-from castiron.ir.scalar import Scalar, apply, position, rewrite, select
+from castiron.ir.scalar import Apply, Const, Scalar, apply, position, rewrite, select, walk
 
 WIDEST_GPU_HEAD = 256  # channels whose accumulators fit in a thread block's registers
 _TINY = 1 << 14  # multiplications; so few are done as a reduction, which fuses with its neighbours; a guess
 _LEAST_ROW_AXIS = 32  # rows; a shorter axis would leave a tile of queries part empty; a guess
+MODIFIED = -1  # the number of the Score that stands for the whole score, or for its exponential
 
 
 @dataclass(frozen=True, eq=False)
 class Score(Scalar):
-    """In the `score` of an Attention, the sum of queries[number] * keys[number]."""
+    """In the scalars of an attention, the sum of queries[number] * keys[number]."""
 
     number: int
     dtype: DType
@@ -29,8 +32,52 @@ class Score(Scalar):
         return self.number, self.dtype
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Scored(Template):
+    """A template whose kernel scores one tile of pairs after another: its own rows against a step of the others.
+
+    A mask with no simple ranges is summarised by `tile`, which has so many rows and steps. `tiles` then gives, for a
+    row, how many of its tiles are wholly `visible`, how many count at all, and at each tile's first step which tile
+    comes in that place. The wholly visible come first. Where a pair isn't visible, its score is `hidden`.
+    """
+
+    score: Scalar
+    start: Scalar  # the steps that a row needs; both are int64, and either may be out of range
+    stop: Scalar
+    visible: Scalar = TRUE
+    hidden: Scalar | None = None
+    tile: tuple[int, ...] = ()
+    tiles: tuple[Scalar, ...] = ()
+
+    @property
+    def steps(self) -> Index:
+        raise NotImplementedError
+
+    @property
+    def channels(self) -> Shape:
+        """The widths of its operands."""
+        raise NotImplementedError
+
+    @property
+    def step_axis(self) -> Index:
+        raise NotImplementedError
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        mask = () if self.hidden is None else (self.hidden, *self.tiles)
+        return self.score, self.start, self.stop, self.visible, *mask
+
+    @property
+    def masked_score(self) -> Scalar:
+        return self.score if self.hidden is None else select(self.visible, self.score, self.hidden)
+
+    @property
+    def sees_all(self) -> bool:
+        return self.start == position(0) and self.stop == position(self.steps)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Attention(Template):
+class Attention(Scored):
     """Each row of the result is a weighted sum of the values of the keys from `start` to below `stop`.
 
     The space is the shape, then an axis that counts the keys, one along a value, and one along each pair of a query
@@ -38,7 +85,8 @@ class Attention(Template):
     a row's range too. A kernel may round the weights to the dtype of the values.
 
     With `softmax`, the weights are the softmax of `score`, and a row whose scores are all -inf is filled with `empty`.
-    Without, the weights are the scores. A softmax has two more results, each one column wide: "max" is the row's
+    `weight` may then scale each, as dropout does. Without, `weight` makes them from the scores, and gives zero for
+    -inf. A softmax has two more results, each one column wide: "max" is the row's
     largest score, and "sum" is the sum of exp(score - largest).
     """
 
@@ -48,12 +96,23 @@ class Attention(Template):
     queries: tuple[Scalar, ...]
     keys: tuple[Scalar, ...]
     value: Scalar
-    score: Scalar
-    start: Scalar  # both int64, and the same all along a row; either may be out of range
-    stop: Scalar
+    weight: Scalar
     softmax: bool = True
     empty: float = 0.0
     result: Literal["values", "max", "sum"] = "values"
+    transposed: bool = False  # in a gradient, the rows are the softmax's keys
+
+    @property
+    def steps(self) -> Index:
+        return self.length
+
+    @property
+    def channels(self) -> Shape:
+        return self.width, *self.head_dims
+
+    @property
+    def step_axis(self) -> Index:
+        return axes(self.space)[len(self.shape)]
 
     @property
     def space(self) -> Shape:
@@ -61,7 +120,7 @@ class Attention(Template):
 
     @property
     def scalars(self) -> tuple[Scalar, ...]:
-        return (self.score, self.value, self.start, self.stop, *self.queries, *self.keys)
+        return (*super().scalars, self.weight, self.value, *self.queries, *self.keys)
 
     @cached_property
     def computation(self) -> object:
@@ -71,10 +130,6 @@ class Attention(Template):
     def statistics(self) -> tuple["Attention", "Attention"]:
         shape = (*self.shape[:-1], 1)
         return replace(self, shape=shape, result="max"), replace(self, shape=shape, result="sum")
-
-    @property
-    def sees_all(self) -> bool:
-        return self.start == position(0) and self.stop == position(self.length)
 
     @cached_property
     def row_axes(self) -> tuple[int, ...]:
@@ -99,20 +154,26 @@ class Attention(Template):
             def factors(at: Shape, along: Index) -> tuple[Scalar, Scalar]:
                 return moved(query, at[:-1], at[-1], along), moved(key, at[:-1], at[-1], along)
 
-            return _sum_of_products(builder, (*rows, self.length), dtype, size_k, factors)
+            return pair_products(builder, (*rows, self.length), dtype, size_k, factors)
 
         products = list(map(dots, self.queries, self.keys, self.head_dims))
 
+        def of_pair(scalar: Scalar, at: Shape, *modified: Node) -> Scalar:
+            nodes = dict(enumerate(products)) | dict(enumerate(modified, MODIFIED))
+            return with_scores(moved(scalar, at[:-1], at[-1]), {n: load(node, at) for n, node in nodes.items()})
+
         def score(at: Shape) -> Scalar:
             seen = (moved(self.start, at[:-1]) <= position(at[-1])) & (position(at[-1]) < moved(self.stop, at[:-1]))
-            value = with_scores(moved(self.score, at[:-1], at[-1]), lambda number: load(products[number], at))
-            return value if self.sees_all else select(seen, value, lowest if self.softmax else 0)
+            value = of_pair(self.masked_score, at)
+            return value if self.sees_all else select(seen, value, lowest)
 
-        def weighted(weights: Node) -> Node:
+        def weighted(modified: Node) -> Node:
+            weights = builder.map(modified.shape, lambda at: of_pair(self.weight, at, modified))
+
             def factors(at: Shape, key: Index) -> tuple[Scalar, Scalar]:
                 return load(weights, (*at[:-1], key)), moved(self.value, at[:-1], key, at[-1])
 
-            return _sum_of_products(builder, (*rows, self.width), dtype, self.length, factors)
+            return pair_products(builder, (*rows, self.width), dtype, self.length, factors)
 
         scores = builder.map((*rows, self.length), score)
         if not self.softmax:
@@ -154,11 +215,25 @@ def mentions(axis: Index, *scalars: Scalar) -> bool:
     return isinstance(axis, Var) and any(rewrite(scalar, {axis: 0}) != scalar for scalar in scalars)
 
 
-def with_scores(scalar: Scalar, score: Callable[[int], Scalar]) -> Scalar:
-    return rewrite(scalar, rule=lambda part: score(part.number) if isinstance(part, Score) else part)
+def with_scores(scalar: Scalar, scores: Mapping[int, Scalar]) -> Scalar:
+    return rewrite(scalar, rule=lambda part: scores.get(part.number, part) if isinstance(part, Score) else part)
 
 
-def _sum_of_products(
+def has_scores(scalar: Scalar) -> bool:
+    return any(isinstance(part, Score) for part in walk(scalar))
+
+
+def scale_of(score: Scalar) -> float | None:
+    """If the score is Score 0 times a positive constant, that constant."""
+    match score:
+        case Score(0):
+            return 1.0
+        case Apply("mul", (inner, Const(factor))) if 0 < factor < math.inf and (scale := scale_of(inner)):
+            return scale * factor
+    return None
+
+
+def pair_products(
     builder: Builder,
     shape: Shape,
     dtype: DType,

@@ -189,6 +189,11 @@ class Template(Computed):
         return self
 
     @property
+    def is_accumulated(self) -> bool:
+        """Whether thread blocks add their shares to it in memory, so that it can have no epilogue."""
+        return False
+
+    @property
     def column_axis(self) -> int | None:
         """If the epilogue may also sum its values over all axes but one, that one."""
         return None

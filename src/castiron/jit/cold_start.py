@@ -27,6 +27,8 @@ from castiron.frontend.stride_corrections import stride_corrections
 from castiron.ir.operators import Host
 from castiron.ir.program import Invoke, Launch, all_steps
 from castiron.jit.aten import compile_aten, lowering_targets
+from castiron.jit.attention import plan_attention
+from castiron.jit.attention_tracing import deferring_attention
 from castiron.jit.autograd import autograd_adapter
 from castiron.jit.calling import Compiled, Watcher, aliasing
 from castiron.jit.code import Code, Runner
@@ -35,6 +37,7 @@ from castiron.jit.double_backward import has_second_derivative
 from castiron.jit.failure import explaining_failures
 from castiron.jit.graph_cache import CacheEntry
 from castiron.jit.joint_loss import gradients_in_forward
+from castiron.jit.machine import target_for
 from castiron.jit.partition import partition
 from castiron.jit.progress import progress
 from castiron.jit.saved_layouts import SavedLayouts
@@ -111,6 +114,7 @@ class ColdCompile:
             _naming_refusals(),
             argument_views.defer_argument_views(self.gm, self.inputs) as views,
             progress(_TRACING, self.spent) as self.set_stage,
+            deferring_attention(self.options, target_for),
             autograd.keeping_unused_random() if self.options.eager_random else contextlib.nullcontext(),
         ):
             table = stride_corrections() | LAYERS
@@ -142,6 +146,7 @@ class ColdCompile:
             self.training = training_roles(kwargs["num_fwd_outputs"])
             if not self.options.eager_random:
                 functionalize_random(joint)
+            plan_attention(joint, self.options, target_for, kwargs["num_fwd_outputs"])
             self.set_stage("choosing what the backward recomputes")
             gradients_in_forward(joint, lowering_targets(joint))
             forward, backward = partition(joint, *args, **kwargs)
@@ -177,6 +182,8 @@ class ColdCompile:
                 set_stage("lowering")
                 if role == "inference" and not self.options.eager_random:
                     functionalize_random(gm)
+                if role == "inference":
+                    plan_attention(gm, self.options, target_for)
                 overlap_collectives(gm)
                 frozen = self.options.freeze and role == "inference"
                 weights = weight_arguments(self.gm, self.inputs, gm) if frozen else frozenset()

@@ -171,6 +171,7 @@ class Emitter:
     ) -> Epilogue:
         """The first half of `finish`. A reduction down columns gets the value that it is to add."""
         members = [x for x in zip(self.job.members, self.job.stores, strict=True) if points in (None, x[0].points)]
+        members = [x for x in members if x[0].role is not Role.TEMPLATE or x[0].has_epilogue]
         anchor, *others = (member for member, _ in members if member.role is Role.TEMPLATE)
         flat = anchor.number(position)
         point = point.inside({})

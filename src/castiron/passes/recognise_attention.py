@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from castiron.backends import backend_for
-from castiron.ir.attention import Attention, Score, mentions
+from castiron.ir.attention import MODIFIED, Attention, Score, mentions
 from castiron.ir.builder import Builder, bind_axes, in_place_of, transform
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Contract, Graph, Map, Node, Reduce
@@ -183,8 +183,9 @@ def _match(first: Node, second: Node, between: set[Node], rounded: bool, target:
         (query,),
         (keys,),
         rewrite(value, bind_axes(second.space, (*axes(second.shape)[:-1], channel, key))),
-        rewrite(score, rule=lambda part: dot if part == loads[0] else part),
-        position(0),
-        position(length),
+        Score(MODIFIED, second.dtype),
+        score=rewrite(score, rule=lambda part: dot if part == loads[0] else part),
+        start=position(0),
+        stop=position(length),
         empty=empty,
     )

@@ -30,7 +30,7 @@ def split_kv(graph: Graph, targets: Mapping[str, Target]) -> Graph:
 def _chunk_size(node: Attention, target: Target) -> int | None:
     """How many keys each task takes, where a task for each tile of rows would leave most of the machine idle."""
     rows, length = estimate(product(node.shape[axis] for axis in node.row_axes)), estimate(node.length)
-    if not node.softmax or not 0 < rows <= _MOST_QUERIES:
+    if not node.softmax or node.tiles or not 0 < rows <= _MOST_QUERIES:
         return None
     tasks = max(estimate(product(node.shape[:-1])) // rows, 1)
     least, wanted = target.heuristics.kv_chunk, target.heuristics.kv_tasks * target.processors
@@ -64,6 +64,7 @@ def _split(builder: Builder, node: Attention, chunk: int, target: Target) -> Nod
         queries=tuple(map(moved, node.queries)),
         keys=tuple(map(guarded, node.keys)),
         value=guarded(node.value),
+        weight=guarded(node.weight) if node.weight.children else node.weight,
         score=guarded(node.score),
         start=node.start if node.start == position(0) else moved(node.start) - position(first),
         stop=position(chunk) if even else apply("min", moved(node.stop), position(node.length)) - position(first),

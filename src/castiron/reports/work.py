@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from castiron.ir.attention import Attention
+from castiron.ir.attention import Attention, Scored
+from castiron.ir.attention_gradient import KEY, QUERY, AttentionGradient
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Computed, Contract, Input, Node, Reduce, Scan, Update
 from castiron.ir.index import Index, Var, leaves, product
@@ -83,6 +84,11 @@ def _of_job(job: Job, value: Value) -> Work:
             kind, dtype = "attention", node.value.dtype
             multiplies = value(product(node.shape[:-1]) * (node.width + sum(node.head_dims))) * _keys_seen(node, value)
             flops += 2 * multiplies * (node is next(x for x in members if isinstance(x, Attention)))  # once for all
+        elif isinstance(node, AttentionGradient):
+            kind, dtype = "attention", node.value.dtype
+            is_first = node is next(x for x in members if isinstance(x, AttentionGradient))
+            channels = is_first * sum(node.channels) + (node.shape[-1] if node.of != "bias" else 0)
+            flops += 2 * value(product(node.pairs[:QUERY]) * node.pairs[KEY] * channels) * _keys_seen(node, value)
         else:
             flops += operations(node) * value(product(node.space))
     return Work(kind, moved, flops, dtype)
@@ -93,7 +99,7 @@ def _reached(moving: set[Var], reader: Computed, value: Value) -> int:
     return min(math.prod(value(var.extent) for var in moving), value(product(reader.space)))
 
 
-def _keys_seen(node: Attention, value: Value) -> int:
+def _keys_seen(node: Scored, value: Value) -> int:
     """The keys that a typical query attends to: half of them, if attention is causal."""
 
     def typical(limit: Scalar, otherwise: int) -> int:
@@ -101,7 +107,7 @@ def _keys_seen(node: Attention, value: Value) -> int:
             return value(limit.index)
         return int(limit.value) if isinstance(limit, Const) else otherwise
 
-    length = value(node.length)
+    length = value(node.steps)
     return max(min(typical(node.stop, length), length) - max(typical(node.start, 0), 0), 1)
 
 

@@ -25,7 +25,7 @@ def rows_of(members: Sequence[Member]) -> Index:
 
 
 def _same_element(reader: Member, access: Access, writer: Member) -> bool:
-    direct = isinstance(writer.node, Map) or writer.role is Role.TEMPLATE
+    direct = isinstance(writer.node, Map) or writer.has_epilogue
     return direct and reader.points == writer.points and writer.number(access.position) == reader.flat
 
 
@@ -36,6 +36,7 @@ def _one_template(members: Sequence[Member]) -> bool:
         case found:
             # An epilogue is at one point of all the results that it can read, so those must be numbered alike.
             is_one = len({member.node.computation for member in found if isinstance(member.node, Template)}) < 2
+            found = [member for member in found if member.has_epilogue]
             return is_one and len({(x.points, x.order) for x in found}) == len({x.points for x in found})
 
 

@@ -160,6 +160,7 @@ def _worth_materialising(
         return not _suits_a_prologue(node, cost, readers, target)
     # Materialising what follows a matmul or a reduction costs no launch, since it fuses into that kernel.
     follows = [s for s in cost.sources if isinstance(s, Template | Reduce) and s.numel == node.numel]
+    follows = [source for source in follows if not (isinstance(source, Template) and source.is_accumulated)]
     if any(isinstance(source, Template) and source.dtype.size > node.dtype.size for source in follows):
         return True
     numel = estimate(node.numel)

@@ -63,6 +63,10 @@ class Member:
         return self.role is Role.REDUCE or (isinstance(self.node, Map) and self.width == 1)
 
     @property
+    def has_epilogue(self) -> bool:
+        return isinstance(self.node, Template) and not self.node.is_accumulated
+
+    @property
     def follows_data(self) -> bool:
         """Whether the node itself reads or writes at a position that comes from data and changes at every column."""
         node = self.node

@@ -67,7 +67,8 @@ def gap_at(program: Program, step: Step, options: Options, feedback: CaptureFeed
 
 
 def _splits_at(name: str, options: Options) -> bool:
-    if name.startswith("aten._scaled_dot_product_") and "aten.scaled_dot_product_attention" in options.split_at:
+    is_attention = name.startswith(("aten._scaled_dot_product_", "castiron.attention"))
+    if is_attention and "aten.scaled_dot_product_attention" in options.split_at:
         return True  # tracing has replaced it by one of its kernels
     return name in options.split_at or name.rpartition(".")[0] in options.split_at
 

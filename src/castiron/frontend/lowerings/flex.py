@@ -11,44 +11,21 @@ from typing import Any
 from torch.fx import GraphModule
 
 from castiron.frontend.context import Context
-from castiron.frontend.lowerings.attention import Heads, is_used
+from castiron.frontend.heads import Heads
+from castiron.frontend.lowerings.attention import is_used
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import At, Operand, Value, element, flatten
-from castiron.ir.attention import Score, with_scores
+from castiron.ir.attention import MODIFIED, Score, with_scores
 from castiron.ir.builder import in_place_of
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Map, Node
-from castiron.ir.index import Index, nonnegative
-from castiron.ir.scalar import Apply, Const, Load, Position, Scalar, apply, const, position, rewrite, select
+from castiron.ir.scalar import Load, Scalar, apply, position, rewrite, select
 
 Function = Callable[..., Scalar]
 
 
 class _NotScalar(Exception):
     """The function does more than compute with its arguments and look things up."""
-
-
-def _direct(part: Scalar) -> Scalar:
-    """Makes a look-up at a plain position a plain load, which needs no check and can be a vector."""
-    match part:
-        case Apply("cast", (Apply("cast", (Position() as place,), DType.I32),), DType.I64):
-            return place
-        case Apply("lt", (Position(index), Const(0))) if nonnegative(index):
-            return const(False, DType.BOOL)
-        case Apply("lt", (Const(number, dtype), Const(0))) if dtype.is_integer and number >= 0:
-            return const(False, DType.BOOL)
-        case Apply("select", (Const() as known, then, otherwise)):
-            return select(known, then, otherwise)
-        case Load(node, at):
-            return Load(node, tuple(map(_unchecked, at, node.shape)))
-    return part
-
-
-def _unchecked(place: Index | Scalar, size: Index) -> Index | Scalar:
-    """A position that is surely in range needs no check."""
-    if isinstance(place, Position) and nonnegative(place.index) and nonnegative(size - 1 - place.index):
-        return place.index
-    return place
 
 
 def _as_function(ctx: Context, gm: GraphModule, count: int, buffers: Sequence[Any]) -> Function:
@@ -82,7 +59,7 @@ def _as_function(ctx: Context, gm: GraphModule, count: int, buffers: Sequence[An
     made = set(ctx.builder.nodes[min(first, *map(ctx.builder.nodes.index, stand_ins)) :])
     result = opened(returned[0][()])
     ctx.lowerer.forget_checks(node for node in made if body_of(node) is not None)
-    return lambda *args: rewrite(with_scores(result, lambda n: args[n].to(metas[n].dtype)), rule=_direct)
+    return lambda *args: with_scores(result, {n: x.to(metas[n].dtype) for n, x in enumerate(args)})
 
 
 def _heads(ctx: Context, tensors: Sequence[Value], scorer: GraphModule, block_mask: Any, *settings: Any) -> Heads:
@@ -92,14 +69,11 @@ def _heads(ctx: Context, tensors: Sequence[Value], scorer: GraphModule, block_ma
         raise _NotScalar
     modify, mask = _as_function(ctx, scorer, 5, score_buffers), _as_function(ctx, block_mask[-1], 4, mask_buffers)
 
-    def visible(at: At) -> Scalar:
-        return mask(*map(position, at)).to(DType.BOOL)
-
     def score(raw: Scalar, at: At) -> Scalar:
         modified = modify(raw * element(scale, (), raw.dtype), *map(position, at))
-        return select(visible(at), modified.to(raw.dtype), raw.dtype.lowest)
+        return select(mask(*map(position, at)).to(DType.BOOL), modified.to(raw.dtype), raw.dtype.lowest)
 
-    return Heads(ctx, tensors[0], tensors[1], tensors[2], score, visible)
+    return Heads(ctx, tensors[0], tensors[1], tensors[2], score)
 
 
 @lowers("higher_order::flex_attention")
@@ -125,18 +99,20 @@ def flex_attention_backward(ctx: Context, *args: Any) -> Any:
         return NotImplemented
     scale: Operand = settings[0]
 
-    def chain(raw: Scalar, slope: Scalar, at: At) -> Scalar:
-        assert heads.visible is not None
-        factor = element(scale, (), raw.dtype)
-        return select(
-            heads.visible(at), differentiate(raw * factor, *map(position, at), slope).to(raw.dtype) * factor, 0
-        )
+    def chain(slope: Scalar, at: At) -> Scalar:
+        raw, factor = Score(0, slope.dtype), element(scale, (), slope.dtype)
+        changed = differentiate(raw * factor, *map(position, at), slope).to(raw.dtype) * factor
+        return select(Score(MODIFIED, raw.dtype).eq(-math.inf), 0, changed)
+
+    def exponent(score: Scalar, at: At) -> Scalar:
+        shift = logarithms[at[:3]].to(heads.dtype) * math.log(2)
+        return score - select(shift.eq(-math.inf), 0, shift)
 
     grads = heads.backward(
         grad or ctx.full(out.shape, 0, out.dtype),
         out,
-        lambda at: logarithms[at].to(heads.dtype) * math.log(2),
+        exponent,
         chain,
         logarithm_grads and (lambda at: logarithm_grads[at].to(heads.dtype) / math.log(2)),
     )
-    return *grads, [None] * len(ctx.fake[3])
+    return *grads[:3], [None] * len(ctx.fake[3])

@@ -4,13 +4,17 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from castiron.ir.attention import Attention
+from castiron.ir.attention_mask import is_square
 from castiron.ir.dtype import DType
 from castiron.ir.index import estimate, interval, product
 from castiron.ir.kernel import AMX_ROWS
+from castiron.ir.layout import axes
 from castiron.ir.program import Variant
+from castiron.ir.scalar import Load, walk
 from castiron.kernels.attention.flash import FlashAttention
 from castiron.kernels.attention.operands import Operands
-from castiron.kernels.attention.staging import AttentionConfig, CpuStaging, Staging, covering
+from castiron.kernels.attention.staging import AttentionConfig, CpuStaging, Staging
+from castiron.kernels.attention.tiles import covering
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import TemplateFamily
 from castiron.kernels.matmul.contraction import inlined
@@ -88,9 +92,12 @@ class GpuAttention(_Attention):
         self.head_dim, self.width = sum(map(covering, node.head_dims)), covering(node.width)
 
     def _fits(self, config: AttentionConfig) -> bool:
-        """Each pipeline stage may also hold a tile of a mask."""
-        keys, rows = config.block_n, config.block_m
-        elements = config.stages * keys * (self.head_dim + self.width + rows) + rows * (self.head_dim + keys)
+        """Each pipeline stage may also hold a tile of a bias. In a gradient, the values are among the keys."""
+        node, keys, rows = self.node, config.block_n, config.block_m
+        loads = [part for part in walk(node.masked_score, node.weight) if isinstance(part, Load)]
+        biases = sum(is_square(load, axes(node.shape)[-2:][0], node.step_axis) for load in loads)
+        staged = self.head_dim + self.width * node.softmax + rows * biases
+        elements = config.stages * keys * staged + rows * (self.head_dim + keys)
         return self.size * elements <= self.target.shared_bytes
 
     def _config(self, rows: int, keys: int, stages: int) -> AttentionConfig:
@@ -99,18 +106,24 @@ class GpuAttention(_Attention):
 
     def configs(self) -> list[AttentionConfig]:
         tallest = min(covering(max(estimate(self.rows), 1)), 128 if self.size == 2 and self.width <= 128 else 64)
+        shapes: Iterable[tuple[int, ...]]
         shapes = itertools.product({max(tallest // 2, 16), tallest}, (32, 64, 128)[: 1 + 2 * (self.size == 2)], (2, 3))
+        shapes = ((*self.node.tile, stages) for stages in (1, 2, 3, 4)) if self.node.tile else shapes
         others = filter(self._fits, itertools.starmap(self._config, sorted(shapes)))
         return list(dict.fromkeys((self.default(), *others)))
 
     def default(self) -> AttentionConfig:
         node, target, rows = self.node, self.target, estimate(self.rows)
+        if node.tile:
+            configs = [self._config(*node.tile, stages) for stages in (3, 2, 1)]
+            return next(filter(self._fits, configs), configs[-1])
         if self.size > 2:  # without tensor cores, larger tiles spill
             keys = 32 if self.head_dim + self.width <= 256 else 16
             return AttentionConfig(16 if rows <= 16 or self.width > 64 else 32, keys, 4)
         # Hopper was measured to be faster with more, smaller blocks, whose matmuls overlap each other's softmax.
         plenty = self.batch * rows >= 256 * target.processors and "wgmma" not in target.features
         is_tall = rows >= 512 and plenty and len(node.head_dims) == 1 and self.width <= 128
+        is_tall = is_tall or (rows >= 512 and not node.softmax and self.width == 128 and "wgmma" in target.features)
         tall = 128 if is_tall else min(64, covering(max(rows, 1)))
         fitting = (x for x in ((64, 3), (64, 2), (32, 2)) if self._fits(AttentionConfig(tall, x[0], 4, x[1])))
         return next((self._config(tall, *x) for x in fitting), AttentionConfig(min(tall, 32), 16, 4))

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from castiron.ir.dtype import DType
-from castiron.ir.index import Index, Var, interval, minimum, round_up
+from castiron.ir.index import Index, Var, estimate, minimum, round_up
 from castiron.ir.kernel import AMX_ROWS, MicroKernel, Value
 from castiron.ir.target import Target
 from castiron.kernels.attention.operands import Operands
-from castiron.kernels.gpu_parts import power_of_two
+from castiron.kernels.attention.tiles import covering, task_order
+from castiron.kernels.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,12 @@ class AttentionConfig:
 Visible = tuple[Value, Value | None, Value] | None  # a key's number, and the range of those that each row sees
 
 
-def covering(size: Index) -> int:
-    """The extent of a GPU's lane that holds all of `size`, and that a Dot accepts."""
-    return max(16, power_of_two(interval(size)[1]))
+def tail_lane(writer: Writer, lane: Var, steps: Index) -> Var:
+    """For a last block that would be half empty, a narrower lane. Make it right after `lane`."""
+    rest = steps % lane.extent
+    return (
+        writer.lane("t", covering(rest)) if isinstance(rest, int) and covering(rest) < estimate(lane.extent) else lane
+    )
 
 
 class Staging:
@@ -42,13 +46,19 @@ class Staging:
         self.operands, self.node, self.writer, self.config = operands, operands.node, operands.writer, config
         self.counter = DType.I64 if operands.emitter.case.wide else DType.I32
         self.row_unit, self.key_unit = config.block_m, config.block_n  # so many are worked on, real or not
+        self.target = target
         self._make_lanes(target)
 
     def _make_lanes(self, target: Target) -> None:
         lane, node = self.writer.lane, self.node
         self.row, self.key = lane("m", self.config.block_m), lane("n", self.config.block_n)
+        self.tail = tail_lane(self.writer, self.key, node.length)
         self.along = [lane(f"d{n}", covering(size)) for n, size in enumerate(node.head_dims)]
         self.channel = lane("c", covering(node.width))
+
+    def place(self, task: Var, count: Index) -> tuple[Index, Index]:
+        """A task's place in the batch, and its rank among that place's `count` tiles."""
+        return task_order(self.node, task, self.operands.batch, count, self.target)
 
     def begin(self, rows: Index) -> None:
         """So many rows are left from the task's first."""
@@ -86,6 +96,9 @@ class CpuStaging(Staging):
         self.channel = lane("c", round_up(node.width, unit if config.sub_m else config.micro * width))
         self.along = [lane(f"d{n}", round_up(size, unit)) for n, size in enumerate(node.head_dims)]
         self.row, self.vector = first or lane("m", config.block_m), lane("lane", width)
+
+    def place(self, task: Var, count: Index) -> tuple[Index, Index]:
+        return task // count, task % count
 
     def begin(self, rows: Index) -> None:
         self._rows = minimum(self.config.block_m, rows)
