@@ -27,7 +27,7 @@ def sum_bias_gradients(graph: Graph) -> Graph:
             return None
         if isinstance(node, Reduce):
             return _summed(builder, node, opened(node.body)) if node.op == "add" else None
-        if _read_of(body := opened(node.body)):
+        if _read_of(body := opened(node.body)) is not None:
             bodies[builder.add(node)] = body
         return None
 

@@ -1,0 +1,233 @@
+"""Attention in 16 bits on a GPU, forward and backward, against the same in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from castiron.ir.attention import Scored
+from castiron.ir.attention_gradient import AttentionGradient
+from castiron.ir.kernel import Dot, For, statements
+from castiron.ir.program import Invoke
+from helpers.scheduling import Compiled
+
+QUERIES = 150  # no other size is this, so a square tensor shows
+
+
+@pytest.fixture(params=["interpreted-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request):
+    return request.param
+
+
+def operands(heads=2, shared=2, queries=QUERIES, keys=QUERIES, width=16, value_width=16, batch=2):
+    shapes = (queries, heads, width), (keys, shared, width), (keys, shared, value_width)
+    return [torch.randn(batch, *shape).half().transpose(1, 2).requires_grad_() for shape in shapes]
+
+
+def results(fn, args, device, dtype=None):
+    args = [x.detach().to(device, dtype if x.is_floating_point() else None).requires_grad_(x.requires_grad) for x in args]
+    out = fn(*args)
+    slope = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).half().to(out)
+    return [out, *torch.autograd.grad(out, [x for x in args if x.requires_grad], slope)]
+
+
+def check(fn, *calls, gpu, exact=None, **settings):
+    compiled, device = Compiled(fn, gpu, strict=True, **settings), "cuda" if gpu == "cuda" else "cpu"
+    for args in calls:
+        expected = results(exact or fn, args, device, torch.float64)
+        for found, wanted in zip(results(compiled.run, args, device), expected, strict=True):
+            torch.testing.assert_close(found.double(), wanted, rtol=0, atol=4e-3 * wanted.abs().max().item())
+    return compiled
+
+
+def scored(compiled):
+    jobs = (request.job for launch in compiled.launches for request in launch.requests)
+    return [found for job in jobs if (found := [x.node for x in job.members if isinstance(x.node, Scored)])]
+
+
+def library_calls(compiled):
+    steps = (step for program in compiled.programs for step in program.steps)
+    return [step for step in steps if isinstance(step, Invoke) and "attention" in step.operator.name]
+
+
+def squares(compiled, side=QUERIES):
+    shapes = (buffer.shape for program in compiled.programs for buffer in program.buffers)
+    return {shape for shape in shapes if shape.count(side) > 1}
+
+
+def places(q, k):
+    return torch.arange(q.shape[2], device=q.device)[:, None], torch.arange(k.shape[2], device=q.device)
+
+
+def documents(ids):
+    return (ids.diff(prepend=ids[:, :1] - 1) != 1).cumsum(-1)
+
+
+def packed(i, j, ids):
+    return (documents(ids)[:, i] == documents(ids)[:, None, j])[:, None] & (j <= i)
+
+
+def attend(mask_of, repeats=1, **settings):
+    def fn(q, k, v, *data):
+        k, v = (x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in (k, v))
+        mask = mask_of(*places(q, k), *data)
+        return F.scaled_dot_product_attention(q, k, v, mask, **settings).transpose(1, 2).flatten(2)
+
+    return fn
+
+
+PROVED = {
+    "all": lambda i, j: (i >= 0) & (j >= 0),
+    "causal": lambda i, j: j <= i,
+    "one document": lambda i, j: packed(i, j, j[None]),
+    "a window wider than the text": lambda i, j: (j <= i) & (j > i - 4096),
+    "finfo.min": lambda i, j: torch.full((len(i), len(j)), -3.3e38, device=i.device).triu(1),
+}
+
+
+@pytest.mark.parametrize("name", PROVED)
+def test_a_mask_that_is_only_causal_or_hides_nothing_is_left_out(gpu, name):
+    def exact(q, k, v):
+        return attend(lambda i, j: None, 2, is_causal=name != "all")(q, k, v)
+
+    args = [x.detach().bfloat16().requires_grad_() if name == "finfo.min" else x for x in operands(4, 2)]
+    fn = attend(lambda i, j: (m := PROVED[name](i, j)).to(args[0].dtype if m.is_floating_point() else None), 2)
+    compiled = Compiled(fn, gpu)
+    device = "cuda" if gpu == "cuda" else "cpu"
+    for found, wanted in zip(results(compiled.run, args, device), results(exact, args, device), strict=True):
+        torch.testing.assert_close(found, wanted, rtol=0.03, atol=0.03)
+    assert not squares(compiled)
+    assert not any(getattr(node, "tiles", None) for nodes in scored(compiled) for node in nodes)
+    if gpu == "cuda":
+        assert [view.shape[1] for view in library_calls(compiled)[0].operands] == [4, 2, 2]
+
+
+def lengths():
+    return torch.arange(QUERIES) < torch.tensor([[40], [QUERIES - 3]])
+
+
+def restarts():
+    return torch.stack([torch.arange(QUERIES) % 70, torch.arange(QUERIES)])
+
+
+MASKS = {
+    "window": (lambda i, j: (j <= i) & (j > i - 130), lambda: ()),
+    "window on both sides": (lambda i, j: (i - j).abs() < 20, lambda: ()),
+    "sinks": (lambda i, j: (j <= i) & ((j > i - 10) | (j < 3)), lambda: ()),
+    "padding": (lambda i, j, real: real[:, None, None, :] & (i >= 0), lambda: (lengths(),)),
+    "left padding": (lambda i, j, real: real[:, None, None, :] & (j <= i), lambda: (lengths().flip(1),)),
+    "packed documents": (packed, lambda: (restarts(),)),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_other_masks_are_never_stored_and_the_backward_is_one_kernel(gpu, name):
+    mask_of, data = MASKS[name]
+    compiled = check(attend(mask_of, 2), (*operands(4, 2), *data()), gpu=gpu)
+    assert not squares(compiled) and not library_calls(compiled)
+    forward, *backward = scored(compiled)
+    assert bool(forward[0].tiles) != name.startswith("window")
+    assert {node.of for nodes in backward for node in nodes if isinstance(node, AttentionGradient)} >= {"key", "value"}
+
+
+@pytest.mark.parametrize(("name", "deterministic"), [("window", False), ("left padding", False), ("padding", True)])
+def test_any_length(gpu, name, deterministic):
+    mask_of, data = MASKS[name]
+    calls = [(*operands(queries=n, keys=n), *(x.repeat(1, 2)[:, :n].clone() for x in data())) for n in (200, 64, 7)]
+    check(attend(mask_of), *calls, gpu=gpu, dynamic=True, deterministic=deterministic)
+
+
+@pytest.mark.parametrize(("width", "value_width"), [(24, 40), (128, 128), (256, 256)])
+def test_wide_and_uneven_heads_with_more_keys_than_queries(gpu, width, value_width):
+    args = operands(2, 1, 70, QUERIES, width, value_width, batch=1)
+    check(attend(lambda i, j: j <= i + 80, enable_gqa=True), args, gpu=gpu)
+
+
+def test_the_backward_has_five_matmuls(gpu):
+    compiled = check(attend(lambda i, j: j <= i, 2), operands(4, 2, 512, 512), gpu=gpu, libraries=False)
+    (nodes,) = scored(compiled)[1:]
+    assert sorted(node.of for node in nodes) == ["key", "query", "value"]
+    kernels = (launch.variants[0].kernel for launch in compiled.launches)
+    loops = [x for kernel in kernels for x in kernel.body if isinstance(x, For)]
+    assert {sum(isinstance(x, Dot) for x in statements(loop.body)) for loop in loops} - {0} == {2, 5}
+
+
+@pytest.mark.parametrize("shape", [(1, 2, QUERIES, QUERIES), (2, 1, 1, QUERIES)])
+def test_a_bias_gets_its_gradient_without_the_scores(gpu, shape):
+    def mask_of(i, j, bias, real):
+        return torch.where(real[:, None, None, :], bias, -torch.inf)
+
+    compiled = check(attend(mask_of), (*operands(), torch.randn(shape).half().requires_grad_(), lengths()), gpu=gpu)
+    assert all(shape[0] == 1 for shape in squares(compiled))
+
+
+def test_dropout_is_the_same_forward_and_backward(gpu):
+    """With the identity for values, the result is the weights themselves."""
+
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=0.25)
+
+    device, (q, k, _) = "cuda" if gpu == "cuda" else "cpu", operands(keys=64)
+    args, compiled = (q, k, torch.eye(64).half().repeat(2, 2, 1, 1).requires_grad_()), Compiled(fn, gpu, strict=True)
+    found = results(compiled.run, args, device)
+    kept = found[0] != 0
+    expected = results(lambda q, k, v: (q @ k.mT / 4).softmax(-1) * kept / 0.75 @ v, args, device, torch.float64)
+    for a, b in zip(found, expected, strict=True):
+        torch.testing.assert_close(a.double(), b, rtol=0, atol=4e-3 * b.abs().max().item())
+    dropped = (~kept).float() - 0.25
+    corners = dropped[..., 1:, 1:] * dropped[..., :-1, :-1] * dropped[..., 1:, :-1] * dropped[..., :-1, 1:]
+    assert abs(dropped.mean()) < 0.01 and abs(corners.mean()) < 0.001 and not library_calls(compiled)
+    assert not torch.equal(kept, results(compiled.run, args, device)[0] != 0)
+
+
+def by_hand(q, k, v, real, bias):
+    i, j = places(q, k)
+    k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+    scores = torch.tanh(q @ k.mT / 4 / 5) * 5 + bias
+    scores = scores.float() + torch.where(real[:, None, None, :] & (j <= i), 0, torch.finfo(torch.float32).min)
+    return (scores.softmax(-1).to(v.dtype) @ v).transpose(1, 2).flatten(2)
+
+
+def test_attention_written_by_hand_with_a_soft_cap_a_bias_and_rows_that_see_nothing(gpu):
+    args = *operands(4, 2), lengths().flip(1), torch.randn(4, QUERIES, QUERIES).half().requires_grad_()
+    compiled = check(by_hand, args, gpu=gpu)
+    assert all(torch.Size(shape).numel() == 4 * QUERIES**2 for shape in squares(compiled))
+    assert len(scored(compiled)) <= 3
+
+
+def test_weights_that_are_used_twice_keep_their_gradient(gpu):
+    def fn(q, k, v):
+        weights = (q @ k.mT / 4).softmax(-1)
+        return weights @ v + weights.square().sum(-1, keepdim=True)
+
+    assert squares(check(fn, operands(), gpu=gpu))
+
+
+SMALL = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 50}
+MODELS = {
+    "Llama": lambda: transformers.LlamaConfig(**SMALL, num_key_value_heads=2),
+    "Mistral": lambda: transformers.MistralConfig(**SMALL, num_key_value_heads=2, sliding_window=40),
+    "Gemma2": lambda: transformers.Gemma2Config(**SMALL, num_key_value_heads=2, head_dim=16, attn_implementation="eager"),
+    "Bert": lambda: transformers.BertConfig(**SMALL),
+    "T5Encoder": lambda: transformers.T5Config(d_model=64, d_kv=16, d_ff=32, num_heads=4, num_layers=2, vocab_size=50),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_transformers_stores_no_scores(gpu, name):
+    device = "cuda" if gpu == "cuda" else "cpu"
+    model = getattr(transformers, f"{name}Model")(MODELS[name]()).to(device).eval()
+    ids, slope = torch.randint(50, (2, QUERIES), device=device), torch.randn(2, QUERIES, 64, device=device)
+    settings = {"use_cache": False} | ({} if name == "Llama" else {"attention_mask": lengths().to(device)})
+
+    def loss(ids, autocast=True):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            return (model(ids, **settings).last_hidden_state * slope).sum()
+
+    def gradients(value):
+        found = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
+        return torch.cat([x.flatten() for x in found])
+
+    compiled, exact = Compiled(loss, gpu), gradients(loss(ids, False))
+    assert (gradients(compiled.run(ids)) - exact).norm() < 1.2 * (gradients(loss(ids)) - exact).norm()
+    assert all(torch.Size(shape).numel() <= 4 * QUERIES**2 * (name == "T5Encoder") for shape in squares(compiled))
