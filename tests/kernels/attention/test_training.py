@@ -7,6 +7,7 @@ import transformers
 
 from castiron.ir.attention import Scored
 from castiron.ir.attention_gradient import AttentionGradient
+from castiron.ir.index import estimate
 from castiron.ir.kernel import Dot, For, statements
 from castiron.ir.program import Invoke
 from helpers.scheduling import Compiled
@@ -25,7 +26,9 @@ def operands(heads=2, shared=2, queries=QUERIES, keys=QUERIES, width=16, value_w
 
 
 def results(fn, args, device, dtype=None):
-    args = [x.detach().to(device, dtype if x.is_floating_point() else None).requires_grad_(x.requires_grad) for x in args]
+    args = [
+        x.detach().to(device, dtype if x.is_floating_point() else None).requires_grad_(x.requires_grad) for x in args
+    ]
     out = fn(*args)
     slope = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).half().to(out)
     return [out, *torch.autograd.grad(out, [x for x in args if x.requires_grad], slope)]
@@ -41,7 +44,8 @@ def check(fn, *calls, gpu, exact=None, **settings):
 
 
 def scored(compiled):
-    jobs = (request.job for launch in compiled.launches for request in launch.requests)
+    launches = (launch for launch in compiled.launches if not launch.variants[0].kernel.name.endswith("_zeros"))
+    jobs = (request.job for launch in launches for request in launch.requests)
     return [found for job in jobs if (found := [x.node for x in job.members if isinstance(x.node, Scored)])]
 
 
@@ -51,7 +55,7 @@ def library_calls(compiled):
 
 
 def squares(compiled, side=QUERIES):
-    shapes = (buffer.shape for program in compiled.programs for buffer in program.buffers)
+    shapes = (tuple(map(estimate, buffer.shape)) for program in compiled.programs for buffer in program.buffers)
     return {shape for shape in shapes if shape.count(side) > 1}
 
 
@@ -90,7 +94,10 @@ def test_a_mask_that_is_only_causal_or_hides_nothing_is_left_out(gpu, name):
     def exact(q, k, v):
         return attend(lambda i, j: None, 2, is_causal=name != "all")(q, k, v)
 
-    args = [x.detach().bfloat16().requires_grad_() if name == "finfo.min" else x for x in operands(4, 2)]
+    args = [
+        x.detach().bfloat16().requires_grad_() if name == "finfo.min" else x
+        for x in operands(4, 2, width=80, value_width=80)
+    ]
     fn = attend(lambda i, j: (m := PROVED[name](i, j)).to(args[0].dtype if m.is_floating_point() else None), 2)
     compiled = Compiled(fn, gpu)
     device = "cuda" if gpu == "cuda" else "cpu"
@@ -121,7 +128,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_other_masks_are_never_stored_and_the_backward_is_one_kernel(gpu, name):
+def test_other_masks_are_never_stored(gpu, name):
     mask_of, data = MASKS[name]
     compiled = check(attend(mask_of, 2), (*operands(4, 2), *data()), gpu=gpu)
     assert not squares(compiled) and not library_calls(compiled)
@@ -143,8 +150,11 @@ def test_wide_and_uneven_heads_with_more_keys_than_queries(gpu, width, value_wid
     check(attend(lambda i, j: j <= i + 80, enable_gqa=True), args, gpu=gpu)
 
 
-def test_the_backward_has_five_matmuls(gpu):
-    compiled = check(attend(lambda i, j: j <= i, 2), operands(4, 2, 512, 512), gpu=gpu, libraries=False)
+def test_the_backward_has_five_matmuls_where_scores_are_costly(gpu):
+    def fn(q, k, v):
+        return (torch.tanh(q @ k.mT / 4).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+    compiled = check(fn, operands(), gpu=gpu)
     (nodes,) = scored(compiled)[1:]
     assert sorted(node.of for node in nodes) == ["key", "query", "value"]
     kernels = (launch.variants[0].kernel for launch in compiled.launches)
@@ -207,18 +217,23 @@ SMALL = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "
 MODELS = {
     "Llama": lambda: transformers.LlamaConfig(**SMALL, num_key_value_heads=2),
     "Mistral": lambda: transformers.MistralConfig(**SMALL, num_key_value_heads=2, sliding_window=40),
-    "Gemma2": lambda: transformers.Gemma2Config(**SMALL, num_key_value_heads=2, head_dim=16, attn_implementation="eager"),
+    "Gemma2": lambda: transformers.Gemma2Config(
+        **SMALL, num_key_value_heads=2, head_dim=16, attn_implementation="eager"
+    ),
     "Bert": lambda: transformers.BertConfig(**SMALL),
     "T5Encoder": lambda: transformers.T5Config(d_model=64, d_kv=16, d_ff=32, num_heads=4, num_layers=2, vocab_size=50),
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_transformers_stores_no_scores(gpu, name):
+@pytest.mark.parametrize(("name", "dynamic"), [*((name, False) for name in MODELS), ("Llama", True), ("Bert", True)])
+def test_transformers_stores_no_scores(gpu, name, dynamic):
     device = "cuda" if gpu == "cuda" else "cpu"
     model = getattr(transformers, f"{name}Model")(MODELS[name]()).to(device).eval()
     ids, slope = torch.randint(50, (2, QUERIES), device=device), torch.randn(2, QUERIES, 64, device=device)
     settings = {"use_cache": False} | ({} if name == "Llama" else {"attention_mask": lengths().to(device)})
+
+    for x in (ids, slope, *filter(torch.is_tensor, settings.values())) if dynamic else ():
+        torch._dynamo.maybe_mark_dynamic(x, [0, 1])
 
     def loss(ids, autocast=True):
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
@@ -228,6 +243,7 @@ def test_transformers_stores_no_scores(gpu, name):
         found = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
         return torch.cat([x.flatten() for x in found])
 
-    compiled, exact = Compiled(loss, gpu), gradients(loss(ids, False))
+    compiled, exact = Compiled(loss, gpu, None), gradients(loss(ids, False))
     assert (gradients(compiled.run(ids)) - exact).norm() < 1.2 * (gradients(loss(ids)) - exact).norm()
     assert all(torch.Size(shape).numel() <= 4 * QUERIES**2 * (name == "T5Encoder") for shape in squares(compiled))
+    assert name != "Llama" or not any(node.tiles for nodes in scored(compiled) for node in nodes)
