@@ -214,6 +214,7 @@ def test_weights_that_are_used_twice_keep_their_gradient(gpu):
 
 
 SMALL = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 50}
+# All are smooth. With a ReLU, the error is mostly that of the few units that rounding happens to flip.
 MODELS = {
     "Llama": lambda: transformers.LlamaConfig(**SMALL, num_key_value_heads=2),
     "Mistral": lambda: transformers.MistralConfig(**SMALL, num_key_value_heads=2, sliding_window=40),
@@ -221,7 +222,9 @@ MODELS = {
         **SMALL, num_key_value_heads=2, head_dim=16, attn_implementation="eager"
     ),
     "Bert": lambda: transformers.BertConfig(**SMALL),
-    "T5Encoder": lambda: transformers.T5Config(d_model=64, d_kv=16, d_ff=32, num_heads=4, num_layers=2, vocab_size=50),
+    "T5Encoder": lambda: transformers.T5Config(
+        d_model=64, d_kv=16, d_ff=32, num_heads=4, num_layers=2, vocab_size=50, feed_forward_proj="gated-gelu"
+    ),
 }
 
 
