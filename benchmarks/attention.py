@@ -44,7 +44,8 @@ def mask_of(name, document):
 
 
 def attend(q, k, v, document, name):
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, mask_of(name, document)).transpose(1, 2).flatten(2)
 
 

@@ -25,12 +25,18 @@ def _pytorchs(*args: Any, **kwargs: Any) -> Tensor:
 
 @contextlib.contextmanager
 def standing_in(stand_in: Callable[..., Tensor | None]) -> Iterator[None]:
-    """It gets plain traced tensors, after autocast, and may decline with None. Only tracing threads see it."""
+    """It gets plain traced tensors, after autocast, and may decline with None. Only tracing threads see it.
+
+    A user who names kernels with `sdpa_kernel` gets those. Many libraries turn cuDNN's off for good, which is no such wish.
+    """
+
+    allowed = _allowed_kernels()
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         is_plain = all(type(x) is FunctionalTensor and x.layout is torch.strided for x in tensors)
-        result = stand_in(*args, **kwargs) if is_plain and not torch._C._are_functorch_transforms_active() else None
+        is_free = _allowed_kernels() == allowed and all(allowed[1:]) and not torch._C._are_functorch_transforms_active()
+        result = stand_in(*args, **kwargs) if is_plain and is_free else None
         return _pytorchs(*args, **kwargs) if result is None else result
 
     try:
@@ -41,10 +47,9 @@ def standing_in(stand_in: Callable[..., Tensor | None]) -> Iterator[None]:
         _SDPA._dispatch_cache.clear()
 
 
-def all_kernels_allowed() -> bool:
-    """Whether the user has left the choice open, and not named kernels with `sdpa_kernel`."""
+def _allowed_kernels() -> tuple[bool, ...]:
     cuda = torch.backends.cuda
-    return bool(cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.math_sdp_enabled())
+    return cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
 
 
 def eager_result(*args: Any, **kwargs: Any) -> Tensor:

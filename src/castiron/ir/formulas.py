@@ -12,7 +12,19 @@ from collections.abc import Callable
 from castiron.ir.builder import in_place_of
 from castiron.ir.dtype import DType
 from castiron.ir.graph import Map, Scan
-from castiron.ir.index import Index, Var, below, interval, leaves, maximum, minimum, nonnegative, substitute, terms_of
+from castiron.ir.index import (
+    Index,
+    Var,
+    below,
+    calls,
+    interval,
+    leaves,
+    maximum,
+    minimum,
+    nonnegative,
+    substitute,
+    terms_of,
+)
 from castiron.ir.scalar import (
     OPERATIONS,
     Apply,
@@ -34,7 +46,7 @@ from castiron.ir.scalar import (
 TRUE, FALSE = const(True, DType.BOOL), const(False, DType.BOOL)
 _LONGEST, _DEEPEST = 128, 48  # parts of one formula, and Maps behind one load; they bound compile time
 _SHORT = 8  # parts; computing so few is about as quick as loading their result
-_LARGEST_FACTOR = 1 << 24  # so that an index stays within the 32 bits that kernels count in
+_LARGEST_FACTOR = 1 << 24  # so that an index, which never wraps, stays far within int64
 _ARITHMETIC: dict[str, Callable[..., Index]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -87,6 +99,14 @@ def _fits(index: Index, dtype: DType) -> bool:
     return is_small and is_linear and (dtype is DType.I64 or (dtype is DType.I32 and -(2**31) <= low and high < 2**31))
 
 
+def _is_countable(index: Index) -> bool:
+    """Whether it fits the 32 bits in which kernels test indices. An axis does, but any other number may be huge."""
+    sizes = {size for leaf in leaves(index) if isinstance(leaf, Var) for size in (leaf, *leaves(leaf.extent))}
+    sums = (index, *(side for call in calls(index) for side in (call.a, call.b)))
+    is_plain = all(abs(factor) == 1 and len(atoms) == 1 for x in sums for atoms, factor in terms_of(x).items() if atoms)
+    return (is_plain and leaves(index) <= sizes) or all(abs(end) < 2**30 for x in sums for end in interval(x))
+
+
 def _index_of(scalar: Scalar) -> Index | None:
     match scalar:
         case Position(index):
@@ -103,7 +123,8 @@ def _on_indices(part: Apply) -> Scalar | None:
     if part.op in ("lt", "le", "eq", "ne"):
         gap = indices[1] - indices[0]
         found = {"lt": holds(gap - 1), "le": holds(gap)}.get(part.op, holds(gap, -gap))
-        return negated(folded(found)) if part.op == "ne" else folded(found)
+        found = negated(folded(found)) if part.op == "ne" else folded(found)
+        return found if isinstance(found, Const) or _is_countable(gap) else None
     if part.op in ("quotient", "remainder") and nonnegative(indices[0]) and nonnegative(indices[1] - 1):
         index = indices[0] // indices[1] if part.op == "quotient" else indices[0] % indices[1]
     elif part.op in _ARITHMETIC or part.op == "cast":

@@ -46,7 +46,7 @@ def deferring_attention(options: Options, targets: Targets) -> contextlib.Abstra
         operands = query, key, value
         if any(x.ndim != 4 for x in operands) or not suits_tensor_cores(targets, *operands):
             return None
-        if not attention.all_kernels_allowed() or not 0 <= dropout_p < 1 or (dropout_p and options.eager_random):
+        if not 0 <= dropout_p < 1 or (dropout_p and options.eager_random):
             return None
         if attn_mask is not None and (attn_mask.ndim > 4 or attn_mask.device != query.device):
             return None

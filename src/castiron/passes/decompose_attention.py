@@ -9,7 +9,7 @@ from castiron.ir.builder import Builder, transform
 from castiron.ir.graph import Graph, Node
 from castiron.ir.index import interval, product
 from castiron.ir.target import Target
-from castiron.kernels.attention.tiles import accumulates_queries
+from castiron.kernels.attention.tiles import accumulates_queries, keeps_both_gradients
 
 _TINY = 1 << 12  # multiplications; a guess at how few are better fused with their neighbours
 
@@ -26,6 +26,7 @@ def split_attention_gradients(graph: Graph, targets: Mapping[str, Target], deter
             return None
         stays = backend_for(target).has_attention_kernel(node) and 1 not in node.pairs[-2:]
         stays = stays and interval(product(node.pairs) * node.width)[1] > _TINY
+        stays = stays and (node.of == "bias" or keeps_both_gradients(node))
         if node.of == "query":
             stays = stays and not deterministic and original.computation in shared and accumulates_queries(node, target)
         return None if stays else node.decompose(builder, graph.layouts.get(original))

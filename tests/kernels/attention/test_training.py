@@ -121,6 +121,7 @@ MASKS = {
     "window": (lambda i, j: (j <= i) & (j > i - 130), lambda: ()),
     "window on both sides": (lambda i, j: (i - j).abs() < 20, lambda: ()),
     "sinks": (lambda i, j: (j <= i) & ((j > i - 10) | (j < 3)), lambda: ()),
+    "large factors": (lambda i, j: (j * 2**24 <= i * 2**24) & (j > i - 99), lambda: ()),
     "padding": (lambda i, j, real: real[:, None, None, :] & (i >= 0), lambda: (lengths(),)),
     "left padding": (lambda i, j, real: real[:, None, None, :] & (j <= i), lambda: (lengths().flip(1),)),
     "packed documents": (packed, lambda: (restarts(),)),

@@ -14,7 +14,7 @@ from castiron.ir.scalar import Load, walk
 from castiron.kernels.attention.flash import FlashAttention
 from castiron.kernels.attention.operands import Operands
 from castiron.kernels.attention.staging import AttentionConfig, CpuStaging, Staging
-from castiron.kernels.attention.tiles import covering
+from castiron.kernels.attention.tiles import covering, wants_two_warpgroups
 from castiron.kernels.emitter import Emitter
 from castiron.kernels.family import TemplateFamily
 from castiron.kernels.matmul.contraction import inlined
@@ -92,16 +92,17 @@ class GpuAttention(_Attention):
         self.head_dim, self.width = sum(map(covering, node.head_dims)), covering(node.width)
 
     def _fits(self, config: AttentionConfig) -> bool:
-        """Each pipeline stage may also hold a tile of a bias. In a gradient, the values are among the keys."""
+        """Each pipeline stage may also hold a tile of a bias. With two scores, the values are among the keys."""
         node, keys, rows = self.node, config.block_n, config.block_m
         loads = [part for part in walk(node.masked_score, node.weight) if isinstance(part, Load)]
         biases = sum(is_square(load, axes(node.shape)[-2:][0], node.step_axis) for load in loads)
-        staged = self.head_dim + self.width * node.softmax + rows * biases
+        staged = self.head_dim + self.width * (len(node.head_dims) == 1) + rows * biases
         elements = config.stages * keys * staged + rows * (self.head_dim + keys)
         return self.size * elements <= self.target.shared_bytes
 
     def _config(self, rows: int, keys: int, stages: int) -> AttentionConfig:
-        warps = 8 if rows * self.width > 8192 else 4  # at most 64 accumulators for a thread
+        # A thread has at most 64 accumulators, unless a second warpgroup would only repeat the first one's scores.
+        warps = 8 if rows * self.width > 8192 and (rows > 64 or "wgmma" not in self.target.features) else 4
         return AttentionConfig(rows, keys, warps, stages if interval(self.node.length)[1] > keys else 1)
 
     def configs(self) -> list[AttentionConfig]:
@@ -123,7 +124,7 @@ class GpuAttention(_Attention):
         # Hopper was measured to be faster with more, smaller blocks, whose matmuls overlap each other's softmax.
         plenty = self.batch * rows >= 256 * target.processors and "wgmma" not in target.features
         is_tall = rows >= 512 and plenty and len(node.head_dims) == 1 and self.width <= 128
-        is_tall = is_tall or (rows >= 512 and not node.softmax and self.width == 128 and "wgmma" in target.features)
+        is_tall = is_tall or (rows >= 512 and wants_two_warpgroups(node, target))
         tall = 128 if is_tall else min(64, covering(max(rows, 1)))
         fitting = (x for x in ((64, 3), (64, 2), (32, 2)) if self._fits(AttentionConfig(tall, x[0], 4, x[1])))
         return next((self._config(tall, *x) for x in fitting), AttentionConfig(min(tall, 32), 16, 4))

@@ -64,7 +64,9 @@ class FlashAttention:
         score = (
             score if self.scale is None else rewrite(score, rule=lambda x: Score(0, x.dtype) if x == node.score else x)
         )
-        with writer.loop("step", sweep.first, sweep.end, ceildiv(node.length, size), self.config.stages) as count:
+        with writer.loop(
+            "step", sweep.first, sweep.end, ceildiv(node.length, size), sweep.stages(self.config.stages)
+        ) as count:
             step = sweep.place(count)
             staging.begin_step(node.length - step * size)
             key = step * size + self.key

@@ -99,7 +99,9 @@ class FlashBackward:
         )
         self.query = self.tail if sweep.is_tail else self.query  # which comes last
         blocks, zero = ceildiv(node.steps, size), writer.constant(0, node.dtype)
-        with writer.loop("step", sweep.first * group, sweep.end * group, blocks * group, self.config.stages) as count:
+        with writer.loop(
+            "step", sweep.first * group, sweep.end * group, blocks * group, sweep.stages(self.config.stages)
+        ) as count:
             query = sweep.place(operands.named("count", blocks, count // group)) * size + self.query
             point = standing_at(keys, [self.pair[GROUP]], operands.named("member", group, count % group))
             point = standing_at(

@@ -23,6 +23,11 @@ class Sweep:
     stop: Value | None = None
     place: Callable[[Index], Index] = lambda count: count
     is_tail: bool = False  # it is the one block that hangs over the last step
+    is_listed: bool = False
+
+    def stages(self, buffers: int) -> int:
+        """Triton shares a loop's stages between the reads of a list and those that depend on them."""
+        return 2 * buffers - 1 if self.is_listed else buffers
 
 
 class Sweeps:
@@ -112,5 +117,5 @@ class Sweeps:
             return writer.variable("block", self._blocks, operands.value(order, at, {}))
 
         middle = operands.index(clear, self._blocks)
-        yield Sweep(0, middle, place=listed)
-        yield Sweep(middle, operands.index(end, self._blocks), True, None, stop, listed)
+        yield Sweep(0, middle, place=listed, is_listed=True)
+        yield Sweep(middle, operands.index(end, self._blocks), True, None, stop, listed, is_listed=True)

@@ -58,6 +58,16 @@ def accumulates_queries(node: AttentionGradient, target: Target) -> bool:
     return work - _PLAIN_WORK > _ATOMICS * (max(*map(covering, node.channels), 64) // 64) ** 2
 
 
+def keeps_both_gradients(node: AttentionGradient) -> bool:
+    """Whether a warpgroup has the registers for its keys' gradient and its values' at once."""
+    return node.value.dtype.size > 2 or sum(map(covering, node.channels)) <= 256
+
+
+def wants_two_warpgroups(node: Attention, target: Target) -> bool:
+    """Where operands are so wide that shared memory holds only one block's, that block has twice the rows."""
+    return "wgmma" in target.features and node.value.dtype.size == 2 and sum(map(covering, node.channels)) > 256
+
+
 def mask_tile(node: Attention | AttentionGradient, target: Target) -> tuple[int, int] | None:
     """The rows and steps by which a mask is summarised. A CPU, and a few rows, use ranges."""
     if not target.is_simt:
@@ -66,7 +76,7 @@ def mask_tile(node: Attention | AttentionGradient, target: Target) -> tuple[int,
         return gradient_tile(node, target)
     if estimate(node.shape[-2]) <= 64:
         return None
-    if not node.softmax and node.value.dtype.size == 2 and covering(node.width) == 128 and "wgmma" in target.features:
-        return 128, 64
+    if wants_two_warpgroups(node, target):
+        return 128, 64 if sum(map(covering, node.channels)) <= 512 else 32
     is_wide = sum(map(covering, node.channels)) * 64 * 4 > target.shared_bytes
     return (32, 16 if is_wide else 32) if node.value.dtype.size > 2 else (64, 32 if is_wide else 64)
