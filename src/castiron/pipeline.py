@@ -22,10 +22,16 @@ from castiron.passes.pad_channels import pad_channels
 from castiron.passes.prepack_scales import prepack_scales
 from castiron.passes.prepack_weights import prepack_weights
 from castiron.passes.prepare_sorts_and_scans import prepare_sorts_and_scans
+from castiron.passes.ragged.gates import fuse_gates
+from castiron.passes.ragged.gathers import fuse_gathers
+from castiron.passes.ragged.select import select_grouped_matmuls
+from castiron.passes.ragged.sums import unroll_sums
 from castiron.passes.recognise_attention import recognise_attention
 from castiron.passes.reduce_by_rows import reduce_by_rows
 from castiron.passes.save_padded import save_padded
+from castiron.passes.scatter.permutations import mark_permutations
 from castiron.passes.scatter.segments import scatter_by_segments
+from castiron.passes.scatter.small_keys import sort_by_counting
 from castiron.passes.scatter_onto_addend import scatter_onto_addend
 from castiron.passes.select_attention import select_attention
 from castiron.passes.simplify import simplify
@@ -68,8 +74,14 @@ PASSES: tuple[Pass, ...] = (
     Pass("decompose_attention", "graph", lambda u: decompose_attention(u.graph, u.targets)),
     Pass("mask_attention", "graph", lambda u: mask_attention(u.graph, u.targets)),
     Pass("split_kv", "graph", lambda u: split_kv(u.graph, u.targets)),
+    Pass("select_grouped_matmuls", "graph", lambda u: select_grouped_matmuls(u.graph, u.targets)),
+    Pass("fuse_gates", "graph", lambda u: fuse_gates(u.graph)),
+    Pass("fuse_gathers", "graph", lambda u: fuse_gathers(u.graph, u.targets)),
+    Pass("unroll_sums", "graph", lambda u: unroll_sums(u.graph)),
+    Pass("mark_permutations", "graph", lambda u: mark_permutations(u.graph)),
     Pass("scatter_by_segments", "graph", lambda u: scatter_by_segments(u.graph, u.targets, u.options.deterministic)),
     Pass("scatter_onto_addend", "graph", lambda u: scatter_onto_addend(u.graph)),
+    Pass("sort_by_counting", "graph", lambda u: sort_by_counting(u.graph, u.targets)),
     Pass("prepare_sorts_and_scans", "graph", lambda u: prepare_sorts_and_scans(u.graph, u.targets)),
     Pass("batch_read_backs", "graph", lambda u: batch_read_backs(u.graph)),
     Pass("chunk_rows", "graph", lambda u: chunk_rows(u.graph, u.targets)),

@@ -132,6 +132,12 @@ PROGRAMS = {
         (19, 0),
         (3, 0),
     ),
+    "grouped matmul": (
+        torch._grouped_mm,
+        lambda m, n: [normal(m, 16).sign().bfloat16(), normal(2, 16, 24).sign().bfloat16(), torch.tensor([n, m]).int()],
+        (150, 37),
+        (9, 0),
+    ),
 }
 
 

@@ -144,7 +144,7 @@ int copy_in_bulk(const step *s) {
         case READ_BOX:
             arrive((barrier *)shared_at(s, last, 8), 0, -copy_box(s, address, next, REG(2)[l], REG(3)[l], REG(4)[l], 0));
             break;
-        case WRITE_BOX: copy_box(s, last, address, next, REG(2)[l], REG(3)[l], 1); break;
+        case WRITE_BOX: copy_box(s, last, address, next, REG(2)[l], 0, 1); break;
         case INIT: *(barrier *)shared_at(s, address, 8) = (barrier){.expected = next, .pending = next}; break;
         case ARRIVE: arrive((barrier *)shared_at(s, address, 8), 1, next); break;
         case TRY_WAIT: waits |= !(REG(0)[l] = ((barrier *)shared_at(s, address, 8))->phase != (next & 1));

@@ -20,7 +20,7 @@ _BY_PREFIX = {
     **dict.fromkeys(("bar.sync", "barrier.sync"), "barrier"),
     **dict.fromkeys(("tensormap.replace.tile.interleave_layout", "tensormap.replace.tile.fill_mode"), "nothing"),
     **{f"cp.async.bulk.tensor.{rank}d.shared": "read_box" for rank in (2, 3)},
-    **{f"cp.async.bulk.tensor.{rank}d.global": "write_box" for rank in (2, 3)},
+    "cp.async.bulk.tensor.2d.global": "write_box",
     "cp.async.c": "copy",
     "tensormap.cp_fenceproxy": "copy_map",
     "mbarrier.init": "init",

@@ -15,6 +15,7 @@ from castiron.ir.index import Index, ceildiv, estimate, interval, maximum, minim
 from castiron.ir.jagged import LongSort, Search, Segments, Tally
 from castiron.ir.kernel import Kernel
 from castiron.ir.matmul import Matmul
+from castiron.ir.ragged import Ragged
 from castiron.ir.target import Target
 from castiron.targets.binary import Binary, Store
 
@@ -91,6 +92,7 @@ class CudaBackend(Backend):
             Attention: "castiron.kernels.attention.family:GpuAttention",
             AttentionGradient: "castiron.kernels.attention.gradient_family:GpuAttentionGradient",
             Grouped: "castiron.kernels.grouped.gpu:GpuGrouped",
+            Ragged: "castiron.kernels.ragged.family:GpuRagged",
             LongSort: "castiron.kernels.sort.family:GpuLongSort",
             Tally: "castiron.kernels.sort.tally:GpuTally",
             Search: "castiron.kernels.jagged.family:GpuJagged",

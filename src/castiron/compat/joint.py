@@ -20,6 +20,10 @@ def surely_positive(size: Any) -> bool:
     return bool(statically_known_true(size > 0))
 
 
+def surely_equal(a: Any, b: Any) -> bool:
+    return bool(statically_known_true(a == b))
+
+
 def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two fake tensors of one shape surely have the same dtype, and the same strides where they matter."""
     dims = zip(a.shape, a.stride(), b.stride(), strict=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from castiron.ir.graph import Contract, Node
-from castiron.ir.index import Index, Var, minimum
+from castiron.ir.index import Index, Var, maximum
 from castiron.ir.kernel import For, Read, Write
 from castiron.ir.layout import Shape
 
@@ -50,7 +50,13 @@ class Side:
     lane: Var
     start: Index
     size: Index
-    length: Index | None = None  # with this the side is ragged: `size` comes from data, and is at most so much
+    first: Index | None = None  # a ragged side never passes `size`, and covers nothing before this, which is from data
+
+    @property
+    def bound(self) -> Index:
+        """It is at least zero for what is covered."""
+        place = self.start + self.lane
+        return self.size - 1 - place if self.first is None else place - self.first
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,8 @@ class TmaDescriptor:
 
     These two and the sizes depend on no variable, and but for `outer.size` they come to multiples of 16 bytes.
 
-    The outer side may be ragged. TMA checks only fixed bounds, so the matrix is then described as a stack of windows,
-    each a tile high. Window i ends just before row i, and a tile lies in the one that ends where the tile must stop.
+    The outer side of a load may be ragged. TMA checks only fixed bounds, so the matrix is then described as a stack of
+    windows, each a tile high. Window i starts at row i, and a tile that starts before its window gets zeros there.
     """
 
     base: Index
@@ -73,17 +79,17 @@ class TmaDescriptor:
         """What the hardware is told: the first element, and the sizes, strides and tile of each dimension."""
         outer, inner, pitch = self.outer, self.inner, self.pitch
         height, width = outer.lane.extent, inner.lane.extent
-        if outer.length is None:
+        if outer.first is None:
             return self.base, (outer.size, inner.size), (pitch, 1), (height, width)
-        return self.base - height * pitch, (outer.length + 1, height, inner.size), (pitch, pitch, 1), (1, height, width)
+        return self.base, (outer.size, height, inner.size), (pitch, pitch, 1), (1, height, width)
 
     @property
     def coordinates(self) -> Shape:
         outer, inner = self.outer, self.inner
-        if outer.length is None:
+        if outer.first is None:
             return outer.start, inner.start
-        window = minimum(outer.size, outer.start + outer.lane.extent)
-        return window, outer.start + outer.lane.extent - window, inner.start
+        window = maximum(outer.first, outer.start)
+        return window, outer.start - window, inner.start
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 from castiron.compat.joint import checkpointed, same_layout, storage_of, surely_positive, traced_in_backward
 from castiron.frontend.rewriting import insert_before, replace
 from castiron.jit.joint_norms import split_norm
+from castiron.jit.permutations import gather_by_inverses
 from castiron.jit.pool_offsets import save_pool_offsets
 from castiron.jit.quantised_operands import quantise_in_forward
 
@@ -83,5 +84,6 @@ def prepare_for_partition(joint: GraphModule) -> None:
         else:
             split_norm(node)
     save_pool_offsets(joint)
+    gather_by_inverses(joint)
     _merge_equal_casts(joint)
     quantise_in_forward(joint)

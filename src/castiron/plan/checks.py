@@ -32,6 +32,7 @@ from castiron.ir.kernel import without_fails
 from castiron.ir.layout import Shape, axes, unflatten
 from castiron.ir.operators import Region
 from castiron.ir.program import NOTHING, Failure, Invoke, Launch, Program, ReadBack, Step, View
+from castiron.ir.ragged import Ragged
 from castiron.ir.scalar import Ensure, Guard, Holds, Load, Position, Scalar, guard, holds, position, rewrite, walk
 from castiron.ir.target import Target
 from castiron.kernels.routine import Routine
@@ -136,7 +137,9 @@ class _Planner:
             return otherwise
         checks = [check for check in _checks_of(node) if self._ranges.of(check.valid, *check.path) != TRUE]
         sources = _loaded(*(scalar for check in checks for scalar in (check.valid, *check.path)))
-        if isinstance(node, Template) and not isinstance(node, Contract | Grouped | Segments):  # it skips points
+        if isinstance(node, Template) and not isinstance(
+            node, Contract | Grouped | Ragged | Segments
+        ):  # it skips points
             return otherwise
         if not checks:
             return "ruled out"

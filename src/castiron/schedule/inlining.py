@@ -10,6 +10,7 @@ from castiron.ir.graph import Computed, Constant, Graph, Input, Map, Node, Reduc
 from castiron.ir.index import estimate, product, weight
 from castiron.ir.matmul import Matmul
 from castiron.ir.partial import Partial
+from castiron.ir.ragged import Ragged
 from castiron.ir.scalar import OPERATIONS, Apply, Guard, Load, Scalar, walk
 from castiron.ir.target import Target
 from castiron.schedule.footprints import Footprint, Footprints
@@ -157,7 +158,7 @@ def _worth_materialising(
     if cost.operations > _MOST_OPERATIONS or cost.loads > _MOST_LOADS:
         return True
     if any(isinstance(reader, Template) for reader in readers):
-        return not _suits_a_prologue(node, cost, readers, target)
+        return any(isinstance(x, Ragged) for x in readers) or not _suits_a_prologue(node, cost, readers, target)
     # Materialising what follows a matmul or a reduction costs no launch, since it fuses into that kernel.
     follows = [s for s in cost.sources if isinstance(s, Template | Reduce) and s.numel == node.numel]
     follows = [source for source in follows if not (isinstance(source, Template) and source.is_accumulated)]

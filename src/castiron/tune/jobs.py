@@ -14,6 +14,7 @@ from castiron.ir.jagged import Segments
 from castiron.ir.matmul import Matmul
 from castiron.ir.partial import Partial
 from castiron.ir.program import Allocate, Buffer, Launch, Program, Release, Step
+from castiron.ir.ragged import Ragged
 from castiron.ir.scalar import Load, Scalar, walk
 from castiron.ir.target import Target
 from castiron.ir.text import show_node
@@ -100,6 +101,8 @@ def _integers(nodes: list[Node]) -> dict[int, tuple[int, bool]]:
             uses += [(limit, node.length, True) for limit in (node.start, node.stop)]
         elif isinstance(node, Grouped):
             uses.append((node.group, node.groups, False))
+        elif isinstance(node, Ragged):
+            uses.append((node.end, node.length, True))
     inputs: dict[Node, int] = {x: x.argument for x in nodes if isinstance(x, Input) and not x.dtype.is_float}
     found = {argument: (_ANY_INTEGER, False) for node, argument in inputs.items() if node.dtype.size > 1}
     for index, size, ascends in sorted(uses, key=lambda use: -estimate(use[1])):

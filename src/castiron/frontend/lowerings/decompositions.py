@@ -97,10 +97,11 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor
     start, end = flat.new_full((), low), flat.new_full((), high)
     if low == high:  # the range is then that of the data, if there is any
         start, end = torch.cat([flat, start.expand(torch.sym_max(1 - flat.numel(), 0))]).aminmax()
-    torch.ops.aten._assert_async.msg(start.isfinite() & end.isfinite(), "histc: the range is not finite")
-    far = torch.full_like(start, torch.inf)
-    below, above = (start - 1).minimum(start.nextafter(-far)), (end + 1).maximum(end.nextafter(far))
-    start, end = torch.where(start == end, below, start), torch.where(start == end, above, end)
+    if not (isinstance(low, int) and isinstance(high, int) and -(2**24) <= low < high <= 2**24):  # exact as float32
+        torch.ops.aten._assert_async.msg(start.isfinite() & end.isfinite(), "histc: the range is not finite")
+        far = torch.full_like(start, torch.inf)
+        below, above = (start - 1).minimum(start.nextafter(-far)), (end + 1).maximum(end.nextafter(far))
+        start, end = torch.where(start == end, below, start), torch.where(start == end, above, end)
     inside = (flat >= start) & (flat <= end)
     place = torch.where(inside, (flat - start) * bins / (end - start), 0).long().clamp(max=bins - 1)
     return x.new_zeros(bins, dtype=torch.int64).scatter_add(0, place, inside.long()).to(x.dtype)

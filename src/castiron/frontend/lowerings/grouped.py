@@ -7,14 +7,17 @@ from typing import Any
 from castiron.frontend.context import Context
 from castiron.frontend.fallback import call_eager
 from castiron.frontend.lowerings.matmul import contract, matmul
+from castiron.frontend.lowerings.views import permuted
 from castiron.frontend.registry import lowers
 from castiron.frontend.values import Value
 from castiron.ir.dtype import DType
 from castiron.ir.grouped import BLOCK, Grouped, Swiglu
 from castiron.ir.index import Index, interval
 from castiron.ir.layout import Shape, axes
+from castiron.ir.ragged import Candidates, RaggedK, RaggedM
 from castiron.ir.scalar import Ensure, Scalar, apply, position, select
 
+_MOST_GROUPS = 1024  # a thread block holds all their ends at once
 _MOST_UNROLLED = 8  # so few experts for a token are added up element by element, which fuses with what follows
 
 
@@ -53,6 +56,28 @@ def _groups_of(ctx: Context, ends: Value, rows: Index) -> Callable[[Index], Scal
     return lambda row: apply("min", counts[row,], position(ends.shape[0] - 1))
 
 
+def _ragged(ctx: Context, a: Value, b: Value, offs: Value) -> Value | None:
+    """On a GPU's tensor cores, if only the ragged dimension is symbolic."""
+    if a.ndim == 3:  # the groups are of columns: the same, transposed
+        total = _ragged(ctx, permuted(ctx, b, [1, 0]), permuted(ctx, a, [0, 2, 1]), offs)
+        return total and permuted(ctx, total, [1, 0])
+    groups, (rows, size_k), columns = offs.shape[0], a.shape, b.shape[-1]
+    length, other = (rows, size_k) if b.ndim == 3 else (size_k, rows)
+    is_static = all(isinstance(size, int) and size > 1 for size in (other, columns))
+    has_groups = isinstance(groups, int) and 0 < groups <= _MOST_GROUPS
+    if a.dtype is not b.dtype or a.dtype.size != 2 or not is_static or not has_groups or length in (0, 1):
+        return None
+    ends = ctx.map([groups], lambda at: _end_of(offs, at[0], _start_of(offs, at[0])).to(DType.I32))
+    if b.ndim == 3:
+        m, _, g, n, k = axes((rows, columns, groups, columns, size_k))
+        operands = ends[g,].to(DType.I64), a[m, k], b[g, k, n]
+        node = RaggedM((rows, columns), DType.F32, ctx.device, size_k, *operands, groups, columns)
+        return Value(ctx.builder.add(node))
+    g, m, n, k = axes((groups, rows, columns, size_k))
+    operands = ends[g,].to(DType.I64), a[m, k], b[k, n]
+    return Value(ctx.builder.add(RaggedK((groups, rows, columns), DType.F32, ctx.device, size_k, *operands)))
+
+
 @lowers("_grouped_mm")
 def grouped_matmul(
     ctx: Context, a: Value, b: Value, offs: Value | None = None, bias: Value | None = None, out_dtype: Any = None
@@ -61,6 +86,12 @@ def grouped_matmul(
         return NotImplemented
     if offs is None:
         return matmul(ctx, a, b)
+    if ctx.target.is_simt and (ragged := _ragged(ctx, a, b, offs)):
+        generated, at = ctx.cast(ragged, ctx.out.dtype), axes(ragged.shape)
+        if not ctx.options.libraries:
+            return generated
+        body = Candidates.body_of(generated[at], call_eager(ctx, ctx.args, ctx.kwargs, "library")[at])
+        return Value(ctx.builder.add(Candidates(generated.shape, generated.dtype, ctx.device, body)))
     if ctx.device != "cpu" and ctx.options.libraries:
         return call_eager(ctx, ctx.args, ctx.kwargs, "library")
     if b.ndim == 3:

@@ -113,7 +113,9 @@ def topk(
     )
     keys = ctx.map(moved_last(x.shape, dim), lambda at: packed_key(x[moved_back(at, dim)], largest, at[-1]))
     best = _smallest(ctx, keys, k)
-    return _picked(ctx, x, dim, ctx.map(ctx.out.shape, lambda at: unpack_position(best[moved_last(at, dim)])))
+    last = position(x.shape[dim] - 1)  # the bound changes nothing, but shows later passes the range
+    order = ctx.map(ctx.out.shape, lambda at: apply("min", unpack_position(best[moved_last(at, dim)]), last))
+    return _picked(ctx, x, dim, order)
 
 
 def _by_rank(ctx: Context, x: Value, dim: int, rank: Callable[[At], Index | Scalar]) -> tuple[Value, Value]:

@@ -18,9 +18,9 @@ def _descriptor(access: ir.Read | ir.Write, sides: Sequence[Side]) -> TmaDescrip
         if not pitch or outer.lane == inner.lane or not is_size(pitch) or not nonnegative(pitch - inner.size):
             continue
         base = access.offset - pitch * (outer.start + outer.lane) - inner.start - inner.lane
-        tails = {tighten(side.size - 1 - side.start - side.lane) for side in (outer, inner)} - {0}
+        tails = {tighten(side.bound) for side in (outer, inner)} - {0}
         whole = all(exact_quotient(x * memory.dtype.size, 16) is not None for x in (base, pitch, inner.size))
-        if is_size(base) and whole and set(mask.bounds) == tails:
+        if is_size(base) and inner.first is None and whole and set(mask.bounds) == tails:
             return TmaDescriptor(base, pitch, outer, inner)
     return None
 

@@ -164,7 +164,7 @@ _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
         for operand, place in places.items():
             load = self._loads[operand]
             at = self.listed(load.descriptor.coordinates)
-            place += f".reshape({self.listed(load.descriptor.layout[-1])})" * (load.descriptor.outer.length is not None)
+            place += f".reshape({self.listed(load.descriptor.layout[-1])})" * (load.descriptor.outer.first is not None)
             self.line(f"_copy_tile({self.descriptors[load]}, {at}, _full.{slot}, {place})")
         self.line("_count += 1")
 

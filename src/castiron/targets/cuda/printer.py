@@ -339,12 +339,11 @@ class Printer:
         lanes = self.indices.lanes_of(outer.lane, inner.lane)
         turned = "" if lanes == (outer.lane, inner.lane) else ".T"
         name, at = self.descriptors[access], self.listed(access.descriptor.coordinates)
-        tiles = shape((outer.lane, inner.lane)), self.listed(access.descriptor.layout[-1])
-        loaded, stored = (f".reshape({tile})" * (outer.length is not None) for tile in tiles)
         if isinstance(access, TmaLoad):
-            self.line(f"{access.result} = {name}.load({at}){loaded}{turned}")
+            flat = f".reshape({shape((outer.lane, inner.lane))})" * (outer.first is not None)
+            self.line(f"{access.result} = {name}.load({at}){flat}{turned}")
         else:
-            self.line(f"{name}.store({at}, {self.whole(access.value, lanes)}{turned}{stored})")
+            self.line(f"{name}.store({at}, {self.whole(access.value, lanes)}{turned})")
 
     def write(self, write: ir.Write) -> None:
         dtype, op = write.memory.dtype, write.op

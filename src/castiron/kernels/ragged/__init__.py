@@ -1,0 +1,1 @@
+"""Grouped matmuls along a ragged dimension, on a GPU."""

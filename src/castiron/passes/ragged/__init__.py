@@ -1,0 +1,1 @@
+"""Moves what surrounds a grouped matmul into its kernel."""
