@@ -25,7 +25,6 @@ from castiron.passes.prepare_sorts_and_scans import prepare_sorts_and_scans
 from castiron.passes.ragged.gates import fuse_gates
 from castiron.passes.ragged.gathers import fuse_gathers
 from castiron.passes.ragged.select import select_grouped_matmuls
-from castiron.passes.ragged.sums import unroll_sums
 from castiron.passes.recognise_attention import recognise_attention
 from castiron.passes.reduce_by_rows import reduce_by_rows
 from castiron.passes.save_padded import save_padded
@@ -77,7 +76,6 @@ PASSES: tuple[Pass, ...] = (
     Pass("select_grouped_matmuls", "graph", lambda u: select_grouped_matmuls(u.graph, u.targets)),
     Pass("fuse_gates", "graph", lambda u: fuse_gates(u.graph)),
     Pass("fuse_gathers", "graph", lambda u: fuse_gathers(u.graph, u.targets)),
-    Pass("unroll_sums", "graph", lambda u: unroll_sums(u.graph)),
     Pass("mark_permutations", "graph", lambda u: mark_permutations(u.graph)),
     Pass("scatter_by_segments", "graph", lambda u: scatter_by_segments(u.graph, u.targets, u.options.deterministic)),
     Pass("scatter_onto_addend", "graph", lambda u: scatter_onto_addend(u.graph)),
