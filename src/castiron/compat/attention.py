@@ -27,7 +27,7 @@ def _pytorchs(*args: Any, **kwargs: Any) -> Tensor:
 def standing_in(stand_in: Callable[..., Tensor | None]) -> Iterator[None]:
     """It gets plain traced tensors, after autocast, and may decline with None. Only tracing threads see it.
 
-    A user who names kernels with `sdpa_kernel` gets those. Many libraries turn cuDNN's off for good, which is no such wish.
+    A user who names kernels with `sdpa_kernel` gets those. Turning cuDNN's off for good is no such wish.
     """
 
     allowed = _allowed_kernels()

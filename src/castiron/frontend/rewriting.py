@@ -37,6 +37,11 @@ def replace(old: Node, new: Node) -> None:
     old.graph.erase_node(old)
 
 
+def operands_of(node: Node) -> list[Node]:
+    """The arguments that are nodes. Unlike `all_input_nodes`, it has one that is given twice twice."""
+    return [argument for argument in node.args if isinstance(argument, Node)]
+
+
 def sizes_of(anchor: Node, source: Node, strides: bool = False) -> list[Any]:
     """A tensor's sizes or strides, as arguments for a call before `anchor`."""
     value, ask = source.meta["val"], torch.ops.aten.sym_stride.int if strides else torch.ops.aten.sym_size.int

@@ -98,7 +98,7 @@ class AttentionGradient(Scored):
             transposed=own == KEY,
         )
         each = builder.add(each)
-        builder.layouts[each] = dense_strides(shape, strides and stride_order(strides))
+        builder.layouts[each] = dense_strides(shape, stride_order(strides) if strides else None)
         if shape == self.shape:
             return each
         return builder.reduce("add", self.shape, [shape[GROUP]], lambda at, n: load(each, (*at[:2], *n, *at[QUERY:])))

@@ -11,7 +11,7 @@ from castiron.compat.joint import same_layout, storage_of
 from castiron.compat.symbolic import typical
 from castiron.frontend.attention_operators import ATTENTION, BACKWARD
 from castiron.frontend.lowerings.attention import FEW_KEYS
-from castiron.frontend.rewriting import insert_before, laid_out_like, replace
+from castiron.frontend.rewriting import insert_before, laid_out_like, operands_of, replace
 from castiron.jit.attention_masks import made_from_sizes, plain_masks, recompute_formulas
 from castiron.jit.attention_tracing import Targets
 from castiron.jit.repeated_heads import cast_before_repeating, share_heads
@@ -37,13 +37,13 @@ def plan_attention(gm: GraphModule, options: Options, targets: Targets, outputs:
                 node.update_arg(_REST, None)
     sure = made_from_sizes(gm) if outputs is not None else set()
     for call in calls:
-        for operand in call.all_input_nodes[:3]:
+        for operand in dict.fromkeys(operands_of(call)[:3]):
             cast_before_repeating(operand)
         share_heads(call, backwards := _backwards(call))
         _without_copy(_results(call).get(0))
         formulas = [x for x in call.args[_MASK : _KEPT + 1] if isinstance(x, Node)]
         if formulas and backwards:
-            query, key = (x.meta["val"] for x in call.args[:2])  # type: ignore[union-attr]
+            query, key = (x.meta["val"] for x in operands_of(call)[:2])
             recompute_formulas(formulas, query.shape[2], key.shape[2], sure)
         elif not formulas and options.libraries and len(backwards) < 2:
             if not backwards or not _trains_faster_generated(call, targets):
@@ -85,7 +85,7 @@ def _same_shape(a: Node, b: Node) -> bool:
 
 def _trains_faster_generated(call: Node, targets: Targets) -> bool:
     """Over few keys, cuDNN's passes before and after its backward take what its main kernel gains."""
-    key, value = (x.meta["val"] for x in call.args[1:3])  # type: ignore[union-attr]
+    key, value = (x.meta["val"] for x in operands_of(call)[1:3])
     is_hopper = "wgmma" in targets(str(key.device)).features
     return is_hopper and typical(key.shape[2]) <= FEW_KEYS and typical(max(key.shape[3], value.shape[3])) <= 64
 

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from castiron.compat import joint as tags
 from castiron.compat.symbolic import SYMBOLIC, has_example, typical
 from castiron.frontend.lower import Lowerer
+from castiron.frontend.rewriting import operands_of
 from castiron.frontend.values import Value
 from castiron.ir.attention import Score
 from castiron.ir.attention_mask import as_formula, key_range, mask_of
@@ -71,14 +72,14 @@ def _lowered(gm: GraphModule, masks: Sequence[Node], lowerer: Lowerer) -> list[V
 def plain_masks(gm: GraphModule, calls: Sequence[Node], options: Options) -> Iterator[tuple[Node, bool]]:
     """Each call whose mask is proved to hide nothing, or just the future, and whether it is the latter."""
     sure = made_from_sizes(gm) if any(call.args[3] for call in calls) else set()
-    masks = {call: mask for call in calls if isinstance(mask := call.args[3], Node) and mask in sure}
+    masks = {call: operands_of(call)[3] for call in calls if call.args[3] in sure}
     if not masks:
         return
     lowerer = Lowerer(options, lowering_targets(gm))
     examples = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
     lowerer.sizes.bind(examples, {})
     for call, mask in zip(masks, _lowered(gm, list(masks.values()), lowerer), strict=True):
-        query, key = (lowerer.sizes.meta(x.meta["val"]).shape for x in call.all_input_nodes[:1] + [call.args[1]])  # type: ignore[union-attr, operator]
+        query, key = (lowerer.sizes.meta(x.meta["val"]).shape for x in operands_of(call)[:2])
         at, raw = axes((*query[:3], key[2])), Score(0, DType.F32)
         score = select(mask.at(at), raw, -torch.inf) if mask.dtype is DType.BOOL else raw + mask.at(at).to(DType.F32)
         found = mask_of(as_formula(score, *at[2:]), at[3], key[2], lambda _: False)

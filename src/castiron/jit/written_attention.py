@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from castiron.compat import joint as tags
 from castiron.frontend.attention_operators import WRITTEN, WRITTEN_BACKWARD
-from castiron.frontend.rewriting import insert_before, laid_out_like, replace, sizes_of
+from castiron.frontend.rewriting import insert_before, laid_out_like, operands_of, replace, sizes_of
 from castiron.jit import recompute_costs
 from castiron.jit.attention_masks import made_from_sizes, recompute_formulas
 from castiron.jit.attention_tracing import Targets, has_narrow_heads, suits_tensor_cores
@@ -108,9 +108,7 @@ class _Backward:
 
 def _backward_of(forward: _Forward, gradients: set[Node]) -> _Backward | None:
     """`gradients` are the nodes that depend on a tangent."""
-    (query, key), (weights, value) = (
-        x.all_input_nodes[:1] + x.all_input_nodes[-1:] for x in (forward.first, forward.second)
-    )
+    (query, key), (weights, value) = map(operands_of, (forward.first, forward.second))
     for slopes in _matmuls_of(value, 1, gradients):
         chain = [slopes]
         while chain[-1].target is not _SOFTMAX_BACKWARD and len(users := _readers(chain[-1])) == 1:
@@ -163,7 +161,7 @@ def _rewrite(forward: _Forward, backward: _Backward) -> None:
     for node in forward.after[1:]:
         copies[node] = add(node.target, copies[node.all_input_nodes[0]], *node.args[1:], **node.kwargs)
     if start is not backward.slopes:  # the values' gradient names it too
-        start.prepend(backward.slopes.args[1])  # type: ignore[arg-type]
+        start.prepend(operands_of(backward.slopes)[1])
         start.prepend(backward.slopes)
 
     add = functools.partial(insert_before, old := backward.softmax)
@@ -186,7 +184,8 @@ def _recompute(forward: _Forward, sure: set[Node]) -> None:
     """The backward reads the operands where they lay before a matmul's copies, and makes the scores again."""
     inside = [*forward.before, *forward.after]
     others = [source for node in inside[1:] for source in node.all_input_nodes if source not in inside]
-    recompute_formulas(others, *forward.first.meta["val"].shape[1:], sure)
+    _, queries, keys = forward.first.meta["val"].shape
+    recompute_formulas(others, queries, keys, sure)
     found = [*forward.before, *(user for node in forward.before for user in node.users if user.target in _ALIASES)]
     for node in found:
         tags.recompute(node)
@@ -213,7 +212,7 @@ def fuse_written_attention(joint: GraphModule, targets: Targets, outputs: int) -
             and (forward := _forward_from(first, needed))
             and returned.isdisjoint(forward.before + forward.after)
         ):
-            query, key, weights, value = (x.meta["val"] for x in (*first.args, *forward.second.args))  # type: ignore[union-attr]
+            query, key, weights, value = (x.meta["val"] for x in operands_of(first) + operands_of(forward.second))
             if suits_tensor_cores(targets, query, key, weights, value) and has_narrow_heads(
                 query.shape[2], value.shape[2]
             ):

@@ -50,6 +50,7 @@ class _Masking:
 
     def __init__(self, builder: Builder, node: Attention | AttentionGradient, target: Target) -> None:
         self.builder, self.node, self.target, self.step = builder, node, target, node.step_axis
+        self.batch: list[Index]
         if isinstance(node, Attention):
             *self.batch, self.row = (0, *axes(node.shape)[:-1])
             is_transposed = node.transposed

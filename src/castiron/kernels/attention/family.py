@@ -116,7 +116,7 @@ class GpuAttention(_Attention):
     def default(self) -> AttentionConfig:
         node, target, rows = self.node, self.target, estimate(self.rows)
         if node.tile:
-            configs = [self._config(*node.tile, stages) for stages in (3, 2, 1)]
+            configs = [self._config(node.tile[0], node.tile[1], stages) for stages in (3, 2, 1)]
             return next(filter(self._fits, configs), configs[-1])
         if self.size > 2:  # without tensor cores, larger tiles spill
             keys = 32 if self.head_dim + self.width <= 256 else 16

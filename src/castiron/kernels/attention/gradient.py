@@ -35,7 +35,8 @@ def write_zeros(emitter: Emitter) -> Var:
         [slot for node, slot in _results(emitter) if node.is_accumulated and slot is not None],
     )
     sizes = [span(emitter.job.slots[slot].shape, emitter.job.slots[slot].strides) for slot in slots]
-    task, lane, first = Var("task", sum(ceildiv(size, _ZEROED) for size in sizes)), writer.lane("lane", _ZEROED), 0
+    task, lane = Var("task", sum(ceildiv(size, _ZEROED) for size in sizes)), writer.lane("lane", _ZEROED)
+    first: Index = 0
     for slot, size in zip(slots, sizes, strict=True):
         at, memory = (task - first) * _ZEROED + lane, emitter.argument(slot)
         writer.write(memory, at, writer.constant(0, memory.dtype), writer.mask([task - first, size - 1 - at]))
@@ -116,7 +117,7 @@ class FlashBackward:
             scores[MODIFIED] = operands.value(node.masked_score if sweep.is_masked else node.score, point, scores)
             seen = self._seen(query, sweep)
             for result, slot in sorted(self.results, key=lambda each: each[0].is_accumulated):
-                term = writer.spread(
+                term: Value = writer.spread(
                     operands.unless_hidden(operands.value(result.term, point, scores), seen, 0), *lanes
                 )
                 if result.of == "bias":

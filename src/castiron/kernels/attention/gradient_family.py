@@ -40,7 +40,7 @@ class GpuAttentionGradient(TemplateFamily[AttentionConfig, AttentionGradient]):
 
     def configs(self) -> list[AttentionConfig]:
         tiles = [self.node.tile] if self.node.tile or self._size > 2 else itertools.product((64, 128), (32, 64, 128))
-        others = (self._config(*tile, stages) for tile in tiles if tile for stages in (2, 3))
+        others = (self._config(tile[0], tile[1], stages) for tile in tiles if tile for stages in (2, 3))
         return list(dict.fromkeys((self.default(), *filter(self._fits, others))))
 
     def cost(self, config: AttentionConfig) -> float:
