@@ -49,7 +49,7 @@ STAGES = {
     "gpt_oss": Stage("third", 200, SCRIPT.format("gpt_oss") + " --device {device} --with castiron,inductor-grouped"),
     "serving": Stage("third", 50, SCRIPT.format("serving") + " --device {device} --with castiron"),
     "costs": Stage("third", 60, "benchmarks/fit_matmul.py measure {out}/products.json --left-out"),
-    "attention": Stage("third", 30, SCRIPT.format("attention")),
+    "attention": Stage("third", 90, SCRIPT.format("attention")),
 }
 
 
