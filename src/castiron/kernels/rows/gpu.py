@@ -180,12 +180,15 @@ class GpuRowKernel(RowKernel):
         left = self.origin.place(count(self.nest.columns[width])) - self.part * self.part_size
         return left if self.parts == 1 or self._is_held(width) else minimum(left, self.part_size)
 
-    def _body_tiles(self, width: Index, row: Point, first: Index, length: Index) -> Iterator[Point]:
+    def _body_tiles(
+        self, width: Index, row: Point, first: Index, length: Index, backwards: bool = False
+    ) -> Iterator[Point]:
         loops, tile, start = self.nest.columns[width], self._tile(width), self.part * self.part_size + first
         most = ceildiv(self.origin.place(count(loops)), tile)
         tiles = 1 if self._is_held(width) else ceildiv(length, tile)
         with self.writer.loop("tile", 0, tiles, most, self._tile_stages()) as number:
-            column = number * tile + (self.lanes[width] or 0)
+            place = self.writer.variable("from_end", most, tiles - 1 - number) if backwards else number
+            column = place * tile + (self.lanes[width] or 0)
             yield standing_at(row, loops, start + column, (length - 1 - column,))
 
     def _tile_stages(self) -> int:
@@ -207,11 +210,11 @@ class GpuRowKernel(RowKernel):
         step = self.target.vector_bytes // largest.element_bytes
         return any(exact_quotient(row.place(index), step) is None for index in (start, loops[0].extent))
 
-    def _tiles(self, width: Index, row: Point) -> Iterator[tuple[Point, Var | None]]:
+    def _tiles(self, width: Index, row: Point, backwards: bool = False) -> Iterator[tuple[Point, Var | None]]:
         """Each tile of columns with its lane. Inside a loop, the tile stands for every iteration."""
         length = self._length(width)
         if not self._peels(width, row):
-            yield from ((point, self.lanes[width]) for point in self._body_tiles(width, row, 0, length))
+            yield from ((point, self.lanes[width]) for point in self._body_tiles(width, row, 0, length, backwards))
             return
         assert self.edge_lane
         loops, start = self.nest.columns[width], self.part * self.part_size
@@ -219,7 +222,7 @@ class GpuRowKernel(RowKernel):
         largest = max(self.nest.streams, key=lambda stream: (stream.bytes, stream.is_write))
         head = self.aligning_steps(largest.offset, loops[0], row, start, VECTOR)
         body = maximum(length - head, 0) // VECTOR * VECTOR
-        yield from ((point, self.lanes[width]) for point in self._body_tiles(width, row, head, body))
+        yield from ((point, self.lanes[width]) for point in self._body_tiles(width, row, head, body, backwards))
         is_tail = self.edge_lane // VECTOR
         column = self.edge_lane % VECTOR + is_tail * (head + body)
         limit = minimum(length, head + is_tail * length) - 1 - column
@@ -242,7 +245,9 @@ class GpuRowKernel(RowKernel):
         for online in ahead:
             statistics = online.kind(self.writer, online.member.node, rows, [*filter(None, lanes)])
             self.online[online.member.node] = online, statistics
-        for point, lane in self.held.get(width) or self._tiles(width, row):
+        # The end of a long row is the likeliest part to be still in the cache.
+        backwards = self._is_last(members[0]) and all(member.role is Role.MAP for member in members)
+        for point, lane in self.held.get(width) or self._tiles(width, row, backwards):
             real = self.writer.test(self.emitter.mask(point, self.nest.columns[width]))
             for online in ahead:
                 assert lane
@@ -268,8 +273,13 @@ class GpuRowKernel(RowKernel):
 
     def _reuse(self, current: Member, source: Node) -> bool | None:
         """The last sweep along a long row makes room in the cache for the rows that are yet to be read again."""
-        is_last = 0 < current.stage == max(member.stage for member in self.job.members)
-        return False if is_last and source.numel == current.points and not self._is_held(current.width) else None
+        return False if self._is_last(current) and source.numel == current.points else None
+
+    def _is_last(self, current: Member) -> bool:
+        """Whether it is in the last of several sweeps along a row that isn't held."""
+        return 0 < current.stage == max(member.stage for member in self.job.members) and not self._is_held(
+            current.width
+        )
 
     def _online_sums(self, current: Member) -> list[OnlineSum]:
         """A row that isn't held would be read again for the next stage, unless its sums can be accumulated online."""
