@@ -1,5 +1,7 @@
 """Finds the values of a backward that are proportional to one number from upstream, as those of a loss are."""
 
+from collections.abc import Container
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -16,6 +18,7 @@ _WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
 _IN_FIRST = (
     *(aten._to_copy, prims.convert_element_type, aten.clone, aten.neg, aten.sum, aten.div),
     *(aten.nll_loss_backward, aten._log_softmax_backward_data, aten.tanh_backward, aten.sigmoid_backward),
+    aten.native_dropout_backward,
 )
 
 
@@ -25,8 +28,9 @@ def _is_zero(value: object) -> bool:
     return isinstance(value, int | float) and value == 0
 
 
-def _is_linear(node: Node, varying: list[int]) -> bool:
-    """In the arguments at these positions, taken together."""
+def is_linear(node: Node, gradients: Container[Node]) -> bool:
+    """In those of its arguments that are `gradients`, taken together."""
+    varying = [n for n, arg in enumerate(node.args) if isinstance(arg, Node) and arg in gradients]
     operator = getattr(node.target, "overloadpacket", None)
     if operator in (aten.mul, aten.mm):
         return len(varying) == 1
@@ -52,10 +56,9 @@ def scalar_factors(joint: GraphModule) -> Factors:
         if is_size_arithmetic(node) or not (sources or is_tangent(node)):
             continue
         value = node.meta.get("val")
-        varying = [n for n, arg in enumerate(node.args) if isinstance(arg, Node) and arg in factors]
         if not isinstance(value, torch.Tensor) or value.dtype not in _WIDE_RANGE:
             factors[node] = None
-        elif (factor := sources.pop() if len(sources) == 1 else None) and _is_linear(node, varying):
+        elif (factor := sources.pop() if len(sources) == 1 else None) and is_linear(node, factors):
             factors[node] = factor if factor.meta["val"].device == value.device else _if_number(node)
         else:
             factors[node] = _if_number(node)

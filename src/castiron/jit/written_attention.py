@@ -5,7 +5,9 @@ gradient is taken from the result instead. All else between the matmuls stays as
 """
 
 import functools
+import itertools
 import operator
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +21,7 @@ from castiron.frontend.rewriting import insert_before, laid_out_like, operands_o
 from castiron.jit import recompute_costs
 from castiron.jit.attention_masks import made_from_sizes, recompute_formulas
 from castiron.jit.attention_tracing import Targets, has_narrow_heads, suits_tensor_cores
+from castiron.jit.linearity import is_linear
 from castiron.jit.repeated_heads import MOVES, RESHAPES, cast_before_repeating
 
 aten = torch.ops.aten
@@ -117,6 +120,8 @@ def _backward_of(forward: _Forward, gradients: set[Node]) -> _Backward | None:
                 break
         if chain[-1].target is not _SOFTMAX_BACKWARD or _without_aliases(chain[-1].args[1]) is not forward.after[0]:
             continue
+        if _factors(chain[:-1]) != _factors(forward.after):  # a hook or a custom backward changes the weights' gradient
+            continue
         chain = chain[-1:]
         for node in chain:
             chain += [user for user in _readers(node) if _is_linear(user, node, gradients)]
@@ -131,8 +136,21 @@ def _backward_of(forward: _Forward, gradients: set[Node]) -> _Backward | None:
 
 
 def _is_linear(node: Node, source: Node, gradients: set[Node]) -> bool:
-    """A step of a backward that takes no other gradient is zero wherever its own is."""
-    return _is_elementwise(node, source) and gradients.intersection(node.all_input_nodes) == {source}
+    """Such a step of a backward is zero wherever its gradient is, so skipping a masked tile loses nothing."""
+    is_alone = gradients.intersection(node.all_input_nodes) == {source}
+    return is_alone and _is_elementwise(node, source) and (node.target in _IN_ORDER or is_linear(node, gradients))
+
+
+def _factors(chain: list[Node]) -> Counter[object]:
+    """What a chain multiplies by. A step that does anything else counts as a factor of its own."""
+    found: Counter[object] = Counter()
+    for source, node in itertools.pairwise(chain):
+        if node.target in (aten.mul.Tensor, aten.native_dropout_backward.default):
+            others = [x for x in node.args if x is not source]
+            found.update(_without_aliases(x) if isinstance(x, Node) else f"{x:.9g}" for x in others)
+        elif node.target not in _IN_ORDER:
+            found[node] += 1
+    return found
 
 
 def _without_aliases(node: Any) -> Any:

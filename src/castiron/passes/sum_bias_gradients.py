@@ -27,9 +27,10 @@ def sum_bias_gradients(graph: Graph) -> Graph:
             return None
         if isinstance(node, Reduce):
             return _summed(builder, node, opened(node.body)) if node.op == "add" else None
+        node = builder.add(node)
         if _read_of(body := opened(node.body)) is not None:
-            bodies[builder.add(node)] = body
-        return None
+            bodies[node] = body
+        return node
 
     return transform(graph, rule) if any(map(_is_bias, graph.nodes)) else graph
 

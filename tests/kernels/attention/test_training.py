@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 from castiron.ir.attention import Scored
 from castiron.ir.attention_gradient import AttentionGradient
@@ -172,11 +173,18 @@ def test_a_bias_gets_its_gradient_without_the_scores(gpu, shape):
     assert all(shape[0] == 1 for shape in squares(compiled))
 
 
-def test_dropout_is_the_same_forward_and_backward(gpu):
+@pytest.mark.parametrize("form", ["built in", "by hand", "checkpointed"])
+def test_dropout_is_the_same_forward_and_backward(gpu, form):
     """With the identity for values, the result is the weights themselves."""
 
-    def fn(q, k, v):
+    def built_in(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, dropout_p=0.25)
+
+    fn = {
+        "built in": built_in,
+        "by hand": lambda q, k, v: F.dropout((q @ k.mT / 4).softmax(-1), 0.25) @ v,
+        "checkpointed": lambda *args: checkpoint(built_in, *args, use_reentrant=False),
+    }[form]
 
     device, (q, k, _) = "cuda" if gpu == "cuda" else "cpu", operands(keys=64)
     args, compiled = (q, k, torch.eye(64).half().repeat(2, 2, 1, 1).requires_grad_()), Compiled(fn, gpu, strict=True)
@@ -188,6 +196,7 @@ def test_dropout_is_the_same_forward_and_backward(gpu):
     dropped = (~kept).float() - 0.25
     corners = dropped[..., 1:, 1:] * dropped[..., :-1, :-1] * dropped[..., 1:, :-1] * dropped[..., :-1, 1:]
     assert abs(dropped.mean()) < 0.01 and abs(corners.mean()) < 0.001 and not library_calls(compiled)
+    assert len(scored(compiled)) > 1
     assert not torch.equal(kept, results(compiled.run, args, device)[0] != 0)
 
 
@@ -212,6 +221,26 @@ def test_weights_that_are_used_twice_keep_their_gradient(gpu):
         return weights @ v + weights.square().sum(-1, keepdim=True)
 
     assert squares(check(fn, operands(), gpu=gpu))
+
+
+class Tampering(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2 + 0.01
+
+
+@pytest.mark.parametrize("of", ["scores", "weights"])
+def test_a_custom_backward_between_the_matmuls_is_followed(gpu, of):
+    def fn(q, k, v):
+        scores = (Tampering.apply(q @ k.mT) if of == "scores" else q @ k.mT) / 4
+        weights = scores.masked_fill(torch.gt(*places(q, k)[::-1]), -torch.inf).softmax(-1)
+        return (Tampering.apply(weights) if of == "weights" else weights) @ v
+
+    check(fn, operands(), gpu=gpu)
 
 
 SMALL = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 50}
