@@ -41,13 +41,6 @@ class ScaledMatmul:
         dtype = getattr(torch, self.dtype.label)
         return (torch.ops.aten._scaled_mm(left, right, row_scales, column_scales, bias, None, dtype, not self.exact),)
 
-    def into(self, result: Any, left: Any, right: Any, rows: Any, columns: Any, bias: Any = None) -> Sequence[Any]:
-        """The same, written to a tensor that a CUDA graph's caller has allocated."""
-        import torch
-
-        torch.ops.aten._scaled_mm.out(left, right, rows, columns, bias, None, result.dtype, not self.exact, out=result)
-        return ()
-
 
 def slowdown(matmul: MatmulInfo, by_library: bool) -> float:
     """A factor on the modelled time. That of the library's int8 matmul is unknown, so only timing picks it."""

@@ -13,8 +13,8 @@ from castiron.kernels.ragged.tilings import SOME_ROWS, problem_of
 from castiron.passes.matmul.epilogue import LONGEST_EPILOGUE, readers_in
 
 _Readers = Mapping[Node, Sequence[Node | None]]
-# From these on, the library is as fast or faster. Below, its tiles lose more time between their K loops.
-_LONG_K, _LONG_GROUP = 2048, 768
+# From this on, the library is as fast or faster. Below, its tiles lose more time between their K loops.
+_LONG_K = 2048
 
 
 def select_grouped_matmuls(graph: Graph, targets: Mapping[str, Target]) -> Graph:
@@ -49,12 +49,14 @@ def _decide(node: Ragged, has_epilogue: bool, target: Target) -> tuple[bool, str
         return True, "generated, as PyTorch would read the groups back and call a matmul for each"
     if "wgmma" not in target.features:
         return False, "library, as generated kernels haven't been measured on this GPU"
+    if not isinstance(node, RaggedM):
+        return False, "library, as the generated kernel for groups along K hasn't run on this GPU"
     if has_epilogue:
         return True, "generated, to fuse its activation"
     problem = problem_of(node, estimate(node.length))
-    if isinstance(node, RaggedM) and problem.m <= SOME_ROWS:
+    if problem.m <= SOME_ROWS:
         return True, "generated, as its groups have few rows"
-    if problem.k < (_LONG_K if isinstance(node, RaggedM) else _LONG_GROUP):
+    if problem.k < _LONG_K:
         return True, "generated, as its sums are short"
     return False, "library, as its sums are long and there is nothing to fuse"
 

@@ -120,8 +120,6 @@ def cast(text: str, source: DType, result: DType, target: Target) -> str:
         return cast(widened, DType.F32, result, target)
     if DType.F32 not in (source, result) and any(x.is_float and x.storage_only for x in (source, result)):
         return cast(cast(text, source, DType.F32, target), DType.F32, result, target)
-    if result is DType.F8E5M2 and "fp8" in target.features:
-        return f"_to_e5m2({text})"
     if result is DType.F8E5M2:
         return f"_round_to_byte({text}, 2, 15, 0x7C).to(tl.float8e5, bitcast=True)"
     if result is DType.F8E4M3 and "fp8" not in target.features:

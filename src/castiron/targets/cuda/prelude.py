@@ -176,13 +176,6 @@ def _from_e5m2(x):
 
 
 @triton.jit
-def _to_e5m2(x):
-    # The instruction saturates. What rounds past the largest number must be infinite, which is the next code.
-    bits = tl.inline_asm_elementwise("cvt.rn.satfinite.e5m2x2.f32 $0, 0f00000000, $1;", "=h,f", [x], tl.int16, True, 1)
-    return (bits + (tl.abs(x) >= 61440.0).to(tl.int16)).to(tl.uint8).to(tl.float8e5, bitcast=True)
-
-
-@triton.jit
 def _round_to_byte(x, fraction: tl.constexpr, bias: tl.constexpr, overflow: tl.constexpr):
     # The bits of the nearest 8-bit float, or `overflow` with the sign if there is none.
     bits = x.to(tl.int32, bitcast=True)
