@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.utils._pytree import tree_map_only
 
+from castiron.compat.symbolic import typical
 from castiron.compat.tracing import without_autocast
 
 _SDPA, _COMPOSITE = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey.CompositeImplicitAutograd
@@ -53,13 +54,17 @@ def _allowed_kernels() -> tuple[bool, ...]:
 
 
 def eager_result(*args: Any, **kwargs: Any) -> Tensor:
-    """A tensor with the strides of PyTorch's result, or else its error. Nothing is recorded."""
+    """A blank with the example's sizes and strides of PyTorch's result, or else its error. Nothing is recorded.
+
+    Its symbolic sizes would be unknown to the trace, so they don't leave here.
+    """
 
     def blank(x: Tensor) -> Tensor:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
 
     with disable_proxy_modes_tracing():
-        return _pytorchs(*tree_map_only(Tensor, blank, args), **kwargs)
+        out = _pytorchs(*tree_map_only(Tensor, blank, args), **kwargs)
+        return torch.empty_strided([*map(typical, out.shape)], [*map(typical, out.stride())], device="meta")
 
 
 def trace_with_gradients(operands: Sequence[Tensor], grad: Tensor | None, **settings: Any) -> GraphModule:

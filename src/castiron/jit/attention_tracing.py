@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from castiron.compat import attention
-from castiron.compat.joint import same_layout, surely_positive
+from castiron.compat.joint import surely_positive
 from castiron.compat.symbolic import has_example, hint, typical
 from castiron.frontend.attention_operators import ATTENTION
 from castiron.ir.attention import WIDEST_GPU_HEAD
-from castiron.ir.layout import stride_order
+from castiron.ir.layout import same_strides, stride_order
 from castiron.ir.target import Target
 from castiron.options import Options
 
@@ -52,7 +52,7 @@ def deferring_attention(options: Options, targets: Targets) -> contextlib.Abstra
             return None
         eager = attention.eager_result(*operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         sizes = eager.shape[:3], key.shape[:3], query.shape[0]
-        if sizes != (query.shape[:3], value.shape[:3], key.shape[0]) or not has_narrow_heads(
+        if sizes != (tuple(map(hint, query.shape[:3])), value.shape[:3], key.shape[0]) or not has_narrow_heads(
             key.shape[3], value.shape[3]
         ):
             return None  # one is broadcast
@@ -63,9 +63,9 @@ def deferring_attention(options: Options, targets: Targets) -> contextlib.Abstra
             torch.ops.aten.bernoulli.p(query.new_empty(pairs, dtype=torch.bool), 1 - dropout_p) if dropout_p else None
         )
         out: Tensor = ATTENTION(*operands, attn_mask, kept, dropout_p, is_causal, scale)[0]
-        if same_layout(out, eager):
+        if same_strides(eager.shape, [*map(typical, out.stride())], eager.stride()):
             return out
-        order = stride_order([typical(stride) for stride in eager.stride()])
+        order = stride_order(eager.stride())
         return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
 
     return attention.standing_in(stand_in)

@@ -173,6 +173,11 @@ def test_a_bias_gets_its_gradient_without_the_scores(gpu, shape):
     assert all(shape[0] == 1 for shape in squares(compiled))
 
 
+def test_a_bias_with_a_gradient_where_batch_and_heads_are_one_symbol(gpu):
+    args = *operands(2, 2, 70, 64), torch.randn(70, 64).half().requires_grad_()
+    check(lambda *args: F.scaled_dot_product_attention(*args), args, gpu=gpu, dynamic=True)
+
+
 @pytest.mark.parametrize("form", ["built in", "by hand", "checkpointed"])
 def test_dropout_is_the_same_forward_and_backward(gpu, form):
     """With the identity for values, the result is the weights themselves."""
