@@ -10,6 +10,7 @@ from castiron.compat.joint import same_layout
 from castiron.compat.symbolic import typical
 from castiron.ir.layout import stride_order
 
+ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 # What a replacement inherits: the user's line, the half of a joint graph, and the marks of activation checkpointing.
 _INHERITED = (
     "stack_trace",
@@ -35,6 +36,12 @@ def insert_before(anchor: Node, operator: Any, *args: Any, **kwargs: Any) -> Nod
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def without_aliases(node: Node) -> Node:
+    while node.target in ALIASES:
+        (node,) = node.all_input_nodes
+    return node
 
 
 def operands_of(node: Node) -> list[Node]:

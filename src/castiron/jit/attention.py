@@ -11,7 +11,7 @@ from castiron.compat.joint import same_layout, storage_of
 from castiron.compat.symbolic import typical
 from castiron.frontend.attention_operators import ATTENTION, BACKWARD
 from castiron.frontend.lowerings.attention import FEW_KEYS
-from castiron.frontend.rewriting import insert_before, laid_out_like, operands_of, replace
+from castiron.frontend.rewriting import ALIASES, insert_before, laid_out_like, operands_of, replace
 from castiron.jit.attention_masks import made_from_sizes, plain_masks, recompute_formulas
 from castiron.jit.attention_tracing import Targets
 from castiron.jit.repeated_heads import cast_before_repeating, share_heads
@@ -59,7 +59,7 @@ def _results(call: Node) -> dict[Any, Node]:
 def _backwards(call: Node) -> list[Node]:
     found = [x for x in [_results(call).get(1)] if x]
     for node in found:
-        found += [user for user in node.users if user.target in (aten.detach.default, aten.alias.default)]
+        found += [user for user in node.users if user.target in ALIASES]
     return [user for node in found for user in node.users if user.target is BACKWARD]
 
 

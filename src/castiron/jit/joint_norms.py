@@ -7,12 +7,11 @@ import torch
 from torch.fx import Node
 
 from castiron.compat.joint import same_layout, traced_in_backward
-from castiron.frontend.rewriting import insert_before, replace
+from castiron.frontend.rewriting import ALIASES, insert_before, replace
 
 aten = torch.ops.aten
 
 _BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
-_IDENTITIES = (aten.alias.default, aten.detach.default)
 
 
 def _uses_own_statistics(node: Node) -> bool:
@@ -24,7 +23,7 @@ def _mask_from_input(result: Node) -> None:
     found = [user for user in result.users if user.target is aten.relu.default]
     for node in found:
         for user in list(node.users):
-            if user.target in _IDENTITIES:
+            if user.target in ALIASES:
                 found.append(user)
             elif user.target is aten.threshold_backward.default and user.args[1:] == (node, 0):
                 user.update_arg(1, result)

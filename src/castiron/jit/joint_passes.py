@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from castiron.compat.joint import checkpointed, same_layout, storage_of, surely_positive, traced_in_backward
-from castiron.frontend.rewriting import insert_before, replace
+from castiron.frontend.rewriting import insert_before, replace, sizes_of
 from castiron.jit.joint_norms import split_norm
 from castiron.jit.permutations import gather_by_inverses
 from castiron.jit.pool_offsets import save_pool_offsets
@@ -48,8 +48,7 @@ def _keep_shape_only(node: Node, position: int) -> None:
     if not isinstance(source, Node) or traced_in_backward(source) or storage_of(source) is None:
         return
     add, value = partial(insert_before, node), source.meta["val"]
-    shape = [n if isinstance(n, int) else add(aten.sym_size.int, source, d) for d, n in enumerate(value.shape)]
-    strides = [n if isinstance(n, int) else add(aten.sym_stride.int, source, d) for d, n in enumerate(value.stride())]
+    shape, strides = sizes_of(node, source), sizes_of(node, source, strides=True)
     node.update_arg(position, add(aten.empty_strided.default, shape, strides, dtype=value.dtype, device=value.device))
 
 

@@ -11,20 +11,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from castiron.compat.joint import is_contiguous, surely_equal
-from castiron.frontend.rewriting import insert_before, replace
+from castiron.frontend.rewriting import insert_before, replace, sizes_of, without_aliases
 
 aten = torch.ops.aten
 
 _SORTS = (aten.sort.default, aten.sort.stable)
 _ARGSORTS = (aten.argsort.default, aten.argsort.stable)
 _ZEROS = (aten.new_zeros.default, aten.zeros.default, aten.zeros_like.default)
-_SAME = (aten.alias.default, aten.detach.default)
-
-
-def _unwrapped(node: Node) -> Node:
-    while node.target in _SAME:
-        (node,) = node.all_input_nodes
-    return node
 
 
 def _is_sorted_order(node: Node) -> bool:
@@ -37,9 +30,9 @@ def _row_scatter(node: Node) -> tuple[Node, Node, Node, bool] | None:
     """If it writes a whole row for each of a list of indices: the base, those, the rows, and whether it adds them."""
     match node.args:
         case (Node() as base, [Node() as index], Node() as rows, *adds) if node.target is aten.index_put.default:
-            found = base, _unwrapped(index), rows, any(adds)
+            found = base, without_aliases(index), rows, any(adds)
         case (Node() as base, 0, Node() as index, Node() as rows) if node.target is aten.index_add.default:
-            found = base, _unwrapped(index), rows, True
+            found = base, without_aliases(index), rows, True
         case _:
             return None
     whole, order, part = (x.meta["val"] for x in found[:3])
@@ -52,7 +45,7 @@ def _divided(index: Node) -> tuple[Node, int]:
     rounds = index.target is aten.div.Tensor_mode and index.kwargs.get("rounding_mode") in ("floor", "trunc")
     match index.args:
         case (Node() as numbers, int(divisor)) if rounds or index.target is aten.floor_divide.default:
-            return _unwrapped(numbers), divisor
+            return without_aliases(numbers), divisor
     return index, 1
 
 
@@ -75,14 +68,9 @@ class _Permutations:
         if order not in self._inverses:
             anchor = order.next
             add, value = partial(insert_before, anchor), order.meta["val"]
-            numbers = add(aten.arange.default, _size(anchor, order, 0), dtype=value.dtype, device=value.device)
+            numbers = add(aten.arange.default, *sizes_of(anchor, order), dtype=value.dtype, device=value.device)
             self._inverses[order] = add(aten.index_put.default, add(aten.empty_like.default, numbers), [order], numbers)
         return self._inverses[order]
-
-
-def _size(anchor: Node, node: Node, dim: int) -> Node | int:
-    size = node.meta["val"].shape[dim]
-    return size if isinstance(size, int) else insert_before(anchor, aten.sym_size.int, node, dim)
 
 
 def gather_by_inverses(joint: GraphModule) -> None:
@@ -102,6 +90,6 @@ def gather_by_inverses(joint: GraphModule) -> None:
         add = partial(insert_before, node)
         new = add(aten.index_select.default, rows, 0, permutations.inverse(order))
         if share > 1:
-            tokens, *rest = (_size(node, base, dim) for dim in range(value.ndim))
+            tokens, *rest = sizes_of(node, base)
             new = add(aten.sum.dim_IntList, add(aten.view.default, new, [tokens, share, *rest]), [1])
         replace(node, new if base.target in _ZEROS else add(aten.add.Tensor, base, new))

@@ -17,7 +17,15 @@ from torch.fx import GraphModule, Node
 
 from castiron.compat import joint as tags
 from castiron.frontend.attention_operators import WRITTEN, WRITTEN_BACKWARD
-from castiron.frontend.rewriting import insert_before, laid_out_like, operands_of, replace, sizes_of
+from castiron.frontend.rewriting import (
+    ALIASES,
+    insert_before,
+    laid_out_like,
+    operands_of,
+    replace,
+    sizes_of,
+    without_aliases,
+)
 from castiron.jit import recompute_costs
 from castiron.jit.attention_masks import made_from_sizes, recompute_formulas
 from castiron.jit.attention_tracing import Targets, has_narrow_heads, suits_tensor_cores
@@ -26,8 +34,7 @@ from castiron.jit.repeated_heads import MOVES, RESHAPES, cast_before_repeating
 
 aten = torch.ops.aten
 _SOFTMAXES, _SOFTMAX_BACKWARD = (aten._softmax.default, aten._safe_softmax.default), aten._softmax_backward_data.default
-_ALIASES = (aten.alias.default, aten.detach.default)
-_IN_ORDER = (*RESHAPES, *_ALIASES, aten.expand.default, aten.clone.default, aten._to_copy.default)
+_IN_ORDER = (*RESHAPES, *ALIASES, aten.expand.default, aten.clone.default, aten._to_copy.default)
 _ELEMENTWISE = (aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.native_dropout_backward.default)
 
 
@@ -118,7 +125,10 @@ def _backward_of(forward: _Forward, gradients: set[Node]) -> _Backward | None:
             chain += users
             if not (users[0].target is _SOFTMAX_BACKWARD or _is_linear(users[0], chain[-2], gradients)):
                 break
-        if chain[-1].target is not _SOFTMAX_BACKWARD or _without_aliases(chain[-1].args[1]) is not forward.after[0]:
+        if (
+            chain[-1].target is not _SOFTMAX_BACKWARD
+            or without_aliases(operands_of(chain[-1])[1]) is not forward.after[0]
+        ):
             continue
         if _factors(chain[:-1]) != _factors(forward.after):  # a hook or a custom backward changes the weights' gradient
             continue
@@ -147,14 +157,10 @@ def _factors(chain: list[Node]) -> Counter[object]:
     for source, node in itertools.pairwise(chain):
         if node.target in (aten.mul.Tensor, aten.native_dropout_backward.default):
             others = [x for x in node.args if x is not source]
-            found.update(_without_aliases(x) if isinstance(x, Node) else f"{x:.9g}" for x in others)
+            found.update(without_aliases(x) if isinstance(x, Node) else f"{x:.9g}" for x in others)
         elif node.target not in _IN_ORDER:
             found[node] += 1
     return found
-
-
-def _without_aliases(node: Any) -> Any:
-    return _without_aliases(node.args[0]) if node.target in _ALIASES else node
 
 
 def _wide(anchor: Node, node: Any) -> Node:
@@ -204,7 +210,7 @@ def _recompute(forward: _Forward, sure: set[Node]) -> None:
     others = [source for node in inside[1:] for source in node.all_input_nodes if source not in inside]
     _, queries, keys = forward.first.meta["val"].shape
     recompute_formulas(others, queries, keys, sure)
-    found = [*forward.before, *(user for node in forward.before for user in node.users if user.target in _ALIASES)]
+    found = [*forward.before, *(user for node in forward.before for user in node.users if user.target in ALIASES)]
     for node in found:
         tags.recompute(node)
     for operand in (*forward.first.all_input_nodes, forward.second.all_input_nodes[-1]):
